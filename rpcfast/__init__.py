@@ -1,0 +1,1 @@
+"""Fast calls between Python processes."""

@@ -1,0 +1,49 @@
+from rpcfast._future cimport Future, Scheduler
+
+cdef enum:
+    # Each lane is a queue with its own limit, so that one kind of work cannot hold up another.
+    OUTER = 0  # handlers of calls made from outside any handler
+    NESTED = 1  # handlers of calls made by handlers
+    SERVICE = 2  # replies, callbacks, forks and the library's own requests
+    LANES = 3
+
+cdef class Pool
+
+
+cdef class Pace:
+    cdef bint slow
+
+
+cdef class Task:
+    cdef Task next
+    cdef Pace pace
+    cdef int lane
+    cdef unsigned long long ticket
+    cdef int run(self, Pool pool) except -1
+    cdef int discard(self, object error) except -1
+
+
+cdef class Pool(Scheduler):
+    cdef str name
+    cdef list firsts
+    cdef list lasts
+    cdef int running[3]
+    cdef int handler_limit
+    cdef int blocked
+    cdef int waking
+    cdef unsigned long long tickets
+    cdef unsigned long long turns
+    cdef list parked
+    cdef set threads
+    cdef bint closed
+
+    cdef int enqueue(self, Task task) except -1
+    cdef int submit(self, Task task) except -1
+    cdef int next_lane(self) noexcept
+    cdef int summon(self) except -1
+    cdef int add_thread(self) except -1
+    cdef int before_task(self, Task task) except -1
+    cdef bint attend(self) except -1
+
+
+cdef int about_to_start() except -1

@@ -1,0 +1,39 @@
+"""The errors that the library raises. Errors from user code keep their own class."""
+
+__all__ = [
+    "CallCancelled",
+    "CallTimeout",
+    "MessageTooLarge",
+    "RemoteError",
+    "RpcError",
+    "StartupError",
+    "WorkerLost",
+]
+
+
+class RpcError(RuntimeError):
+    """The base of every error of the library."""
+
+
+class CallTimeout(RpcError, TimeoutError):
+    """A call or a wait reached its time limit. The call may still have run."""
+
+
+class WorkerLost(RpcError, ConnectionError):
+    """The other worker died, froze, was cut off or left. The call may still have run."""
+
+
+class CallCancelled(RpcError):
+    """The work was stopped before it started."""
+
+
+class MessageTooLarge(RpcError):
+    """A message was larger than `Options.max_message_bytes` and was not sent."""
+
+
+class RemoteError(RpcError):
+    """Stands in for an error that could not travel, and keeps its class name and text."""
+
+
+class StartupError(RpcError):
+    """This process could not form or join a group."""

@@ -1,0 +1,67 @@
+"""Futures, and ways to combine them. Replaces `torch.futures`.
+
+The functions here also take torch's futures and those of `concurrent.futures`.
+"""
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+from rpcfast._future import Future, adopt, deadline_after, try_set_result, wait_all
+from rpcfast._pool import Pool
+
+__all__ = ["Future", "as_completed", "collect_all", "fork", "wait_all"]
+
+_T = TypeVar("_T")
+_F = TypeVar("_F")
+
+
+def _new_pool() -> None:
+    global _pool
+    _pool = Pool("rpcfast-fork", 0)
+
+
+_pool: Pool
+_new_pool()
+os.register_at_fork(after_in_child=_new_pool)
+
+
+def fork(func: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
+    """Run `func` on a local thread, in a copy of the current context."""
+    if not callable(func):
+        raise TypeError(f"fork needs a callable, not {func!r}")
+    return _pool.fork(func, args, kwargs)
+
+
+def _when_done(futures: list[_F], callback: Callable[[_F, object], None]) -> None:
+    for future, own in zip(futures, [adopt(each) for each in futures], strict=True):
+        own.add_done_callback(partial(callback, future))
+
+
+def collect_all(futures: Iterable[_F]) -> Future[list[_F]]:
+    """Return a future for the list of these futures, done once each has succeeded or failed."""
+    members = list(futures)
+    combined: Future[list[_F]] = Future()
+    finished = itertools.count(1)
+
+    def count(_member: _F, _own: object) -> None:
+        if next(finished) == len(members):
+            try_set_result(combined, members)
+
+    if not members:
+        combined.set_result(members)
+    _when_done(members, count)
+    return combined
+
+
+def as_completed(futures: Iterable[_F], timeout: float | None = None) -> Iterator[_F]:
+    """Yield the futures as they finish. Raises CallTimeout `timeout` seconds after this call."""
+    members = list(futures)
+    deadline = deadline_after(timeout)
+    places: list[Future[_F]] = [Future() for _ in members]
+    free_places = iter(places)
+    _when_done(members, lambda member, _own: next(free_places).set_result(member))
+    return (place.wait(max(0.0, deadline - time.monotonic())) for place in places)
