@@ -1,0 +1,356 @@
+# cython: binding=False
+"""RecordFunction: the ways in which code marks a span for observers and profiles.
+
+There are three: the `record_function` block, the wrapper behind decorators and operators, and the
+functions that other Cython modules reach through observers.pxd. Each first counts down (see
+_observer.pyx) and makes a Record (see _record.pyx) only if someone is due, so code can stay
+marked for good. The block and the wrapper are called through vectorcall, which spares the tuple
+and the dictionary that would otherwise be most of their idle cost.
+
+Any thread may end what another started. The GIL guards all state.
+"""
+
+cimport cython
+from cpython.long cimport PyLong_AsVoidPtr, PyLong_FromVoidPtr
+from cpython.object cimport PyObject
+
+from rpcfast._future cimport Future, adopt
+from rpcfast._observer cimport (
+    Audience,
+    FLOPS,
+    INPUTS,
+    MODULES,
+    OPERATOR,
+    SHAPES,
+    USER,
+    install,
+    maybe_due,
+    select,
+)
+from rpcfast._record cimport current_context, new_record
+
+import sys
+from functools import update_wrapper
+from types import MethodType
+from weakref import WeakSet
+
+from rpcfast._resumable import code_of, wrap_resumable
+from rpcfast.errors import RpcError
+
+
+cdef extern from "Python.h":
+    ctypedef PyObject* (*vectorcallfunc)(PyObject*, PyObject* const*, size_t, PyObject*) noexcept
+    ctypedef struct TypeSlots "PyTypeObject":
+        unsigned long tp_flags
+        Py_ssize_t tp_vectorcall_offset
+        vectorcallfunc tp_vectorcall
+    unsigned long Py_TPFLAGS_HAVE_VECTORCALL
+    unsigned long Py_TPFLAGS_METHOD_DESCRIPTOR
+    Py_ssize_t PyVectorcall_NARGS(size_t flagged_count)
+    vectorcallfunc PyVectorcall_Function(object function)
+    object PyVectorcall_Call(object function, tuple args, dict kwargs)
+    PyObject* PyObject_Vectorcall(PyObject*, PyObject* const*, size_t, PyObject*) noexcept
+
+# The code of every decorated function, by which `with_modules` knows methods on the stack.
+decorated_code = WeakSet()
+
+
+cdef tuple positional(PyObject* const* values, size_t count):
+    return tuple([<object>values[index] for index in range(PyVectorcall_NARGS(count))])
+
+
+cdef dict keywords(PyObject* const* values, size_t count, PyObject* names):
+    cdef Py_ssize_t index, first = PyVectorcall_NARGS(count)
+    if names == NULL:
+        return {}
+    return {name: <object>values[first + index] for index, name in enumerate(<tuple>names)}
+
+
+@cython.freelist(16)
+@cython.no_gc
+cdef class record_function:
+    """record_function(name, args=None)
+
+    Mark a span for observers and profiles: as a `with` block, as a decorator, or with `start`
+    and `end`. `args` is shown on the record and in the trace.
+    """
+
+    cdef readonly str name
+    cdef readonly object args
+    cdef Record record
+    cdef bint is_open
+    cdef bint is_attached
+    cdef list reentries  # (context, record) for each further use while the first is open
+
+    def __init__(self, name, args=None):
+        if not isinstance(name, str):
+            hint = ' Write @record_function("name").' if callable(name) else ""
+            raise TypeError(f"The name of a scope must be a str, not {name!r}.{hint}")
+        self.name = str.__str__(name)
+        self.args = args
+
+    def __reduce__(self):
+        return type(self), (self.name, self.args)
+
+    def __enter__(self):
+        enter(self)
+        return self
+
+    def __exit__(self, kind, error, traceback, /):
+        leave(self, error)
+
+    def start(self):
+        """Start the span and return this handle, which any thread may `end`."""
+        enter(self)
+        return self
+
+    def end(self, error=None):
+        """End the span. A second end does nothing."""
+        if error is not None and not isinstance(error, BaseException):
+            raise TypeError(f"error must be an exception instance or None, not {error!r}")
+        leave(self, error)
+
+    def end_on(self, future):
+        """Keep the open span going until `future` is done.
+
+        Returns a future with the same outcome, which completes after the end callbacks.
+        """
+        cdef Future source = adopt(future)
+        if self.is_attached:
+            raise RpcError(f"Scope {self.name!r} already ends on a future; it can have only one.")
+        if not self.is_open or self.reentries:
+            raise RpcError(f"end_on needs scope {self.name!r} to be open, and open only once.")
+        self.is_attached = True
+        if self.record is None:
+            return source.then(Future.value)
+        return self.record.finish_on(source)
+
+    def _call_end_callbacks_on_future(self, fut):
+        return self.end_on(fut)
+
+    def __call__(self, function):
+        if isinstance(function, (staticmethod, classmethod)):
+            return type(function)(self(function.__func__))
+        return observe(function, USER, self.name, "", self.args, None)
+
+
+cdef inline int enter(record_function scope) except -1:
+    cdef Record record = None
+    cdef Audience audience
+    if maybe_due(USER):
+        audience = select(USER)
+        if audience is not None:
+            record = new_record(audience, USER, scope.name)
+            record.args = scope.args
+            record.begin(None, None)
+    if scope.is_open:
+        return reenter(scope, record)
+    scope.is_open, scope.is_attached = True, False
+    scope.record = record
+    return 0
+
+
+cdef int reenter(record_function scope, Record record) except -1:
+    entry = <size_t>current_context(), record
+    cdef list fresh = []
+    if scope.reentries is None:
+        scope.reentries = fresh
+    scope.reentries.append(entry)
+    return 0
+
+
+cdef inline int leave(record_function scope, error) except -1:
+    if scope.reentries and leave_reentry(scope, error):
+        return 0
+    scope.is_open = False
+    if scope.record is None:
+        return 0
+    cdef Record record = scope.record
+    scope.record = None
+    return record.detach() if scope.is_attached else record.finish(error)
+
+
+cdef bint leave_reentry(record_function scope, error) except -1:
+    cdef size_t context = <size_t>current_context()
+    cdef Py_ssize_t index = len(scope.reentries) - 1
+    while index >= 0 and scope.reentries[index][0] != context:
+        index -= 1
+    if index < 0 and scope.is_open:
+        return False
+    cdef Record record = scope.reentries.pop(index)[1]
+    if record is not None:
+        record.finish(error)
+    return True
+
+
+cdef object new_scope(PyObject* cls, PyObject* const* values, size_t count, PyObject* names):
+    cdef record_function scope = record_function.__new__(record_function)
+    if names == NULL and PyVectorcall_NARGS(count) == 1 and type(<object>values[0]) is str:
+        scope.name = <str>values[0]
+    else:
+        scope.__init__(*positional(values, count), **keywords(values, count, names))
+    return scope
+
+
+@cython.final
+cdef class Observed:
+    """A function whose calls are records. It stands in for the function in every way."""
+
+    cdef vectorcallfunc entry
+    cdef vectorcallfunc target
+    cdef object function
+    cdef int scope
+    cdef str name
+    cdef str overload
+    cdef object args
+    cdef object count_flops
+    cdef dict __dict__
+    cdef object __weakref__
+
+    def __cinit__(self, function, int scope, str name, str overload, args, count_flops):
+        self.entry = call_observed
+        self.target = PyVectorcall_Function(function)
+        if self.target == NULL:
+            self.target = PyObject_Vectorcall
+        self.function, self.scope, self.name, self.overload = function, scope, name, overload
+        self.args, self.count_flops = args, count_flops
+
+    def __call__(self, /, *args, **kwargs):
+        return PyVectorcall_Call(self, args, kwargs)
+
+    def __get__(self, instance, owner):
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self):
+        return f"<{self.function!r} observed as {self.name!r}>"
+
+    def __reduce__(self):
+        # Like a function, go by name where the name leads here.
+        found = sys.modules.get(getattr(self, "__module__", None))
+        for part in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, part, None)
+        return self.__qualname__ if found is self else self._reduce_by_value()
+
+    def _reduce_by_value(self):
+        made_from = self.function, self.scope, self.name, self.overload, self.args, self.count_flops
+        return restore, made_from, vars(self)
+
+    def _begin(self, tuple inputs, dict keyword_inputs):
+        cdef Audience audience = select(self.scope) if maybe_due(self.scope) else None
+        return None if audience is None else begin_call(self, audience, inputs, keyword_inputs)
+
+
+cdef Record begin_call(Observed site, Audience audience, tuple inputs, dict keyword_inputs):
+    cdef Record record = new_record(audience, site.scope, site.name)
+    record.overload = site.overload
+    record.args = site.args
+    if audience.wants & (FLOPS | MODULES):
+        record.noted().function = site.function
+        record.notes.count_flops = site.count_flops
+    record.begin(inputs, keyword_inputs)
+    return record
+
+
+cdef PyObject* call_observed(
+    PyObject* site, PyObject* const* values, size_t count, PyObject* names
+) noexcept:
+    # Both branches are tail calls, and hand on NULL with the error still set.
+    if maybe_due((<Observed>site).scope):
+        return (<vectorcallfunc>call_recorded)(site, values, count, names)
+    return (<Observed>site).target(<PyObject*>(<Observed>site).function, values, count, names)
+
+
+ctypedef object (*CheckedCall)(PyObject*, PyObject* const*, size_t, PyObject*)
+
+
+cdef object call_recorded(PyObject* self, PyObject* const* values, size_t count, PyObject* names):
+    cdef Observed site = <Observed>self
+    cdef CheckedCall target = <CheckedCall>site.target
+    cdef Audience audience = select(site.scope)
+    cdef Record record
+    if audience is None:
+        return target(<PyObject*>site.function, values, count, names)
+    if audience.wants & (INPUTS | SHAPES | FLOPS | MODULES):
+        record = begin_call(
+            site, audience, positional(values, count), keywords(values, count, names)
+        )
+    else:
+        record = begin_call(site, audience, None, None)
+    try:
+        value = target(<PyObject*>site.function, values, count, names)
+    except BaseException as error:
+        record.finish(error)
+        raise
+    record.set_output(value)
+    record.finish(None)
+    return value
+
+
+def restore(function, *site):
+    code = code_of(function)
+    if code is not None:
+        decorated_code.add(code)
+    return Observed(function, *site)
+
+
+def observe(function, int scope, str name, str overload, args, count_flops):
+    """Wrap a function, a coroutine function or a generator function of either kind."""
+    if not callable(function):
+        raise TypeError(f"Only a callable can be decorated, not {function!r}")
+    site = restore(function, scope, name, overload, args, count_flops)
+    return update_wrapper(wrap_resumable(function, site) or site, function)
+
+
+def observe_operator(function, str name, str overload, count_flops):
+    return observe(function, OPERATOR, name, overload, None, count_flops)
+
+
+cdef Record start_operator(str name, str overload, tuple inputs):
+    cdef Audience audience = select(OPERATOR)
+    if audience is None:
+        return None
+    if name is None or overload is None:
+        raise TypeError("An operator's name and overload must be str, not None")
+    cdef Record record = new_record(audience, OPERATOR, name)
+    record.overload = overload
+    record.begin(inputs, None)
+    return record
+
+
+@cython.final
+cdef class FunctionObserver(Observer):
+    cdef StartFunction start
+    cdef EndFunction end
+    cdef void* data
+
+    cdef object on_start(self, object record):
+        cdef void* state = NULL if self.start == NULL else self.start(<Record>record, self.data)
+        return PyLong_FromVoidPtr(state)
+
+    cdef int on_end(self, object record, object state) except -1:
+        if self.end != NULL:
+            self.end(<Record>record, PyLong_AsVoidPtr(state), self.data)
+        return 0
+
+
+cdef Observer add_c_observer(
+    StartFunction start, EndFunction end, void* data, double probability, int scopes, int wants
+):
+    cdef FunctionObserver observer = FunctionObserver.__new__(FunctionObserver)
+    observer.start, observer.end, observer.data = start, end, data
+    observer.wants = wants
+    install(observer, scopes, probability, None, False)
+    return observer
+
+
+cdef int enable_vectorcall() except -1:
+    # Cython has no syntax for these slots.
+    cdef Observed sample = Observed(len, USER, "", "", None, None)
+    cdef TypeSlots* slots = <TypeSlots*><PyObject*>Observed
+    slots.tp_vectorcall_offset = <char*>&sample.entry - <char*><PyObject*>sample
+    slots.tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR
+    (<TypeSlots*><PyObject*>record_function).tp_vectorcall = <vectorcallfunc>new_scope
+    return 0
+
+
+enable_vectorcall()

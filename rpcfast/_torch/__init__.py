@@ -1,0 +1,1 @@
+"""The parts that need torch. Each is imported on first need."""

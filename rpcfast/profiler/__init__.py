@@ -1,0 +1,6 @@
+"""One profile of scopes, operators and calls, across workers."""
+
+from rpcfast._core import record_function
+from rpcfast.profiler._profile import profile
+
+__all__ = ["profile", "record_function"]

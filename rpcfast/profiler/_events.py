@@ -1,0 +1,265 @@
+"""Events and rows of sums as users see them. Field names are PyTorch's, and times are in µs."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from rpcfast.profiler._buffer import read_call, text_of
+from rpcfast.profiler._segments import IS_ASYNC, Call, Detail, Segment, split_label
+from rpcfast.profiler._sinks import WANTS
+from rpcfast.profiler._table import as_html, as_text
+from rpcfast.profiler._totals import Tally, Totals
+
+_SCOPES = ("operator", "user", "call")
+_NO_DETAIL = Detail()
+
+
+class Interval(NamedTuple):
+    start: float
+    end: float
+
+    def elapsed_us(self) -> float:
+        return self.end - self.start
+
+
+class CallStats(NamedTuple):
+    """Where a call's time went, and its size. The times are 0 if no reply came."""
+
+    serializing_us: float
+    in_transit_us: float
+    queued_us: float
+    running_us: float
+    request_bytes: int
+    reply_bytes: int
+
+
+@dataclass(slots=True, eq=False)
+class FunctionEvent:
+    name: str
+    overload_name: str
+    scope: str
+    node_id: int
+    thread: int
+    is_remote: bool
+    is_async: bool
+    time_range: Interval
+    cpu_time_total: float
+    self_cpu_time_total: float
+    input_shapes: list[Any] = field(default_factory=list)
+    input_dtypes: list[str] = field(default_factory=list)
+    flops: int = 0
+    module_hierarchy: str = ""
+    cpu_memory_usage: int = 0
+    self_cpu_memory_usage: int = 0
+    args: str | None = None
+    error: str | None = None
+    call: CallStats | None = None
+    count: int = 1
+    cpu_parent: "FunctionEvent | None" = field(default=None, repr=False)
+    cpu_children: "list[FunctionEvent]" = field(default_factory=list, repr=False)
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+    @property
+    def cpu_time(self) -> float:
+        return self.cpu_time_total
+
+
+@dataclass(slots=True)
+class Average:
+    """The sums for one key. In a sampled profile they are estimates made from `samples` events."""
+
+    key: str
+    overload_name: str
+    node_id: int
+    is_remote: bool
+    input_shapes: list[Any]
+    module_hierarchy: str
+    samples: int
+    count: int
+    cpu_time_total: float
+    self_cpu_time_total: float
+    flops: int
+    cpu_memory_usage: int
+    self_cpu_memory_usage: int
+    errors: int
+    call: CallStats | None
+    min_us: float
+    p50_us: float
+    p99_us: float
+    max_us: float
+
+    @property
+    def cpu_time(self) -> float:
+        return self.cpu_time_total / self.count
+
+
+class Averages(list[Average]):
+    """The rows of `key_averages()`. They print as a table, in a notebook too."""
+
+    footer = ""
+    by_node = False
+
+    def table(
+        self,
+        sort_by: str | None = None,
+        row_limit: int = 100,
+        *,
+        max_name_column_width: int | None = None,
+        header: str | None = None,
+        width: int | None = None,
+    ) -> str:
+        """Sort by a field of the rows, largest first, and fit `width` or else the terminal."""
+        return as_text(self, sort_by, row_limit, max_name_column_width, header, width)
+
+    def __str__(self) -> str:
+        return self.table("cpu_time_total")
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
+
+
+def shown(values: Any, wants: int) -> Detail:
+    """An event's details, less those that only an overlapping profile asked for."""
+    if values is None:
+        return _NO_DETAIL
+    detail = Detail(*values)
+    if detail.shapes is not None and not wants & WANTS["shapes"]:
+        detail = detail._replace(shapes=None, dtypes=None)
+    if detail.flops and not wants & WANTS["flops"]:
+        detail = detail._replace(flops=0)
+    if detail.module is not None and not wants & WANTS["modules"]:
+        detail = detail._replace(module=None)
+    return detail
+
+
+def call_stats(call: Call) -> CallStats:
+    times = call.serializing, call.in_transit, call.queued, call.running
+    serializing, in_transit, queued, running = (time / 1e3 for time in times)
+    return CallStats(serializing, in_transit, queued, running, call.request_bytes, call.reply_bytes)
+
+
+def list_events(segments: list[Segment], wants: int) -> list[FunctionEvent]:
+    made: dict[Segment, list[FunctionEvent]] = {}
+    for segment in segments:
+        cause = None if segment.cause is None else made[segment.cause[0]][segment.cause[1]]
+        made[segment] = _events_of(segment, cause, wants)
+    # Reversed, a parent comes before its children, and a tie keeps that order.
+    events = [event for each in made.values() for event in reversed(each)]
+    events.sort(key=lambda event: event.time_range.start)
+    for event in events:
+        if event.cpu_parent is not None:
+            event.cpu_parent.cpu_children.append(event)
+    return events
+
+
+def _events_of(segment: Segment, cause: FunctionEvent | None, wants: int) -> list[FunctionEvent]:
+    events = []
+    by_id: dict[int, FunctionEvent] = {}
+    names = {label: segment.prefix + split_label(label)[0] for label in segment.buffer.labels}
+    for index in reversed(range(len(segment.buffer))):
+        label, thread, start, end, self_ns, number, parent, flags, values = segment.buffer[index]
+        event = by_id[number] = FunctionEvent(
+            names[label],
+            split_label(label)[1],
+            _SCOPES[flags & 3],
+            segment.node,
+            thread[0],
+            segment.is_remote,
+            bool(flags & IS_ASYNC),
+            Interval((start + segment.shift) / 1e3, (end + segment.shift) / 1e3),
+            (end - start) / 1e3,
+            self_ns / 1e3,
+        )
+        event.cpu_parent = by_id.get(parent, cause)
+        if values is not None:
+            _add_detail(event, shown(values, wants), end - start)
+        events.append(event)
+    return events[::-1]
+
+
+def _add_detail(event: FunctionEvent, detail: Detail, span: int) -> None:
+    event.cpu_time_total = (span - detail.paused_ns) / 1e3
+    event.input_shapes, event.input_dtypes = detail.shapes or [], detail.dtypes or []
+    event.flops, event.module_hierarchy = detail.flops, detail.module or ""
+    event.cpu_memory_usage, event.self_cpu_memory_usage = detail.memory, detail.self_memory
+    event.args = None if detail.args is None else text_of(detail.args)
+    event.error = detail.error
+    if detail.call is not None:
+        event.call = call_stats(Call(*read_call(detail.call, span)))
+
+
+class Grouping(NamedTuple):
+    shape: bool
+    overload: bool
+    node: bool
+    module: bool
+
+
+def _key_of(grouping: Grouping, wants: int, segment: Segment, label: Any, values: Any) -> Any:
+    name, overload = split_label(label)
+    detail = shown(values, wants)
+    return (
+        segment.prefix + name,
+        overload if grouping.overload else "",
+        _frozen(detail.shapes or ()) if grouping.shape else (),
+        (detail.module or "") if grouping.module else "",
+        segment.node if grouping.node else None,
+    )
+
+
+def _frozen(shapes: Any) -> Any:
+    return shapes if isinstance(shapes, int) else tuple(map(_frozen, shapes))
+
+
+def _thawed(shapes: Any) -> Any:
+    return shapes if isinstance(shapes, int) else list(map(_thawed, shapes))
+
+
+def sum_segments(segments: list[Segment], grouping: Grouping, wants: int) -> Totals:
+    totals = Totals()
+    by_detail = grouping.shape or grouping.module
+    for segment in segments:
+        key_of = partial(_key_of, grouping, wants, segment)
+        totals.add_buffer(segment.buffer, key_of, by_detail, segment.node, segment.is_remote)
+    return totals
+
+
+def list_averages(totals: Totals, wants: int, sampling_prob: float) -> Averages:
+    rows = [
+        _average(key, tally, wants, 1 / sampling_prob)
+        for key, tally in totals.tallies.copy().items()
+    ]
+    return Averages(row for row in rows if row.samples)
+
+
+def _average(key: Any, tally: Tally, wants: int, weight: float) -> Average:
+    name, overload, shapes, module = (key, "", (), "") if isinstance(key, str) else key[:4]
+    sums, (least, median, high, most) = tally.read()
+    count, total, own, flops, memory, own_memory, errors, *call = (each * weight for each in sums)
+    serializing, in_transit, queued, running = (time / 1e3 for time in call[:4])
+    stats = CallStats(serializing, in_transit, queued, running, round(call[4]), round(call[5]))
+    return Average(
+        key=name,
+        overload_name=overload,
+        node_id=tally.node,
+        is_remote=tally.is_remote,
+        input_shapes=_thawed(shapes),
+        module_hierarchy=module,
+        samples=sums[0],
+        count=round(count),
+        cpu_time_total=total / 1e3,
+        # Self time needs every child, and a sample has only some.
+        self_cpu_time_total=own / 1e3 if weight == 1 else 0.0,
+        flops=round(flops) if wants & WANTS["flops"] else 0,
+        cpu_memory_usage=round(memory),
+        self_cpu_memory_usage=round(own_memory),
+        errors=round(errors),
+        call=stats if any(stats) else None,
+        min_us=least / 1e3,
+        p50_us=median / 1e3,
+        p99_us=high / 1e3,
+        max_us=most / 1e3,
+    )

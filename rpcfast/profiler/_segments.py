@@ -1,0 +1,142 @@
+"""Turns what a profile stored into segments: runs of events from one worker, on one time line.
+
+The profile's own events are the first segment. Each reply that brought events is another, kept
+packed until now, and may hold replies in its turn.
+
+Clocks are aligned by the calls themselves. A request arrives after it was sent and its reply
+leaves before it arrives, which bounds the shift between two clocks. The tightest call to a worker
+gives the estimate, and each call then holds the estimate within its own bounds. So no event starts
+before the call that caused it, whatever the offset or the drift.
+"""
+
+import marshal
+from typing import Any, NamedTuple
+
+from rpcfast.profiler._buffer import Buffer, read_call, unpack
+from rpcfast.profiler._sinks import WANTS
+from rpcfast.profiler._totals import Totals
+from rpcfast.profiler._weave import weave
+
+IS_ASYNC = 4
+FROM_TORCH = 8
+REMOTE_OP = "#remote_op: "
+
+
+class Detail(NamedTuple):
+    args: Any = None
+    error: str | None = None
+    shapes: Any = None
+    dtypes: Any = None
+    flops: int = 0
+    module: str | None = None
+    memory: int = 0
+    self_memory: int = 0
+    paused_ns: int = 0
+    pauses: list[int] | None = None
+    peer: str = ""
+    call: bytes | None = None
+    reply: bytes | None = None
+
+
+class Call(NamedTuple):
+    """In ns: `sent` and `answered` by the caller's clock, the next four by the callee's."""
+
+    is_served: bool
+    peer: int
+    number: int
+    request_bytes: int
+    reply_bytes: int
+    sent: int
+    answered: int
+    received: int
+    started: int
+    finished: int
+    replied: int
+    thread: int
+    serializing: int
+    in_transit: int
+    queued: int
+    running: int
+
+
+class Segment:
+    """`shift` takes the buffer's times to the profile's. `cause` is (segment, index) of a call."""
+
+    def __init__(self, buffer: Buffer, node: int, worker: str, shift: int) -> None:
+        self.buffer, self.node, self.worker, self.shift = buffer, node, worker, shift
+        self.prefix = ""
+        self.is_remote = False
+        self.cause: tuple[Segment, int] | None = None
+        self.callee_shifts: dict[int, int] = {}  # for each answered call, by its index
+
+
+def split_label(label: Any) -> tuple[str, str]:
+    return (label, "") if isinstance(label, str) else label
+
+
+def with_torch_ops(buffer: Buffer, operators: list[Any] | None, wants: int) -> Buffer:
+    if not operators or not wants & WANTS["torch"]:
+        return buffer
+    extras = [bool(wants & WANTS[name]) for name in ("shapes", "flops", "modules", "memory")]
+    return weave(buffer, operators, *extras)
+
+
+def unpack_events(packed: bytes, wants: int) -> Buffer:
+    own, operators = marshal.loads(packed)
+    return with_torch_ops(unpack(*own), operators, wants)
+
+
+def best_shift(least: int, most: int) -> int:
+    """The shift to assume between two clocks, given its bounds. On one host it is 0."""
+    return 0 if least <= 0 <= most else (least + most) // 2
+
+
+def expand(root: Segment, wants: int) -> list[Segment]:
+    """Return `root` and all that its calls brought back. This changes the root's buffer."""
+    segments = [root]
+    for segment in segments:
+        segments += _replies_in(segment, wants)
+    return segments
+
+
+def _replies_in(segment: Segment, wants: int) -> list[Segment]:
+    calls = []
+    tightest: dict[int, tuple[int, int]] = {}
+    for index in segment.buffer.calls():
+        label, *_, values = segment.buffer[index]
+        detail = Detail(*values)
+        call = Call(*read_call(values[-2], 0))
+        if call.is_served or not call.replied:
+            continue
+        least, most = call.sent - call.received, call.answered - call.replied
+        calls.append((index, split_label(label)[0], detail, call.peer, least, most))
+        known = tightest.get(call.peer)
+        if known is None or most - least < known[1] - known[0]:
+            tightest[call.peer] = least, most
+    replies = []
+    for index, name, detail, peer, least, most in calls:
+        shift = segment.shift + max(least, min(most, best_shift(*tightest[peer])))
+        segment.callee_shifts[index] = shift
+        if detail.reply is not None and wants & WANTS["remote_events"]:
+            reply = Segment(unpack_events(detail.reply, wants), peer, detail.peer, shift)
+            reply.prefix = segment.prefix + name + REMOTE_OP
+            reply.is_remote, reply.cause = True, (segment, index)
+            segment.buffer.discount(index, reply.buffer.root_ns())
+            replies.append(reply)
+    return replies
+
+
+def fold_reply(totals: Totals, wants: int, name: str, values: Any) -> int:
+    """Add a call's remote events to running sums. Return the time of its children."""
+    detail, call = Detail(*values), Call(*read_call(values[-2], 0))
+    root = Segment(unpack_events(values[-1], wants), call.peer, detail.peer, 0)
+    root.prefix = name + REMOTE_OP
+    for segment in expand(root, wants):
+        totals.add_buffer(
+            segment.buffer,
+            lambda label, _, prefix=segment.prefix: prefix + split_label(label)[0],  # type: ignore[misc]
+            False,
+            segment.node,
+            True,
+        )
+    return root.buffer.root_ns()

@@ -1,0 +1,218 @@
+"""Writes segments as a Chrome trace, one event at a time.
+
+A viewer requires the slices of a lane to nest. Each thread of each worker has a lane, and gets
+further lanes for what overlaps on it: calls in flight and interleaved coroutines. Events are laid
+out from last to first, because in that order a parent comes before its children.
+"""
+
+import contextlib
+import gzip
+import heapq
+import json
+import os
+from collections.abc import Iterator
+from typing import IO, Any
+
+from rpcfast.profiler._buffer import read_call, text_of
+from rpcfast.profiler._events import call_stats, shown
+from rpcfast.profiler._segments import FROM_TORCH, IS_ASYNC, Call, Detail, Segment, split_label
+
+_CATEGORIES = ("operator", "user", "call")
+
+
+class Lane:
+    def __init__(self, pid: int, tid: int) -> None:
+        self.pid, self.tid = pid, tid
+        self.free_until = float("inf")
+        self.nest: list[Slice] = []
+
+
+class Slice:
+    """A placed event. Its children must end by `free_until`."""
+
+    def __init__(self, lane: Lane, start: int, end: int) -> None:
+        self.lane, self.start, self.free_until = lane, start, end
+        self.depth = len(lane.nest)
+        lane.nest.append(self)
+
+    def is_open(self) -> bool:
+        return self.depth < len(self.lane.nest) and self.lane.nest[self.depth] is self
+
+
+class Writer:
+    def __init__(self, file: IO[str], wants: int) -> None:
+        self.file, self.wants = file, wants
+        self.separator = ""
+        self.pids: dict[tuple[int, str], int] = {}
+        self.first_lanes: dict[tuple[int, int, bool], Lane] = {}
+        self.more_lanes: dict[tuple[int, int, bool], list[tuple[float, int, Lane]]] = {}
+        self.thread_names: dict[tuple[int, int], str] = {}
+        self.thread_order: dict[tuple[int, int], int] = {}
+        self.lanes = self.arrows = 0
+        self.served: dict[tuple[int, int, int], Slice] = {}  # by caller, callee and number
+
+    def emit(self, **fields: Any) -> None:
+        self.file.write(self.separator + json.dumps(fields, separators=(",", ":")))
+        self.separator = ",\n"
+
+    def process(self, node: int, worker: str) -> int:
+        if (node, worker) not in self.pids:
+            pid = self.pids[node, worker] = len(self.pids) + 1
+            name = worker if node < 0 else f"{worker} (rank {node})"
+            self.emit(ph="M", name="process_name", pid=pid, args={"name": name})
+            self.emit(ph="M", name="process_sort_index", pid=pid, args={"sort_index": node})
+        return self.pids[node, worker]
+
+    def new_lane(self, pid: int, thread: int, is_async: bool) -> Lane:
+        self.lanes += 1
+        lane = Lane(pid, 100_000 + self.lanes)  # a viewer takes a tid that equals a pid as special
+        name = self.thread_names.get((pid, thread), "handler") + (" (in flight)" * is_async)
+        order = self.thread_order.setdefault((pid, thread), len(self.thread_order)) * 2 + is_async
+        self.emit(ph="M", name="thread_name", pid=pid, tid=lane.tid, args={"name": name})
+        self.emit(
+            ph="M", name="thread_sort_index", pid=pid, tid=lane.tid, args={"sort_index": order}
+        )
+        return lane
+
+    def place(
+        self, pid: int, thread: int, is_async: bool, start: int, end: int, parent: Slice | None
+    ) -> Slice:
+        if parent and parent.is_open() and parent.start <= start and end <= parent.free_until:
+            del parent.lane.nest[parent.depth + 1 :]
+            parent.free_until = start
+            return Slice(parent.lane, start, end)
+        key = pid, thread, is_async
+        if key not in self.first_lanes:
+            self.first_lanes[key], self.more_lanes[key] = self.new_lane(*key), []
+        lane, others = self.first_lanes[key], self.more_lanes[key]
+        if lane.free_until < end:
+            fits = others and others[0][2].free_until >= end
+            lane = heapq.heappop(others)[2] if fits else self.new_lane(*key)
+            heapq.heappush(others, (-start, lane.tid, lane))
+        lane.free_until = start
+        lane.nest.clear()
+        return Slice(lane, start, end)
+
+    def draw(self, at: Slice, end: int, name: str, category: str, args: dict[str, Any]) -> None:
+        where = {"pid": at.lane.pid, "tid": at.lane.tid, "ts": at.start / 1e3}
+        self.emit(ph="X", name=name, cat=category, **where, dur=(end - at.start) / 1e3, args=args)
+
+    def arrow(self, source: Slice, target: Slice) -> None:
+        self.arrows += 1
+        for phase, at in ("s", source), ("f", target):
+            where = {"pid": at.lane.pid, "tid": at.lane.tid, "ts": at.start / 1e3}
+            self.emit(ph=phase, name="call", cat="call", id=self.arrows, bp="e", **where)
+
+    def write(self, segments: list[Segment]) -> None:
+        replies = {each.cause: each for each in segments if each.cause is not None}
+        for segment in segments:
+            pid = self.process(segment.node, segment.worker)
+            self.thread_names |= {(pid, ident): name for ident, name in segment.buffer.threads}
+        # Workers that were profiled on their own have drawn the requests that they served.
+        roots = [each for each in segments if each.cause is None]
+        profiled = {each.node for each in roots} if len(roots) > 1 else set()
+        waiting: list[tuple[int, int, Segment, int, Slice]] = []
+        unmatched = []
+        for root in roots:
+            self.write_segment(root, None, waiting)
+        while waiting:
+            _, _, segment, index, source = heapq.heappop(waiting)
+            label, *_, values = segment.buffer[index]
+            call = Call(*read_call(values[-2], 0))
+            reply = replies.get((segment, index))
+            if call.peer in profiled or index not in segment.callee_shifts:
+                unmatched.append((source, (segment.node, call.peer, call.number)))
+                continue
+            handler = self.write_handler(segment, index, split_label(label)[0], Detail(*values))
+            self.arrow(source, handler)
+            if reply is not None:
+                self.write_segment(reply, (handler, call.thread), waiting)
+        for source, key in unmatched:
+            if key in self.served:
+                self.arrow(source, self.served[key])
+
+    def write_handler(self, segment: Segment, index: int, name: str, detail: Detail) -> Slice:
+        call = Call(*read_call(detail.call or b"", 0))
+        shift = segment.callee_shifts[index]
+        start, end = call.started + shift, call.finished + shift
+        at = self.place(self.process(call.peer, detail.peer), call.thread, False, start, end, None)
+        args = {"queued_us": call.queued / 1e3}
+        self.draw(at, end, "serve#" + name.partition("#")[2], "call", args)
+        return at
+
+    def write_segment(
+        self, segment: Segment, handler: tuple[Slice, int] | None, waiting: list[Any]
+    ) -> None:
+        pid = self.process(segment.node, segment.worker)
+        placed: dict[int, Slice] = {}
+        sweep_at = 1024
+        for index in reversed(range(len(segment.buffer))):
+            label, (thread, _), start, end, _, number, parent, flags, values = segment.buffer[index]
+            start, end, is_async = start + segment.shift, end + segment.shift, flags & IS_ASYNC > 0
+            outer = placed.get(parent)
+            if outer is None and handler is not None and handler[1] == thread and not is_async:
+                outer = handler[0]
+            at = placed[number] = self.place(pid, thread, is_async, start, end, outer)
+            name, overload = split_label(label)
+            detail = shown(values, self.wants)
+            args = _arguments(detail, overload) if values or overload else {}
+            if detail.call is not None:
+                call = Call(*read_call(detail.call, end - start))
+                args |= {key: value for key, value in call_stats(call)._asdict().items() if value}
+                if call.is_served:
+                    self.served[call.peer, segment.node, call.number] = at
+                else:
+                    self.arrows += 1  # only to break ties in the heap
+                    finished = call.finished + segment.callee_shifts.get(index, 0)
+                    heapq.heappush(waiting, (-finished, self.arrows, segment, index, at))
+            if segment.prefix:
+                args["full_name"] = segment.prefix + name
+            self.draw(
+                at, end, name, "torch" if flags & FROM_TORCH else _CATEGORIES[flags & 3], args
+            )
+            if len(placed) > sweep_at:
+                placed = {key: each for key, each in placed.items() if each.is_open()}
+                sweep_at = 1024 + 2 * len(placed)
+
+
+def _arguments(detail: Detail, overload: str) -> dict[str, Any]:
+    args = {
+        "overload": overload,
+        "args": None if detail.args is None else text_of(detail.args),
+        "error": detail.error,
+        "input_shapes": detail.shapes,
+        "input_dtypes": detail.dtypes,
+        "flops": detail.flops,
+        "module_hierarchy": detail.module,
+        "memory_bytes": detail.memory,
+        "suspended_us": detail.paused_ns / 1e3,
+    }
+    return {key: value for key, value in args.items() if value}
+
+
+@contextlib.contextmanager
+def _replacing(path: str) -> Iterator[IO[str]]:
+    """Open a file that takes the place of `path` only when it is whole."""
+    opener: Any = gzip.open if path.endswith(".gz") else open
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device is not replaced
+        with opener(path, "wt", encoding="ascii") as file:
+            yield file
+        return
+    target = os.path.realpath(path)
+    if not os.path.isdir(os.path.dirname(target)):
+        raise FileNotFoundError(f"There is no folder to hold the trace {path!r}")
+    draft = os.path.join(os.path.dirname(target), f".trace-{os.urandom(6).hex()}")
+    try:
+        with opener(draft, "xt", encoding="ascii") as file:
+            yield file
+        os.replace(draft, target)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def write_trace(path: Any, segments: list[Segment], wants: int, dropped: int) -> None:
+    with _replacing(os.fsdecode(path)) as file:
+        file.write(f'{{"otherData":{{"dropped_events":{dropped}}},"traceEvents":[\n')
+        Writer(file, wants).write(segments)
+        file.write("\n]}\n")

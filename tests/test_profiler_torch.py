@@ -1,0 +1,175 @@
+import threading
+import time
+
+import pytest
+
+from rpcfast.futures import fork
+from rpcfast.profiler import profile, record_function
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+@pytest.fixture(autouse=True)
+def _torch_is_left_as_it_was():
+    yield
+    assert not torch.autograd._profiler_enabled()
+    assert torch._C._len_torch_function_stack() == 0
+
+
+def find(prof, name):
+    (event,) = [each for each in prof.events() if each.name == name]
+    return event
+
+
+def count(prof, name):
+    return sum(each.name == name for each in prof.events())
+
+
+def test_operators_and_both_kinds_of_scope_nest():
+    x = torch.ones(4, 4)
+    with profile(record_shapes=True, profile_memory=True) as prof, record_function("ours"):  # noqa: SIM117
+        with torch.profiler.record_function("theirs"), record_function("inner"):
+            kept = torch.mm(x, x)
+    chain = [find(prof, name) for name in ("ours", "theirs", "inner", "aten::mm")]
+    assert [event.cpu_parent for event in chain] == [None, *chain[:-1]]
+    assert chain[-1].input_shapes == [[4, 4], [4, 4]]
+    assert [event.cpu_memory_usage for event in chain] == [kept.nbytes] * 4
+    for event in prof.events():
+        children = sum(child.cpu_time_total for child in event.cpu_children)
+        assert event.self_cpu_time_total + children == pytest.approx(event.cpu_time_total)
+
+
+def test_overlapping_profiles_each_get_their_own_share():
+    first, second = profile(), profile(record_shapes=True)
+    x = torch.ones(2)
+    first.start()
+    with torch.profiler.record_function("across"):
+        x.neg()
+        second.start()
+        x.sin()
+    with profile(torch_ops=False) as none:
+        first.stop()
+        x.cos()
+    assert count(second, "aten::cos") == 1
+    second.stop()
+    assert [each.name for each in first.events()] == ["across", "aten::neg", "aten::sin"]
+    assert [each.name for each in second.events()] == ["aten::sin", "aten::cos"]
+    assert (find(first, "aten::sin").input_shapes, none.events()) == ([], [])
+
+
+def test_a_stop_from_another_thread_frees_this_one():
+    prof = profile(with_flops=True)
+    prof.start()
+    torch.ones(1)
+    fork(prof.stop).wait()
+    torch.ones(1)
+    deadline = time.monotonic() + 10
+    while torch.autograd._profiler_enabled() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    assert not torch.autograd._profiler_enabled()
+    assert count(prof, "aten::ones") == 1
+
+
+def test_operators_of_a_thread_that_ends_before_the_profile():
+    prof = profile()
+    thread = threading.Thread(target=lambda: (prof.start(), torch.ones(1)))
+    thread.start()
+    thread.join()
+    prof.stop()
+    assert count(prof, "aten::ones") == 1
+
+
+def test_other_threads_show_the_operators_inside_their_scopes():
+    with profile() as prof:
+        fork(record_function("far")(torch.ones), 1).wait()
+    assert find(prof, "aten::ones").cpu_parent is find(prof, "far")
+
+
+def test_a_suspended_generator_gets_no_operators():
+    @record_function("generator")
+    def produce():
+        yield torch.ones(1)
+
+    with profile() as prof, record_function("loop"):
+        for item in produce():
+            item.neg()
+    assert find(prof, "aten::ones").cpu_parent.name == "generator"
+    assert find(prof, "aten::neg").cpu_parent.name == "loop"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("ours_first", [True, False])
+@pytest.mark.parametrize("legacy", [True, False])
+def test_beside_torchs_own_profiler(ours_first, legacy):
+    ours = profile()
+    theirs = (torch.autograd.profiler_legacy if legacy else torch.profiler).profile()
+    outer, inner = (ours, theirs) if ours_first else (theirs, ours)
+    with outer:
+        torch.ones(1)
+        with inner, record_function("scope"):
+            torch.ones(1)
+        torch.ones(1)
+    their_events = theirs.function_events if legacy else theirs.events()
+    counts = count(ours, "aten::ones"), sum(each.name == "aten::ones" for each in their_events)
+    assert counts == ((3, 1) if ours_first else (1, 3))
+    assert [each.name for each in find(ours, "scope").cpu_children] == ["aten::ones"]
+
+
+def ones(*shape):
+    return torch.ones(shape)
+
+
+WORK = {
+    "mm": lambda: ones(3, 4) @ ones(4, 5),
+    "batched": lambda: ones(2, 3, 40, 50) @ ones(2, 3, 50, 60),
+    "linear": lambda: nn.functional.linear(ones(7, 3, 4), ones(5, 4), ones(5)),
+    "baddbmm": lambda: torch.baddbmm(ones(2, 3, 5), ones(2, 3, 4), ones(2, 4, 5)),
+    "conv": lambda: torch.conv2d(ones(2, 4, 17, 19), ones(6, 2, 3, 2), None, (2, 3), 1, (2, 1), 2),
+    "same": lambda: torch.conv2d(ones(4, 9, 9), weight=ones(6, 4, 3, 3), padding="same"),
+}
+
+
+@pytest.mark.parametrize("kind", WORK)
+def test_flops_agree_with_torchs_counter(kind):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter:
+        WORK[kind]()
+    with profile(with_flops=True) as prof:
+        WORK[kind]()
+    counted = sum(each.flops for each in prof.key_averages() if "aten::add_" not in each.key)
+    assert counted == counter.get_total_flops() > 0
+
+
+def test_flops_of_add_and_mul_count_the_broadcast_result():
+    with profile(with_flops=True) as prof:
+        (ones(3, 1) + ones(4)) * 2
+        ones(3, 4) @ ones(4)
+    assert [find(prof, f"aten::{name}").flops for name in ("add", "mul", "mv")] == [12, 12, 24]
+    assert find(prof, "aten::add").input_dtypes[:2] == ["float32", "float32"]
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer1 = nn.Sequential(nn.Tanh())
+        self.heads = nn.ModuleList([nn.Sigmoid()])
+
+    def forward(self, x, branch):
+        return self._impl(x) if branch else self.heads[0](x)
+
+    def _impl(self, x):
+        with record_function("scope"):
+            return self.layer1(x).neg()
+
+
+def test_module_paths():
+    with profile(with_modules=True) as prof:
+        Net()(ones(2), True)
+        Net()(ones(2), False)
+    impl = "TOP(Net)::forward.SELF(Net)::_impl"
+    paths = [find(prof, name).module_hierarchy for name in ("scope", "aten::neg", "aten::tanh")]
+    assert paths == [impl, impl, f"{impl}.layer1(Sequential)::forward.0(Tanh)::forward"]
+    branch = find(prof, "aten::sigmoid").module_hierarchy
+    assert branch == "TOP(Net)::forward.heads.0(Sigmoid)::forward"
