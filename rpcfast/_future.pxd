@@ -53,7 +53,9 @@ cdef class Future:
     cdef bint succeed(self, object value) except -1
     cdef bint fail(self, object error) except -1
     cdef Step publish(self, int state, object outcome)
+    cdef Step publish_error(self, object error)
     cdef object unwrap(self)
+    cdef object error(self, bint seen)
     cdef bint block(self, double deadline) except -1
     cdef int add_waiter(self, Waiter waiter) except -1
     cdef int remove_waiter(self, Waiter waiter) except -1
@@ -62,4 +64,5 @@ cdef class Future:
 
 
 cdef void set_thread_scheduler(Scheduler scheduler) noexcept
+cdef int run_steps(Step steps) except -1
 cpdef Future adopt(object future)

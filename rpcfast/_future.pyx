@@ -176,7 +176,7 @@ cdef class Run:
                 self.perform(step)
             except BaseException as error:
                 if step.child is not None:
-                    self.extend(step.child.publish(FAILED, failure_of(error)))
+                    self.extend(step.child.publish_error(error))
                 elif isinstance(error, Exception):
                     log.error("Callback %r raised", step.function, exc_info=error)
                 if isinstance(error, KeyboardInterrupt) or (
@@ -219,7 +219,7 @@ cdef int run_steps(Step steps) except -1:
     return 0
 
 
-cpdef double deadline_after(timeout) except? -1:
+cdef double deadline_after(timeout) except? -1:
     if timeout is None:
         return INFINITY
     cdef double seconds = timeout
@@ -272,6 +272,12 @@ cdef class Future:
             waiter.wake(self)
         return steps
 
+    cdef Step publish_error(self, object error):
+        cdef Failure failure = failure_of(error)
+        if self.state != PENDING:
+            failure.seen = True
+        return self.publish(FAILED, failure)
+
     cdef bint succeed(self, object value) except -1:
         if self.state != PENDING:
             return False
@@ -298,6 +304,13 @@ cdef class Future:
         failure.seen = True
         # Start from the first traceback, or each raise would make it longer.
         raise failure.error.with_traceback(failure.traceback)
+
+    cdef object error(self, bint seen):
+        """The error, or None. Once it is `seen`, it will not be logged."""
+        if self.state != FAILED:
+            return None
+        (<Failure>self.outcome).seen |= seen
+        return (<Failure>self.outcome).error
 
     cdef int add_waiter(self, Waiter waiter) except -1:
         if self.state != PENDING:
@@ -393,10 +406,7 @@ cdef class Future:
         """Block like `wait`, then return the error, or None after a success."""
         if self.state == PENDING:
             await_done(self, timeout)
-        if self.state == SUCCEEDED:
-            return None
-        (<Failure>self.outcome).seen = True
-        return (<Failure>self.outcome).error
+        return self.error(True)
 
     def set_result(self, result):
         """Complete with a value, and run the callbacks on this thread."""

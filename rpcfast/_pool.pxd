@@ -4,8 +4,9 @@ cdef enum:
     # Each lane is a queue with its own limit, so that one kind of work cannot hold up another.
     OUTER = 0  # handlers of calls made from outside any handler
     NESTED = 1  # handlers of calls made by handlers
-    SERVICE = 2  # replies, callbacks, forks and the library's own requests
-    LANES = 3
+    SERVICE = 2  # loading replies, and the library's own requests
+    CALLBACK = 3  # users' callbacks and forks
+    LANES = 4
 
 cdef class Pool
 
@@ -27,7 +28,7 @@ cdef class Pool(Scheduler):
     cdef str name
     cdef list firsts
     cdef list lasts
-    cdef int running[3]
+    cdef int running[4]
     cdef int handler_limit
     cdef int blocked
     cdef int waking
@@ -39,6 +40,7 @@ cdef class Pool(Scheduler):
 
     cdef int enqueue(self, Task task) except -1
     cdef int submit(self, Task task) except -1
+    cdef int settle(self, Future future, object value, object error) except -1
     cdef int next_lane(self) noexcept
     cdef int summon(self) except -1
     cdef int add_thread(self) except -1

@@ -8,11 +8,14 @@ cimport cython
 
 from rpcfast._clock cimport now
 from rpcfast._future cimport (
+    SUCCEEDED,
     Future,
     Latch,
     PyContext_CopyCurrent,
     PyContext_Enter,
     PyContext_Exit,
+    Step,
+    run_steps,
     set_thread_scheduler,
 )
 
@@ -29,6 +32,7 @@ cdef extern from *:
 
 cdef enum:
     SERVICE_LIMIT = 32
+    CALLBACK_LIMIT = 1024
     # With this many threads blocked, new outer calls queue; only nested ones add threads.
     OUTER_BLOCKED_LIMIT = 1024
     BLOCKED_LIMIT = 4096
@@ -104,7 +108,21 @@ cdef class JobTask(Task):
 
     cdef int discard(self, object error) except -1:
         self.job.function = None
-        return self.job.fail(error)
+        self.job.fail(error)
+        self.job.error(True)  # work that a shutdown cuts off is no news
+        return 0
+
+
+@cython.final
+cdef class Callbacks(Task):
+    cdef Step steps
+
+    cdef int run(self, Pool pool) except -1:
+        return run_steps(self.steps)
+
+    cdef int discard(self, object error) except -1:
+        # Futures further down a chain have waiters too.
+        return run_steps(self.steps)
 
 
 cdef class Pool:
@@ -123,13 +141,15 @@ cdef class Pool:
         job.function, job.args, job.kwargs = function, args, kwargs or {}
         job.context = PyContext_CopyCurrent()
         task.job = job
-        task.lane = SERVICE
+        task.lane = CALLBACK
         self.submit(task)
         return job
 
     def busy(self):
-        """Whether callbacks or other work of the service lane is queued or running."""
-        return self.running[SERVICE] > 0 or self.firsts[SERVICE] is not None
+        """Whether anything but handlers is queued or running."""
+        return any(
+            self.running[lane] > 0 or self.firsts[lane] is not None for lane in (SERVICE, CALLBACK)
+        )
 
     def owns_this_thread(self):
         return threading.current_thread() in self.threads
@@ -171,6 +191,20 @@ cdef class Pool:
             self.summon()
         return 0
 
+    cdef int settle(self, Future future, object value, object error) except -1:
+        """Complete a future now, and queue its callbacks as `enqueue` does."""
+        cdef Step steps
+        if error is None:
+            steps = future.publish(SUCCEEDED, value)
+        else:
+            steps = future.publish_error(error)
+        if steps is None:
+            return 0
+        cdef Callbacks task = Callbacks.__new__(Callbacks)
+        task.steps = steps
+        task.lane = CALLBACK
+        return self.enqueue(task)
+
     cdef int next_lane(self) noexcept:
         """The lane whose first task may run and has waited longest, or -1."""
         cdef int lane, best = -1
@@ -180,6 +214,9 @@ cdef class Pool:
                 continue
             if lane == SERVICE:
                 if self.running[SERVICE] >= SERVICE_LIMIT:
+                    continue
+            elif lane == CALLBACK:
+                if self.running[CALLBACK] >= CALLBACK_LIMIT:
                     continue
             elif handlers_full or (lane == OUTER and self.blocked >= OUTER_BLOCKED_LIMIT):
                 continue

@@ -4,13 +4,14 @@ The functions here also take torch's futures and those of `concurrent.futures`.
 """
 
 import itertools
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from rpcfast._future import Future, adopt, deadline_after, try_set_result, wait_all
+from rpcfast._future import Future, adopt, try_set_result, wait_all
 from rpcfast._pool import Pool
 
 __all__ = ["Future", "as_completed", "collect_all", "fork", "wait_all"]
@@ -60,7 +61,7 @@ def collect_all(futures: Iterable[_F]) -> Future[list[_F]]:
 def as_completed(futures: Iterable[_F], timeout: float | None = None) -> Iterator[_F]:
     """Yield the futures as they finish. Raises CallTimeout `timeout` seconds after this call."""
     members = list(futures)
-    deadline = deadline_after(timeout)
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
     places: list[Future[_F]] = [Future() for _ in members]
     free_places = iter(places)
     _when_done(members, lambda member, _own: next(free_places).set_result(member))

@@ -1,0 +1,1 @@
+"""Who is in the group: joining it, agreeing on losses, meeting in barriers, and ending."""

@@ -1,0 +1,1 @@
+"""Bytes between workers. Nothing outside this package knows ZeroMQ."""

@@ -1,0 +1,3 @@
+import zmq
+
+def stand_guard(socket: zmq.Socket[bytes], client_key: bytes, password: bytes) -> None: ...

@@ -1,0 +1,60 @@
+from rpcfast._future cimport Future
+from rpcfast._net.link cimport Link
+from rpcfast._net.mailbox cimport Mailbox
+from rpcfast._pool cimport Pace, Pool, Task
+
+ctypedef unsigned long long Token
+
+
+cdef struct Patience:
+    int credit
+    int skipped
+
+
+cdef class Loop(Pool):
+    cdef object socket
+    cdef void* handle
+    cdef int signal_fd
+    cdef int kick_fds[2]
+    cdef Mailbox mailbox
+    cdef dict senders
+    cdef bytes last_badge
+    cdef Link last_link
+    cdef bint pumping
+    cdef double pumped_at
+
+    cdef Token tokens
+    cdef Token driver
+    cdef Token sleeper
+    cdef int in_poll
+    cdef Future awaited
+    cdef Task errand
+    cdef double shared_until
+    cdef double worked_at
+    cdef Pace last_pace
+
+    cdef bint has_standby
+    cdef void* bell
+    cdef int rung
+    cdef int called
+    cdef int dozing
+
+    cdef Patience patience[2]
+    cdef double calm_until
+    cdef double calm_seconds
+
+    cdef int pump(self, Future until) except -1
+    cdef int dispatch(self, const char* badge, size_t badge_size,
+                      const char* data, size_t size) except -1
+    cdef int hand_over(self, Future future, Task task) except -1
+    cpdef object dispatch_queued(self)
+    cdef int cover_for(self, Task task) except -1
+    cdef int drive(self) except -1
+    cdef void depose(self) noexcept
+    cdef bint may_spin(self, int who) noexcept
+    cdef bint spin(self, Token token, double until, int* state) noexcept nogil
+    cdef void sleep(self, Token token) noexcept nogil
+    cdef int stand_by(self) except -1
+    cdef bint watch(self) noexcept nogil
+    cdef void ring(self) noexcept
+    cdef int keep_standby(self) except -1

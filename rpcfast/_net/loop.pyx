@@ -1,0 +1,428 @@
+"""The event loop, as a role that threads take in turn.
+
+Waking a thread costs about as much as a whole round trip, so a message is handled by the thread
+that reads it wherever that is safe:
+
+- The *driver* reads the socket. A pool thread drives until there is a task, then gives up the
+  role and runs the task itself. It spins briefly after work, and otherwise sleeps in poll().
+- A thread that waits for a reply takes the role for one spin. It runs nobody else's tasks, since
+  it may hold locks; for those it summons a pool thread.
+- The *standby* looks in every TICK, without the GIL, and takes over if the role is vacant and
+  nothing has moved. It dozes while the driver sleeps.
+
+The GIL guards the socket and all state. Fields that are also read without it (`driver`, `turns`,
+`sleeper`, `rung`, `called`, `dozing`) go through atomic operations there.
+"""
+
+cimport cython
+from cpython.pythread cimport (
+    NOWAIT_LOCK,
+    PyThread_acquire_lock,
+    PyThread_allocate_lock,
+    PyThread_free_lock,
+    PyThread_release_lock,
+)
+from libc.string cimport memcmp
+from posix.unistd cimport close, read, write
+
+from rpcfast._clock cimport now
+from rpcfast._future cimport PENDING
+from rpcfast._net.libzmq cimport DONTWAIT, SNDMORE, handle_of, receive, send_bytes, zmq, zmq_msg
+
+import os
+
+from zmq import FD
+
+
+cdef extern from "pythread.h":
+    int PyThread_acquire_lock_timed(void* lock, long long microseconds, int interruptible) nogil
+    int PY_LOCK_ACQUIRED
+
+cdef extern from "<poll.h>" nogil:
+    struct pollfd:
+        int fd
+        short events
+        short revents
+    int poll(pollfd* fds, unsigned long count, int milliseconds)
+    short POLLIN
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+cdef extern from * nogil:
+    """
+    #define load(place) __atomic_load_n(place, __ATOMIC_SEQ_CST)
+    #define swap(place, value) __atomic_exchange_n(place, value, __ATOMIC_SEQ_CST)
+    #define replace(place, old, value) __sync_bool_compare_and_swap(place, old, value)
+    """
+    Token load(void* place)
+    Token swap(void* place, Token value)
+    bint replace(void* place, Token old, Token value)
+
+cdef enum:
+    NOBODY = 0
+    # The low bit of a token tells which kind of thread holds it.
+    POOL_THREAD = 0
+    WAITING_THREAD = 1
+    BATCH = 64  # messages read before tasks get their turn
+    TICK_MICROSECONDS = 400
+    # Spinning stops after this many misses in a row, and is then tried once in PROBE_EVERY times.
+    SPIN_CREDIT = 8
+    PROBE_EVERY = 8
+
+cdef double SPIN_SECONDS = 250e-6
+cdef double LONGEST_POLL_SECONDS = 10e-3  # while replies keep coming
+cdef double PUMP_SECONDS = 200e-6  # a thread that works through a queue reads this often
+cdef double SHARED_SECONDS = 2e-3
+cdef double CROWDED_SECONDS = 1.5e-3  # a yield that takes this long went to someone's real work
+
+
+@cython.final
+cdef class Loop(Pool):
+    def __cinit__(self):
+        self.kick_fds[0] = self.kick_fds[1] = -1
+        self.bell = PyThread_allocate_lock()
+        if self.bell == NULL:
+            raise MemoryError()
+        PyThread_acquire_lock(self.bell, NOWAIT_LOCK)
+
+    def __dealloc__(self):
+        if self.bell != NULL:
+            PyThread_free_lock(self.bell)
+
+    def __init__(self, socket, Mailbox mailbox not None, int handler_limit):
+        super().__init__("rpcfast-pool", handler_limit)
+        self.socket = socket
+        self.mailbox = mailbox
+        self.senders = {}
+        self.signal_fd = socket.getsockopt(FD)
+        self.kick_fds[0], self.kick_fds[1] = os.pipe()
+        self.patience[0] = self.patience[1] = Patience(SPIN_CREDIT, 0)
+
+    def start(self):
+        """Begin to read. From now on only the loop may touch the socket."""
+        self.handle = handle_of(self.socket)
+        self.add_thread()
+
+    def drain(self):
+        """Read what has arrived, whoever drives."""
+        cdef int _i
+        for _i in range(1024):
+            if self.pump(None) < BATCH:
+                break
+        self.dispatch_queued()
+
+    def send_back(self, bytes badge not None, bytes frame not None):
+        """Send a frame against the flow, on a connection that a peer made, if it is still there."""
+        if self.handle != NULL:
+            send_bytes(self.handle, <char*>badge, len(badge), SNDMORE)
+            send_bytes(self.handle, <char*>frame, len(frame), 0)
+        self.drain()  # the send may have swallowed the socket's signal
+
+    def route(self, bytes badge not None, sender):
+        """Give frames with this routing id to a Link, to a function on the keeper, or to None."""
+        self.senders.pop(badge, None)
+        if sender is not None:
+            self.senders[badge] = sender
+        self.last_link = None
+
+    cpdef object dispatch_queued(self):
+        """See to it that queued tasks get a thread."""
+        if self.next_lane() >= 0:
+            self.summon()
+
+    def detach(self):
+        """In a forked child: forget the socket and the threads, which are the parent's."""
+        self.handle = NULL
+        self.closed = True
+
+    def close(self, error, double patience):
+        self.handle = NULL
+        self.closed = True
+        self.depose()
+        swap(&self.called, 1)
+        self.ring()
+        super().close(error, patience)
+        while self.in_poll or self.pumping:
+            with nogil:
+                sched_yield()
+        if self.kick_fds[0] >= 0:
+            close(self.kick_fds[0])
+            close(self.kick_fds[1])
+            self.kick_fds[0] = self.kick_fds[1] = -1
+        self.senders.clear()
+        self.last_link = self.last_badge = None
+
+    cdef int pump(self, Future until) except -1:
+        """Read a batch. Less than BATCH means that the socket will signal its next message."""
+        cdef zmq_msg badge, frame
+        cdef int count = 0
+        if self.pumping:  # a finalizer let another thread run in the middle of a batch
+            return BATCH
+        self.pumping = True
+        zmq.msg_init(&badge)
+        zmq.msg_init(&frame)
+        try:
+            while count < BATCH and self.handle != NULL:
+                if receive(self.handle, &badge, DONTWAIT) < 0:
+                    break
+                count += 1
+                receive(self.handle, &frame, DONTWAIT)
+                while zmq.msg_more(&frame) and receive(self.handle, &frame, DONTWAIT) == 0:
+                    pass
+                self.dispatch(<char*>zmq.msg_data(&badge), zmq.msg_size(&badge),
+                              <char*>zmq.msg_data(&frame), zmq.msg_size(&frame))
+                if until is not None and (until.state != PENDING or self.errand is not None):
+                    return BATCH
+                if zmq.msg_size(&frame) > 65536:
+                    count = min(count + 15, <int>BATCH)
+        finally:
+            zmq.msg_close(&badge)
+            zmq.msg_close(&frame)
+            self.pumping = False
+            self.pumped_at = now()
+        return count
+
+    cdef int dispatch(self, const char* badge, size_t badge_size,
+                      const char* data, size_t size) except -1:
+        if (
+            self.last_link is None
+            or badge_size != <size_t>len(self.last_badge)
+            or memcmp(badge, <char*>self.last_badge, badge_size)
+        ):
+            key = badge[:badge_size]
+            sender = self.senders.get(key)
+            if sender is None:
+                return 0
+            if type(sender) is not Link:
+                return self.mailbox.post(sender, ())
+            self.last_badge = key
+            self.last_link = <Link>sender
+        return self.last_link.receive(data, size)
+
+    cdef int hand_over(self, Future future, Task task) except -1:
+        """Queue the task that will complete a future, or give it to the thread that polls."""
+        if future is self.awaited and self.errand is None:
+            self.errand = task
+            return 0
+        return self.enqueue(task)
+
+    # Pool threads
+
+    cdef bint attend(self) except -1:
+        if self.driver == NOBODY:
+            self.drive()
+        elif not self.has_standby:
+            self.stand_by()
+        else:
+            return False
+        return True
+
+    cdef int drive(self) except -1:
+        self.tokens += 2
+        cdef Token token = self.tokens + POOL_THREAD
+        cdef bint warm = self.worked_at > 0, found
+        cdef int count
+        self.worked_at = 0
+        self.driver = token
+        while self.driver == token and not self.closed:
+            count = self.pump(None)
+            if self.next_lane() >= 0:
+                break
+            warm = (warm or count > 0) and self.may_spin(POOL_THREAD)
+            self.in_poll += 1
+            with nogil:
+                if count < BATCH:
+                    found = warm and self.spin(token, now() + SPIN_SECONDS, NULL)
+                    if not found:
+                        self.sleep(token)
+            self.in_poll -= 1
+            warm = False
+        if self.driver == token:
+            self.driver = NOBODY
+        self.turns += 1
+        return 0
+
+    cdef int before_task(self, Task task) except -1:
+        self.last_pace = task.pace
+        self.worked_at = now()
+        if self.driver == NOBODY and self.worked_at - self.pumped_at > PUMP_SECONDS:
+            self.pump(None)
+        return self.cover_for(task)
+
+    cdef int cover_for(self, Task task) except -1:
+        """See that the socket and the queue are looked after while this thread runs a task."""
+        if self.driver != NOBODY or (task.pace is not None and task.pace.slow):
+            if self.driver == NOBODY or self.next_lane() >= 0:
+                return self.summon()
+        return self.keep_standby()
+
+    cdef int will_block(self) except -1:
+        Pool.will_block(self)
+        return self.expect_traffic()
+
+    cdef int summon(self) except -1:
+        if self.driver != NOBODY and self.driver & 1 == POOL_THREAD:
+            self.depose()
+        elif self.has_standby:
+            if not swap(&self.called, 1):
+                self.ring()
+        else:
+            self.add_thread()
+        return 0
+
+    cdef void depose(self) noexcept:
+        swap(&self.driver, NOBODY)
+        if swap(&self.sleeper, NOBODY):
+            write(self.kick_fds[1], b"!", 1)
+
+    cdef void sleep(self, Token token) noexcept nogil:
+        cdef pollfd fds[2]
+        cdef char byte
+        fds[0] = pollfd(self.signal_fd, POLLIN, 0)
+        fds[1] = pollfd(self.kick_fds[0], POLLIN, 0)
+        if not replace(&self.sleeper, NOBODY, token):
+            return
+        # `depose` writes `driver` and then reads `sleeper`, so one of us sees the other.
+        if load(&self.driver) == token:
+            poll(fds, 2, -1)
+        if not replace(&self.sleeper, token, NOBODY):
+            while read(self.kick_fds[0], &byte, 1) < 0:
+                pass
+
+    # Spinning
+
+    cdef bint may_spin(self, int who) noexcept:
+        cdef Patience* patience = &self.patience[who]
+        if self.pumped_at < self.calm_until and now() < self.calm_until:
+            return False
+        if patience.credit > 0:
+            return True
+        patience.skipped += 1
+        return patience.skipped % PROBE_EVERY == 0
+
+    cdef bint spin(self, Token token, double until, int* state) noexcept nogil:
+        """Poll until there is something to look at. False if the time ran out."""
+        cdef pollfd fd = pollfd(self.signal_fd, POLLIN, 0)
+        cdef Patience* patience = &self.patience[token & 1]
+        cdef double before, after = now()
+        while after < until:
+            before = after
+            sched_yield()
+            after = now()
+            if after - before > CROWDED_SECONDS:
+                # A sleeper would have been woken ahead of that work, so sleep for a while.
+                if after - self.calm_until > 0.05:
+                    self.calm_seconds = 0.001
+                self.calm_seconds = min(1.0, self.calm_seconds * 4)
+                self.calm_until = after + self.calm_seconds
+            if poll(&fd, 1, 0) > 0:
+                patience.credit = SPIN_CREDIT
+                return True
+            if load(&self.driver) != token or (state != NULL and load(state) != PENDING):
+                return True
+        patience.credit = max(0, patience.credit - 1)
+        return False
+
+    # Waiting threads
+
+    cdef int poll_for(self, Future future) except -1:
+        if self.closed or self.driver & 1 == WAITING_THREAD or not self.may_spin(WAITING_THREAD):
+            return self.expect_traffic()
+        cdef double began = now()
+        cdef double until = began + SPIN_SECONDS
+        cdef bint found = True
+        cdef int count
+        cdef Task errand
+        self.depose()
+        self.tokens += 2
+        cdef Token token = self.tokens + WAITING_THREAD
+        self.driver = token
+        self.awaited = future
+        try:
+            self.keep_standby()
+            while found and self.driver == token:
+                count = self.pump(future)
+                if self.next_lane() >= 0:
+                    self.shared_until = self.pumped_at + SHARED_SECONDS
+                    self.summon()
+                    break
+                if future.state != PENDING or self.errand is not None:
+                    break
+                if count:
+                    until = min(self.pumped_at + SPIN_SECONDS, began + LONGEST_POLL_SECONDS)
+                if self.pumped_at > until:
+                    break
+                self.in_poll += 1
+                with nogil:
+                    found = count >= BATCH or self.spin(token, until, &future.state)
+                self.in_poll -= 1
+        finally:
+            errand = self.errand
+            self.awaited = self.errand = None
+            if self.driver == token:
+                self.driver = NOBODY
+            self.turns += 1
+        if (future.state == PENDING and errand is None) or self.pumped_at < self.shared_until:
+            self.summon()
+        else:
+            self.keep_standby()
+        if errand is not None:
+            try:
+                errand.run(self)
+            finally:
+                self.dispatch_queued()
+        return 0
+
+    cdef int expect_traffic(self) except -1:
+        if self.driver == NOBODY:
+            self.summon()
+        elif self.driver & 1 == WAITING_THREAD:
+            self.shared_until = now() + SHARED_SECONDS
+        return 0
+
+    # The standby
+
+    cdef int keep_standby(self) except -1:
+        if not self.has_standby:
+            return self.add_thread()
+        if swap(&self.dozing, 0):
+            self.ring()
+        return 0
+
+    cdef void ring(self) noexcept:
+        if not swap(&self.rung, 1):
+            PyThread_release_lock(self.bell)
+
+    cdef int stand_by(self) except -1:
+        cdef bint stalled
+        cdef Token turns
+        self.has_standby = True
+        with nogil:
+            stalled = self.watch()
+            turns = load(&self.turns)
+        self.has_standby = False
+        self.called = self.dozing = 0
+        if stalled and turns == self.turns and self.last_pace is not None:
+            if self.running[0] + self.running[1]:
+                self.last_pace.slow = True
+        return 0
+
+    cdef bint watch(self) noexcept nogil:
+        """Return when called (False), or when the loop has stood still for a tick (True)."""
+        cdef Token seen
+        cdef long long wait
+        while not load(&self.called):
+            seen = load(&self.turns)
+            # Whoever ends the driver's sleep reads `dozing` afterwards, in `keep_standby`.
+            swap(&self.dozing, 1)
+            if load(&self.sleeper):
+                wait = -1
+            else:
+                wait = TICK_MICROSECONDS
+                swap(&self.dozing, 0)
+            if PyThread_acquire_lock_timed(self.bell, wait, 0) == PY_LOCK_ACQUIRED:
+                swap(&self.rung, 0)
+            elif load(&self.driver) == NOBODY and load(&self.turns) == seen:
+                return True
+        return False

@@ -1,0 +1,3 @@
+class SegmentPool:
+    size: int
+    def __init__(self, limit: int) -> None: ...

@@ -1,0 +1,1 @@
+"""Calls: packing them, making them and serving them. Services plug in through `seams`."""

@@ -1,0 +1,174 @@
+"""One worker's call machinery, and its directory of peers. This is what services are given.
+
+Any thread may read the directory. Only the keeper adds and loses peers.
+"""
+
+import numbers
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rpcfast._future import Future
+from rpcfast._info import WorkerInfo
+from rpcfast._net.keeper import Keeper
+from rpcfast._net.link import Link
+from rpcfast._net.loop import Loop
+from rpcfast._rpc.callee import Callee
+from rpcfast._rpc.caller import Caller
+from rpcfast._rpc.packing import Packer, Parcel
+from rpcfast._rpc.peer import Peer
+from rpcfast._rpc.seams import Service
+from rpcfast._rpc.sorter import Sorter
+from rpcfast.errors import RpcError
+
+if TYPE_CHECKING:
+    from rpcfast._rpc.coroutines import CoroutineRunner
+
+Reducer = Callable[[Any, Parcel], Any]
+ReducerFinder = Callable[[type], Reducer | None]
+
+# The keys of all services, in the order in which their riders board a request.
+PROFILE, AUTOGRAD, RREF, GROUP, GATHER, _DEFINITIONS = range(1, 7)
+
+_current: "Agent | None" = None
+_why_none = "rpcfast is not initialized. Call init_rpc first."
+
+
+def current_agent() -> "Agent":
+    if _current is None:
+        raise RpcError(_why_none)
+    return _current
+
+
+def set_current_agent(agent: "Agent | None", why_none: str = "") -> None:
+    global _current, _why_none
+    _current, _why_none = agent, why_none
+
+
+class Agent:
+    own: Peer  # set once the group has let this worker in
+
+    def __init__(
+        self,
+        loop: Loop,
+        keeper: Keeper,
+        *,
+        rpc_timeout: float,
+        max_pending_bytes: int,
+        max_message_bytes: int,
+        device_maps: dict[str, dict[str, str]],
+    ) -> None:
+        self.loop, self.keeper, self.device_maps = loop, keeper, device_maps
+        self.services: dict[int, Service] = {}
+        self.reducer_finders: list[ReducerFinder] = [_find_array_reducer]
+        self.peers: dict[int, Peer] = {}  # by uid, lost ones too
+        self.directory: dict[str | int, Peer] = {}  # the latest holder of each name and rank
+        packer = Packer(self.services, self._find_reducer, self._tell_known, max_message_bytes)
+        self.caller = Caller(loop, packer, keeper, max_pending_bytes, rpc_timeout)
+        self.callee = Callee(loop, packer, self.services, self._run_coroutine)
+        self._coroutines: CoroutineRunner | None = None
+        self._coroutines_lock = threading.Lock()
+
+    def add_service(self, service: Service) -> None:
+        services = sorted({**self.services, service.key: service}.items())
+        self.services.clear()
+        self.services.update(services)
+        if service.follows is not None:
+            self.caller.add_follower(service)
+
+    def find(self, to: object) -> Peer:
+        """The peer for a name, a rank or a WorkerInfo. It may be lost."""
+        key = to.name if isinstance(to, WorkerInfo) else to
+        if type(key) is str and key in self.directory:
+            return self.directory[key]
+        if not isinstance(key, str | numbers.Integral) or isinstance(key, bool):
+            raise ValueError(f"A worker is given by its name, rank or WorkerInfo, not by {to!r}")
+        peer = self.directory.get(key if isinstance(key, str) else int(key))
+        if peer is None:
+            names = sorted(each.name for each in self.live_peers())
+            shown = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+            raise RpcError(f"Unknown worker {key!r}. The group has: {shown}.")
+        return peer
+
+    def peer_or_ghost(self, uid: int, name: str, rank: int) -> Peer:
+        """A message can name a worker that was lost before this one joined."""
+        if uid in self.peers:
+            return self.peers[uid]
+        ghost = Peer(None, uid, WorkerInfo(name, rank), None)
+        ghost.mark_lost("it was lost before this worker joined")
+        return ghost
+
+    def live_peers(self) -> list[Peer]:
+        """All members, this worker included, by rank."""
+        live = [peer for peer in list(self.peers.values()) if peer.lost_because is None]
+        return sorted(live, key=lambda peer: peer.rank)
+
+    def add_peer(self, link: Link, info: WorkerInfo, definitions: set[int] | None) -> Peer:
+        peer = Peer(link, link.uid, info, definitions)
+        link.inbox = Sorter(peer, self.caller, self.callee, self._notice)
+        self.peers[peer.uid] = self.directory[info.name] = self.directory[info.id] = peer
+        return peer
+
+    def lose_peer(self, peer: Peer, reason: str) -> None:
+        peer.mark_lost(reason)
+        peer.known_definitions = None
+        self.caller.fail_calls_to(peer)
+        for service in self.services.values():
+            service.peer_lost(peer)
+
+    def is_idle(self) -> bool:
+        return not self.loop.busy() and not any(p.awaited or p.busy for p in self.live_peers())
+
+    def runs_this_thread(self) -> bool:
+        """Whether this is a thread for handlers and callbacks."""
+        coroutines = self._coroutines
+        return self.loop.owns_this_thread() or bool(coroutines and coroutines.is_current())
+
+    def close(self, patience: float) -> None:
+        """Fail all calls. The keeper must have stopped."""
+        for peer in self.live_peers():
+            peer.mark_lost("this worker has shut down")
+            self.caller.fail_calls_to(peer)
+        for service in self.services.values():
+            service.close()
+        if self._coroutines:
+            self._coroutines.close(patience)
+
+    def detach(self) -> None:
+        """In a forked child: the replies that the parent awaits will never come here."""
+        for peer in self.live_peers():
+            peer.mark_lost("this process is a fork, and the connection is its parent's")
+        self.caller.orphan_calls()
+
+    def _notice(self, peer: Peer, key: int, data: Any) -> None:
+        if peer.lost_because is not None:
+            return
+        if key != _DEFINITIONS:
+            self.services[key].notice(peer, data)
+        elif peer.known_definitions is not None:
+            peer.known_definitions.add(data)
+
+    def _tell_known(self, peer: Peer, digest: int) -> None:
+        self.caller.notify(peer, _DEFINITIONS, digest)
+
+    def _find_reducer(self, cls: type) -> Reducer | None:
+        return next(filter(None, (find(cls) for find in self.reducer_finders)), None)
+
+    def _run_coroutine(self, coroutine: Any) -> Future[Any]:
+        if self._coroutines is None:
+            from rpcfast._rpc.coroutines import CoroutineRunner  # asyncio is slow to import
+
+            with self._coroutines_lock:
+                if self._coroutines is None:
+                    self._coroutines = CoroutineRunner()
+                    # Two workers whose loops waited for room at each other would never make any.
+                    self.caller.never_waits = self._coroutines.is_current
+        return self._coroutines.run(coroutine)
+
+
+def _find_array_reducer(cls: type) -> Reducer | None:
+    if (cls.__module__, cls.__name__) != ("numpy", "ndarray"):
+        return None
+    from rpcfast._rpc.arrays import reduce_array
+
+    return reduce_array

@@ -1,0 +1,31 @@
+from rpcfast._net.loop cimport Loop
+from rpcfast._net.message cimport Message
+from rpcfast._pool cimport Pace
+from rpcfast._rpc.packing cimport Packer
+from rpcfast._rpc.peer cimport Peer
+
+
+cdef class Target(Pace):
+    cdef str label
+    cdef str module_name
+    cdef list path
+    cdef bint imported
+    cdef object resolve(self)
+
+
+cdef class Callee:
+    cdef Loop loop
+    cdef Packer packer
+    cdef dict services
+    cdef object run_coroutine
+    cdef dict targets
+    cdef Target unnamed
+    cdef list contexts
+    cdef readonly unsigned long long served
+    cdef readonly unsigned long long failed
+
+    cdef int request_arrived(self, Peer peer, Message message) except -1
+    cdef int request_completed(self, Message message) except -1
+    cdef int cancel(self, Peer peer, object call_id) except -1
+    cdef Target target_named(self, bytes name)
+    cdef object fresh_context(self, unsigned int depth)

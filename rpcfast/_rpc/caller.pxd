@@ -1,0 +1,55 @@
+from rpcfast._future cimport Future
+from rpcfast._net.loop cimport Loop
+from rpcfast._net.message cimport Message, Transfer
+from rpcfast._rpc.packing cimport Packer, Parcel
+from rpcfast._rpc.peer cimport Peer
+from rpcfast._rpc.seams cimport Rider, Trip
+
+cdef object nesting
+
+cdef class Caller
+
+
+cdef class Call(Future):
+    cdef Caller caller
+    cdef Trip trip
+    cdef object id
+    cdef unsigned int depth
+    cdef size_t charge
+    cdef double timeout
+    cdef double deadline
+    cdef bint ended
+    cdef Transfer transfer
+    cdef Future verdict
+
+    cdef int end(self, object value, object error, dict meta) except -1
+    cdef int give_up(self, object error) except -1
+
+
+cdef class Caller:
+    cdef Loop loop
+    cdef Packer packer
+    cdef object keeper
+    cdef list followers
+    cdef dict pending
+    cdef dict targets
+    cdef unsigned long long last_id
+    cdef size_t window
+    cdef public double default_timeout
+    cdef double next_sweep
+    cdef public object never_waits
+
+    cpdef object call(self, Peer peer, str mode, function, args, kwargs, timeout,
+                      Rider rider=*, str label=*, bint ordered=*)
+    cpdef object call_sync(self, Peer peer, function, args, kwargs, timeout,
+                           Rider rider=*, str label=*)
+    cdef Call start(self, Peer peer, str mode, function, args, kwargs, timeout,
+                    Rider rider, str label, bint ordered, bint waited_for)
+    cdef int transmit(self, Call call, tuple args, dict kwargs, bint ordered,
+                      bint waited_for) except -1
+    cdef bytes target_of(self, Peer peer, object function)
+    cdef int wait_for_room(self, Call call) except -1
+    cdef int release(self, Call call) except -1
+    cdef int reply_arrived(self, Peer peer, Message message) except -1
+    cdef int too_late(self, Peer peer, object call_id) except -1
+    cdef int end_later(self, Call call, object error) except -1

@@ -1,0 +1,48 @@
+from collections.abc import Callable
+from typing import Any
+
+from rpcfast._future import Future
+from rpcfast._net.keeper import Keeper
+from rpcfast._net.loop import Loop
+from rpcfast._rpc.packing import Packer
+from rpcfast._rpc.peer import Peer
+from rpcfast._rpc.seams import Rider, Service
+
+def seconds_from(timeout: float, default: float) -> float: ...
+def detach(call: Future[Any]) -> bool: ...
+def wait_or_give_up(call: Future[Any]) -> Any: ...
+
+class Caller:
+    default_timeout: float
+    never_waits: Callable[[], bool] | None
+    def __init__(
+        self, loop: Loop, packer: Packer, keeper: Keeper, window: int, default_timeout: float
+    ) -> None: ...
+    def add_follower(self, service: Service) -> None: ...
+    def call(
+        self,
+        peer: Peer,
+        mode: str | None,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        timeout: float,
+        rider: Rider | None = None,
+        label: str | None = None,
+        ordered: bool = False,
+    ) -> Future[Any]: ...
+    def call_sync(
+        self,
+        peer: Peer,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        timeout: float,
+        rider: Rider | None = None,
+        label: str | None = None,
+    ) -> Any: ...
+    def room(self, peer: Peer) -> Future[None] | None: ...
+    def notify(self, peer: Peer, key: int, data: object) -> None: ...
+    def fail_calls_to(self, peer: Peer) -> None: ...
+    def orphan_calls(self) -> None: ...
+    def in_flight(self) -> list[tuple[str, str, float]]: ...

@@ -1,0 +1,521 @@
+"""The caller's side of a call: sending it, and ending it exactly once.
+
+A call *ends* with its reply, its deadline or the loss of its peer, whichever is first. It stays
+in `pending`, with its riders and its share of the flow-control window, until the callee has
+answered or is lost. The GIL guards all state.
+"""
+
+cimport cython
+from cpython.contextvars cimport get_value
+from libc.math cimport INFINITY
+from libc.string cimport memset
+
+from rpcfast._clock cimport now
+from rpcfast._future cimport PENDING, SUCCEEDED, Latch, Waiter
+from rpcfast._net.frames cimport Header
+from rpcfast._pool cimport SERVICE, Pool, Task
+from rpcfast._rpc.packing cimport meta_of, to_marshal
+from rpcfast._rpc.seams cimport (
+    BODY_HAS_FUNCTION,
+    CANCEL,
+    ERROR,
+    ERROR_REPORT,
+    NOTICE,
+    PICKLED,
+    REQUEST,
+    URGENT,
+    Service,
+)
+
+import logging
+import numbers
+from contextvars import ContextVar
+from types import BuiltinFunctionType, FunctionType
+
+from rpcfast._rpc import definitions, failures
+from rpcfast.errors import CallCancelled, CallTimeout
+
+
+cdef extern from *:
+    "static _Thread_local unsigned int thread_number;"
+    unsigned int thread_number
+
+cdef enum:
+    CALL_OVERHEAD = 4096  # charged on top of a request's bytes, so that tiny ones are bounded too
+    CACHED_TARGETS = 4096
+
+cdef unsigned int threads_seen = 0
+
+log = logging.getLogger("rpcfast")
+nesting = ContextVar("rpcfast.nesting")  # how many calls led to the code that is running
+
+
+cpdef double seconds_from(timeout, double default) except -1:
+    """A call's timeout as a positive number: -1 is the default, and 0 is infinity."""
+    if type(timeout) is not float and type(timeout) is not int:
+        if not isinstance(timeout, numbers.Real):
+            raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
+    cdef double seconds = timeout
+    if seconds == -1:
+        seconds = default
+    if not seconds >= 0:
+        raise ValueError(f"timeout must be positive, 0 for none or -1 for the default: {timeout}")
+    return seconds or INFINITY
+
+
+@cython.final
+cdef class Call(Future):
+    """The future of a call."""
+
+    cdef int end(self, object value, object error, dict meta) except -1:
+        if self.ended:
+            return 0
+        self.ended = True
+        cdef Trip trip = self.trip
+        cdef Rider rider
+        try:
+            if trip.riders is not None:
+                trip.value, trip.error, trip.finished = value, error, now()
+                for rider in reversed(trip.riders):
+                    if rider.watches or error is not None:
+                        try:
+                            rider.ended(trip, None if meta is None else meta.get(rider.key))
+                        except Exception:
+                            log.exception("Internal error at the end of a call")
+        finally:
+            trip.value = trip.error = trip.function = None
+            if self.id not in self.caller.pending:
+                trip.riders = None
+            self.poller = None
+            self.caller.loop.settle(self, value, error)
+            if self.verdict is not None:
+                self.verdict.publish(SUCCEEDED, None)
+            trip.peer.awaited -= 1
+        return 0
+
+    cdef int give_up(self, object error) except -1:
+        """End without a reply, and spare the callee the work if it has not started."""
+        if not self.ended:
+            self.withdraw()
+            self.end(None, error, None)
+            self.caller.loop.dispatch_queued()
+        return 0
+
+    cdef int withdraw(self) except -1:
+        if self.id in self.caller.pending:
+            self.trip.peer.link.signal(CANCEL, self.id)
+            if self.transfer is not None:
+                self.trip.peer.link.abort(self.transfer)
+        return 0
+
+    def cancel(self):
+        """Stop the call if it has not started, and say whether it was stopped.
+
+        This asks the callee, so it takes one round trip.
+        """
+        if self.state == PENDING and self.id is not None:
+            verdict = Future.__new__(Future)
+            if self.verdict is None:
+                self.verdict = verdict
+                self.verdict.poller = self.poller
+                self.withdraw()
+            if self.state == PENDING:
+                self.verdict.block(INFINITY)
+        return isinstance(self.error(False), CallCancelled)
+
+
+cdef object timeout_error(Call call, str what):
+    return CallTimeout(
+        f"{call.trip.name()} on {call.trip.peer.name!r} {what} in {call.timeout:g} s. "
+        "Pass timeout=, or 0 for no limit."
+    )
+
+
+@cython.final
+cdef class Ending(Task):
+    """Loads a reply, or delivers an error, where Python code may run."""
+
+    cdef Call call
+    cdef Message message
+    cdef object error
+
+    cdef int run(self, Pool pool) except -1:
+        cdef Call call = self.call
+        cdef Message message = self.message
+        if message is None:
+            return call.end(None, self.error, None)
+        cdef Peer peer = call.trip.peer
+        cdef dict meta = meta_of(message)
+        if call.ended:
+            call.trip.riders = None
+            if peer.lost_because is None:
+                call.caller.packer.adopt_plain(peer, meta)
+            return 0
+        value = error = None
+        try:
+            value = call.caller.packer.unpack(peer, message, meta)
+        except Exception as problem:
+            error = problem
+            error.add_note(f"Raised while loading the reply of {peer.name!r}.")
+        except BaseException as interrupt:
+            call.end(None, CallCancelled("Loading the reply was interrupted."), meta)
+            raise interrupt
+        if message.header.flags & ERROR:
+            value, error = None, failures.arrive(value, meta[ERROR_REPORT], peer.name)
+        return call.end(value, error, meta)
+
+    cdef int discard(self, object error) except -1:
+        return self.call.end(None, self.error or error, None)
+
+
+@cython.final
+cdef class Caller:
+    """`never_waits()` says whether the current thread must not be made to wait for room."""
+
+    def __init__(self, Loop loop, Packer packer, keeper, size_t window, double default_timeout):
+        self.loop = loop
+        self.packer = packer
+        self.keeper = keeper
+        self.window = window
+        self.default_timeout = default_timeout
+        self.followers = []
+        self.pending = {}
+        self.targets = {}
+        self.next_sweep = INFINITY
+
+    def add_follower(self, Service service not None):
+        self.followers.append(service)
+
+    cpdef object call(self, Peer peer, str mode, function, args, kwargs, timeout,
+                      Rider rider=None, str label=None, bint ordered=False):
+        """Start a call and return its future.
+
+        A `mode` of None marks an errand of the library's own: it does not queue behind handlers
+        and, unless `ordered`, may overtake earlier calls. With a `label` and no function, the
+        rider at the callee supplies the function.
+        """
+        return self.start(peer, mode, function, args, kwargs, timeout, rider, label,
+                          ordered or mode is not None, False)
+
+    cpdef object call_sync(self, Peer peer, function, args, kwargs, timeout,
+                           Rider rider=None, str label=None):
+        cdef Call call = self.start(peer, "rpc_sync", function, args, kwargs, timeout,
+                                    rider, label, True, True)
+        return finish(call)
+
+    cdef Call start(self, Peer peer, str mode, function, args, kwargs, timeout,
+                    Rider rider, str label, bint ordered, bint waited_for):
+        cdef Call call = Call.__new__(Call)
+        cdef Trip trip = Trip.__new__(Trip)
+        cdef Service service
+        if type(args) is not tuple:
+            args = as_arguments(args)
+        if kwargs is not None and type(kwargs) is not dict:
+            kwargs = as_keywords(kwargs)
+        if label is None and not callable(function):
+            raise TypeError(f"The function to call must be callable, not {function!r}")
+        call.timeout = seconds_from(timeout, self.default_timeout)
+        trip.began = now()
+        call.deadline = trip.began + call.timeout
+        call.caller, call.trip, call.poller = self, trip, self.loop
+        call.depth = get_value(nesting, 0)
+        trip.peer, trip.mode, trip.function, trip.label = peer, mode, function, label
+        trip.is_errand = mode is None
+        peer.awaited += 1
+        try:
+            if rider is not None:
+                trip.riders = [rider]
+            trip.args, trip.kwargs = args, kwargs
+            for service in self.followers:
+                if service.follows is True or get_value(service.follows) is not None:
+                    rider = service.calling(trip)
+                    if rider is not None:
+                        trip.riders = [rider] if trip.riders is None else [rider, *trip.riders]
+            trip.args = trip.kwargs = None
+            self.transmit(call, args, kwargs, ordered, waited_for)
+        except BaseException as error:
+            if self.pending.pop(call.id, None) is not None:
+                self.release(call)
+            call.end(None, error, None)
+            call.error(True)
+            raise
+        return call
+
+    cdef int transmit(self, Call call, tuple args, dict kwargs, bint ordered,
+                      bint waited_for) except -1:
+        global thread_number, threads_seen
+        cdef Trip trip = call.trip
+        cdef Peer peer = trip.peer
+        cdef Header header
+        cdef Rider rider
+        cdef bytes target
+        if peer.in_flight(call.depth) >= self.window and trip.mode is not None:
+            self.wait_for_room(call)
+            if call.ended:
+                return 0
+        if peer.lost_because is not None or (peer.leaving and not call.depth):
+            return call.end(None, peer.lost_error(trip.name()), None)
+        memset(&header, 0, sizeof(Header))
+        if trip.function is None:
+            target = b":" + trip.label.encode(errors="replace")
+        else:
+            target = self.target_of(peer, trip.function)
+        if target is None:
+            header.flags = BODY_HAS_FUNCTION
+            body = (args, kwargs, trip.function)
+        else:
+            body = (args, kwargs)
+        cdef Parcel parcel = self.packer.pack(peer, body, False)
+        try:
+            if trip.riders is not None:
+                for rider in trip.riders:
+                    if rider.data is not None:
+                        parcel.put_meta(rider.key, rider.data)
+            meta = parcel.meta_bytes()
+            if ordered and not thread_number:
+                threads_seen += 1
+                thread_number = threads_seen
+            self.last_id += 1
+            header.id = self.last_id
+            call.id = header.id
+            header.kind = REQUEST
+            header.flags |= parcel.flags | (URGENT if trip.mode is None else 0)
+            header.thread = thread_number if ordered else 0
+            header.depth = call.depth
+            trip.request_bytes = parcel.size
+            call.charge = parcel.size + CALL_OVERHEAD
+            peer.charge(call.depth, call.charge)
+            self.pending[call.id] = call
+            if peer.lost_because is not None:  # it was lost while we packed
+                if self.pending.pop(call.id, None) is not None:
+                    self.release(call)
+                parcel.retract()
+                return call.end(None, peer.lost_error(trip.name()), None)
+            trip.sent = now()
+            call.transfer = peer.link.send(&header, meta, target, parcel.parts, waited_for)
+        except BaseException:
+            parcel.retract()
+            raise
+        peer.requests_sent += 1
+        if call.deadline < self.next_sweep and not waited_for:
+            self.next_sweep = call.deadline
+            self.loop.mailbox.post(self._sweep, (call.deadline,))
+        if call.transfer is not None and not waited_for:
+            self.loop.expect_traffic()
+        return 0
+
+    cdef bytes target_of(self, Peer peer, object function):
+        """`module:path` if the peer can look the function up, and otherwise None."""
+        kind = type(function)
+        if kind is not FunctionType and kind is not BuiltinFunctionType and kind is not type:
+            return None
+        cdef tuple entry = self.targets.get(function)
+        if entry is None:
+            entry = describe(function)
+            if entry is None:
+                return None
+            if len(self.targets) >= CACHED_TARGETS:
+                self.targets.clear()
+            self.targets[function] = entry
+        if entry[1] is None or peer.known_definitions is None:
+            return entry[0]
+        return entry[0] if entry[1] in peer.known_definitions else None
+
+    cdef int wait_for_room(self, Call call) except -1:
+        cdef Peer peer = call.trip.peer
+        if self.never_waits is not None and self.never_waits():
+            return 0
+        while peer.lost_because is None:
+            room = room_at(peer, self.loop)
+            if peer.in_flight(call.depth) < self.window:
+                break
+            if not room.block(call.deadline):
+                what = "could not be sent, because earlier calls used up max_pending_bytes,"
+                return call.end(None, timeout_error(call, what), None)
+        return 0
+
+    def room(self, Peer peer not None):
+        """A future that is done when calls to the peer have been answered; None if there is room."""
+        room = room_at(peer, self.loop)
+        if peer.lost_because is None and peer.in_flight(get_value(nesting, 0)) >= self.window:
+            return room
+        return None
+
+    cdef int release(self, Call call) except -1:
+        cdef Peer peer = call.trip.peer
+        cdef Future room = peer.room
+        call.transfer = None
+        peer.charge(call.depth, -<long long>call.charge)
+        if room is not None and peer.in_flight(call.depth) < self.window:
+            peer.room = None
+            self.loop.settle(room, None, None)
+        return 0
+
+    cdef int reply_arrived(self, Peer peer, Message message) except -1:
+        cdef Call call = self.pending.get(message.header.id)
+        if call is None or call.trip.peer is not peer or message.error is not None and (
+            peer.link.closed_because is not None
+        ):
+            return 0
+        del self.pending[call.id]
+        if call.transfer is not None:
+            peer.link.abort(call.transfer)
+        self.release(call)
+        call.trip.arrived = message.arrived
+        call.trip.reply_bytes = message.size
+        if self.loop.awaited is not call and type(call.waiters) is Latch:
+            self.loop.expect_traffic()
+        if not message.header.flags & (PICKLED | ERROR) and is_unwatched(call.trip):
+            if message.outside is None:
+                return call.end(self.packer.unpack(peer, message, None), None, None)
+        cdef Ending task = Ending.__new__(Ending)
+        task.call, task.message, task.lane = call, message, SERVICE
+        return self.loop.hand_over(call, task)
+
+    cdef int too_late(self, Peer peer, object call_id) except -1:
+        cdef Call call = self.pending.get(call_id)
+        cdef Future verdict = Future.__new__(Future)
+        if call is not None:
+            if call.verdict is None:
+                call.verdict = verdict
+            call.verdict.publish(SUCCEEDED, None)
+        return 0
+
+    cdef int end_later(self, Call call, object error) except -1:
+        cdef Ending task = Ending.__new__(Ending)
+        task.call, task.error, task.lane = call, error, SERVICE
+        return self.loop.submit(task)
+
+    def notify(self, Peer peer not None, int key, data):
+        """Send a notice to the service with this key. It is dropped if the peer is lost."""
+        cdef Header header
+        if peer.lost_because is not None:
+            return
+        memset(&header, 0, sizeof(Header))
+        header.kind = NOTICE
+        header.id = key
+        peer.link.send(&header, to_marshal(data), None, [], False)
+
+    def _sweep(self, double due):
+        """On the keeper: time out what is overdue. One pass serves all calls, with no heap."""
+        cdef double start = now(), earliest = INFINITY
+        cdef Call call
+        if due != self.next_sweep:
+            return
+        if start < due:
+            self.keeper.after(due - start, self._sweep, due)
+            return
+        self.next_sweep = INFINITY
+        self.loop.drain()
+        for call in list(self.pending.values()):
+            if call.ended:
+                continue
+            if call.deadline > start:
+                earliest = min(earliest, call.deadline)
+            else:
+                call.deadline = INFINITY
+                call.withdraw()
+                self.end_later(call, timeout_error(call, "gave no reply"))
+        earliest = max(earliest, now() + 10 * min(now() - start, 0.02))
+        if earliest < self.next_sweep:
+            self.next_sweep = earliest
+            self.keeper.after(earliest - now(), self._sweep, earliest)
+
+    def fail_calls_to(self, Peer peer not None):
+        """The peer has been marked lost."""
+        cdef Call call
+        for call in list(self.pending.values()):
+            if call.trip.peer is peer and self.pending.pop(call.id, None) is not None:
+                self.release(call)
+                self.end_later(call, peer.lost_error(call.trip.name()))
+        if peer.room is not None:
+            self.loop.settle(peer.room, None, None)
+        self.loop.dispatch_queued()
+
+    def orphan_calls(self):
+        """Fail the pending calls without running their callbacks, which are the parent's."""
+        cdef Call call
+        for call in list(self.pending.values()):
+            call.ended = True
+            call.first = call.last = None
+            call.publish_error(call.trip.peer.lost_error())
+            call.error(True)
+
+    def in_flight(self):
+        """(callee, function, seconds so far) for each call that awaits its reply."""
+        cdef Call call
+        return [
+            (call.trip.peer.name, call.trip.name(), now() - call.trip.began)
+            for call in list(self.pending.values())
+            if not call.ended and call.trip.mode is not None
+        ]
+
+
+cdef object finish(Call call):
+    try:
+        if call.state == PENDING and not call.block(call.deadline):
+            call.give_up(timeout_error(call, "gave no reply"))
+            call.block(INFINITY)  # another thread may be ending it
+    except BaseException:
+        call.give_up(CallCancelled("The wait for the call was interrupted."))
+        raise
+    return call.unwrap()
+
+
+def wait_or_give_up(Call call not None):
+    """Wait for a call whose future nobody else has, and withdraw it on Ctrl-C."""
+    return finish(call)
+
+
+def detach(Call call not None):
+    """Keep a call's error out of the log, as it is raised elsewhere. Says whether it was sent."""
+    call.add_waiter(Witness.__new__(Witness))
+    return call.trip.sent > 0
+
+
+@cython.final
+cdef class Witness(Waiter):
+    cdef int wake(self, Future future) except -1:
+        future.error(True)
+        return 0
+
+
+cdef Future room_at(Peer peer, Loop loop):
+    cdef Future room = Future.__new__(Future)
+    if peer.room is None:
+        room.poller = loop
+        peer.room = room
+    return peer.room
+
+
+cdef bint is_unwatched(Trip trip) except -1:
+    cdef Rider rider
+    if trip.riders is not None:
+        for rider in trip.riders:
+            if rider.watches:
+                return False
+    return True
+
+
+cdef tuple describe(function):
+    if definitions.is_main_definition(function):
+        return f"__main__:{function.__qualname__}".encode(), definitions.digest(function)
+    path = definitions.import_path(function)
+    return None if path is None else (":".join(path).encode(), None)
+
+
+cdef tuple as_arguments(args):
+    if args is None:
+        return ()
+    if not isinstance(args, (tuple, list)):
+        raise TypeError(
+            f"args must be a tuple or a list, not {type(args).__name__}. "
+            "For one argument, write args=(value,)."
+        )
+    return tuple(args)
+
+
+cdef dict as_keywords(kwargs):
+    if not hasattr(kwargs, "keys"):
+        raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
+    return dict(kwargs)

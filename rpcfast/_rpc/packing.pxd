@@ -1,0 +1,40 @@
+from rpcfast._net.message cimport Message
+from rpcfast._rpc.peer cimport Peer
+
+
+cdef class Packer:
+    cdef dict services
+    cdef object find_reducer
+    cdef object on_known_definition
+    cdef dict reducers
+    cdef list spare
+    cdef size_t max_bytes
+
+    cdef Parcel pack(self, Peer peer, object value, bint is_reply)
+    cdef object unpack(self, Peer peer, Message message, dict meta)
+    cdef dict adopt_plain(self, Peer peer, dict meta)
+    cdef object reducer_for(self, object cls)
+
+
+cdef class Parcel:
+    cdef Packer packer
+    cdef readonly Peer peer
+    cdef readonly bint is_reply
+    cdef list parts
+    cdef int flags
+    cdef size_t size
+    cdef dict attachments
+    cdef list exported
+    cdef dict meta
+
+    cdef int add_pickle(self, object value) except -1
+    cdef int export_attachments(self) except -1
+    cdef int measure(self) except -1
+    cdef int put_meta(self, int key, object data) except -1
+    cdef bytes meta_bytes(self)
+    cdef int retract(self) except -1
+
+
+cdef dict meta_of(Message message)
+cdef bytes to_marshal(object value)
+cdef object from_marshal(object part)

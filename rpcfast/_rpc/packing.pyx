@@ -1,0 +1,369 @@
+"""Turns a value into the parts of a message, and back.
+
+Small plain data goes through marshal, which is faster than pickle and runs no user code. All else
+is pickled: the first part is the pickle, and the rest are the buffers that it refers to. The
+attachments of each service go in the meta, or follow as a pickle of their own that is loaded first.
+"""
+
+cimport cython
+from cpython.bytes cimport PyBytes_GET_SIZE
+
+from rpcfast._net.blocks cimport data_of, size_of, view_of
+from rpcfast._rpc.seams cimport ATTACHMENTS, PICKLED, Service
+
+import copyreg
+import pickle
+from types import FunctionType
+
+import cloudpickle
+
+from rpcfast._net.blocks import pin
+from rpcfast._rpc import definitions, failures
+from rpcfast.errors import MessageTooLarge, RpcError
+
+
+cdef extern from "marshal.h":
+    object PyMarshal_WriteObjectToString(object value, int version)
+    object PyMarshal_ReadObjectFromString(const char* data, Py_ssize_t size)
+
+cdef extern from *:
+    "static _Thread_local void* current_load;"
+    void* current_load
+
+cdef enum:
+    MARSHAL_VERSION = 4
+    PLAIN_ITEMS = 256
+    PLAIN_LENGTH = 16384
+    UNFRAMED_BYTES = 65536  # pickle hands larger strings of bytes to its file uncopied
+    CACHED_TYPES = 1024
+
+cdef object loads = pickle.loads
+cdef dict copyreg_table = copyreg.dispatch_table
+cdef object cloud_override = cloudpickle.Pickler.reducer_override
+
+
+cdef bytes to_marshal(object value):
+    return PyMarshal_WriteObjectToString(value, MARSHAL_VERSION)
+
+
+cdef object from_marshal(object part):
+    return PyMarshal_ReadObjectFromString(data_of(part), size_of(part))
+
+
+cdef dict meta_of(Message message):
+    return None if message.meta is None else from_marshal(message.meta)
+
+
+cdef int spend_on(object value, int budget) except -2:
+    """What is left of the budget after a plain value, or -1 if it is not plain or too big."""
+    budget -= 1
+    if budget < 0:
+        return -1
+    kind = type(value)
+    if kind is int or value is None or kind is float or kind is bool:
+        return budget
+    if kind is str or kind is bytes:
+        return budget if len(value) <= PLAIN_LENGTH else -1
+    if kind is tuple:
+        for item in <tuple>value:
+            budget = spend_on(item, budget)
+            if budget < 0:
+                break
+    elif kind is list:
+        for item in <list>value:
+            budget = spend_on(item, budget)
+            if budget < 0:
+                break
+    elif kind is dict:
+        for key, item in (<dict>value).items():
+            budget = spend_on(item, spend_on(key, budget))
+            if budget < 0:
+                break
+    else:
+        return -1
+    return budget
+
+
+class Pickler(cloudpickle.Pickler):
+    dispatch_table = dict(cloudpickle.Pickler.dispatch_table)
+
+
+@cython.final
+cdef class Writer:
+    """A pickler, with the file and the callbacks that it writes to. Reused, by one thread."""
+
+    cdef object pickler
+    cdef Parcel parcel
+    cdef list stream
+    cdef list buffers  # None while writing a definition by value, which keeps its buffers in line
+
+    def __init__(self):
+        self.pickler = Pickler(self, 5, self.take_buffer)
+        self.pickler.reducer_override = self.reduce
+
+    def take_buffer(self, buffer):
+        if self.buffers is None:
+            return True
+        self.buffers.append(view_of(buffer))
+        return False
+
+    def write(self, data):
+        if self.buffers is not None and self.stream and len(data) >= UNFRAMED_BYTES:
+            if self.lift(data):
+                return
+        self.stream.append(data)
+
+    cdef bint lift(self, data) except -1:
+        """Move a large bytes or bytearray out of the stream, to be a part of its own."""
+        cdef Py_ssize_t size = len(data)
+        if type(data) is bytearray:
+            opcode = pickle.BYTEARRAY8 + size.to_bytes(8, "little")
+        elif type(data) is not bytes:
+            return False
+        elif size >> 32:
+            opcode = pickle.BINBYTES8 + size.to_bytes(8, "little")
+        else:
+            opcode = pickle.BINBYTES + size.to_bytes(4, "little")
+        before = self.stream[-1]
+        if type(before) is not bytes or not ends_outside_frame(before, opcode):
+            return False
+        self.stream[-1] = before[:-len(opcode)] + pickle.NEXT_BUFFER
+        self.buffers.append(data if type(data) is bytes else pin(data))
+        return True
+
+    cdef bytes dump(self, Parcel parcel, object value, list buffers):
+        self.parcel, self.stream, self.buffers = parcel, [], buffers
+        try:
+            self.pickler.dump(value)
+            if len(self.stream) == 1:
+                return self.stream[0]
+            return b"".join(self.stream)
+        finally:
+            self.pickler.clear_memo()
+            self.pickler.globals_ref.clear()
+            self.parcel = self.stream = self.buffers = None
+
+    def reduce(self, value):
+        cls = type(value)
+        if cls is FunctionType or isinstance(value, type):
+            return self.reduce_definition(value)
+        reducer = self.parcel.packer.reducer_for(cls)
+        if reducer is not None:
+            return reducer(value, self.parcel)
+        reducer = copyreg_table.get(cls)
+        if reducer is not None:
+            return reducer(value)
+        if isinstance(value, BaseException):
+            return failures.reduce_error(value)
+        return NotImplemented
+
+    cdef object reduce_definition(self, value):
+        module = getattr(value, "__module__", None)
+        if type(module) is str and module.startswith("rpcfast.") and "<" not in value.__qualname__:
+            return NotImplemented
+        if not definitions.is_main_definition(value):
+            return cloud_override(self.pickler, value)
+        known = self.parcel.peer.known_definitions
+        digest = definitions.digest(value)
+        if known is None or digest in known:
+            return _named_definition, (value.__qualname__,)
+        if self.buffers is None:
+            return cloud_override(self.pickler, value)
+        try:
+            by_value = Writer().dump(self.parcel, value, None)
+        except Exception as error:
+            by_value = f"{type(error).__name__}: {error}"  # it matters only if the peer lacks it
+        return _either_definition, (value.__qualname__, digest, by_value)
+
+
+cdef bint ends_outside_frame(bytes written, bytes opcode) except -1:
+    """Whether this ends in the opcode itself, and not in a frame whose content looks like it."""
+    cdef Py_ssize_t start = 2 if written.startswith(pickle.PROTO) else 0
+    if not written.endswith(opcode):
+        return False
+    if written[start:start + 1] != pickle.FRAME:
+        return PyBytes_GET_SIZE(written) - start - len(opcode) < 4  # too short to be framed
+    cdef Py_ssize_t frame_end = start + 9 + int.from_bytes(written[start + 1:start + 9], "little")
+    return frame_end == PyBytes_GET_SIZE(written) - len(opcode)
+
+
+@cython.final
+@cython.freelist(16)
+cdef class Parcel:
+    """An outgoing message while it is packed. A reducer gets it as its second argument."""
+
+    def attach(self, Service service not None, item):
+        """Return what a reducer returns for an item that `service` is to carry."""
+        if self.attachments is None:
+            self.attachments = {}
+        items = self.attachments.setdefault(service.key, [])
+        items.append(item)
+        return _attachment, (service.key, len(items) - 1)
+
+    cdef int add_pickle(self, object value) except -1:
+        cdef list buffers = [], spare = self.packer.spare
+        cdef Writer writer = spare.pop() if spare else Writer()
+        stream = writer.dump(self, value, buffers)
+        self.parts.append(stream)
+        self.parts.extend(buffers)
+        # A pickler's memo never shrinks, and a large one is slow to clear.
+        if len(stream) < PLAIN_LENGTH and len(spare) < 8:
+            spare.append(writer)
+        return 0
+
+    cdef int export_attachments(self) except -1:
+        cdef Service service
+        attachments, self.attachments = self.attachments, None
+        self.exported = []
+        body_end, plain, pickled = len(self.parts), {}, []
+        for key in sorted(attachments):
+            service = self.packer.services[key]
+            data = service.export(self.peer, attachments[key])
+            self.exported.append((service, data))
+            if service.exports_plain_data:
+                plain[key] = data
+            else:
+                start = len(self.parts)
+                self.add_pickle(data)
+                pickled.append((key, start, len(self.parts)))
+        return self.put_meta(ATTACHMENTS, (body_end, plain, pickled))
+
+    cdef int measure(self) except -1:
+        self.size = 0
+        for part in self.parts:
+            self.size += size_of(part)
+        if self.size > self.packer.max_bytes:
+            raise MessageTooLarge(
+                f"A message of {self.size:,} bytes for {self.peer.name!r} is over the limit of "
+                f"{self.packer.max_bytes:,}. Send it in pieces, or raise max_message_bytes."
+            )
+        return 0
+
+    cdef int put_meta(self, int key, object data) except -1:
+        if self.meta is None:
+            self.meta = {}
+        self.meta[key] = data
+        return 0
+
+    cdef bytes meta_bytes(self):
+        return None if self.meta is None else to_marshal(self.meta)
+
+    cdef int retract(self) except -1:
+        while self.exported:
+            service, data = self.exported.pop()
+            service.retract(self.peer, data)
+        return 0
+
+
+@cython.final
+cdef class Load:
+    """What the functions named in a pickle need to know about its message."""
+
+    cdef Packer packer
+    cdef Peer peer
+    cdef dict attachments
+
+
+cdef Load load_in_progress():
+    if current_load == NULL:
+        raise RpcError("This pickle is part of a message, and cannot be loaded outside it.")
+    return <Load>current_load
+
+
+def _attachment(key, index):
+    return load_in_progress().attachments[key][index]
+
+
+def _named_definition(path):
+    return definitions.load("__main__", path)
+
+
+def _either_definition(path, digest, by_value):
+    cdef Load load = load_in_progress()
+    own = definitions.own_version(path, digest)
+    if own is not None:
+        load.packer.on_known_definition(load.peer, digest)
+        return own
+    if type(by_value) is str:
+        raise RpcError(
+            f"This worker lacks __main__.{path}, and it could not be sent by value ({by_value}). "
+            "Define it on both workers, or in a module that both can import."
+        )
+    return loads(by_value)
+
+
+cdef object load_pickle(Load load, list parts, Py_ssize_t start, Py_ssize_t end):
+    global current_load
+    cdef void* outer = current_load
+    current_load = <void*>load
+    try:
+        if end - start == 1:
+            return loads(parts[start])
+        return loads(parts[start], buffers=parts[start + 1:end])
+    finally:
+        current_load = outer
+
+
+@cython.final
+cdef class Packer:
+    """`find_reducer(cls)` gives a function of (value, parcel) that works like `__reduce__`, or
+    None. `on_known_definition(peer, digest)` hears when a definition came by value needlessly."""
+
+    def __init__(self, dict services, find_reducer, on_known_definition, size_t max_bytes):
+        self.services = services
+        self.find_reducer = find_reducer
+        self.on_known_definition = on_known_definition
+        self.max_bytes = max_bytes
+        self.reducers = {}
+        self.spare = []
+
+    cdef object reducer_for(self, object cls):
+        reducer = self.reducers.get(cls, self)
+        if reducer is self:
+            if len(self.reducers) > CACHED_TYPES:
+                self.reducers.clear()
+            reducer = self.reducers[cls] = self.find_reducer(cls)
+        return reducer
+
+    cdef Parcel pack(self, Peer peer, object value, bint is_reply):
+        cdef Parcel parcel = Parcel.__new__(Parcel)
+        parcel.packer, parcel.peer, parcel.is_reply = self, peer, is_reply
+        if spend_on(value, PLAIN_ITEMS) >= 0:
+            parcel.parts = [to_marshal(value)]
+            parcel.measure()
+            return parcel
+        parcel.flags = PICKLED
+        parcel.parts = []
+        parcel.add_pickle(value)
+        parcel.measure()
+        if parcel.attachments is not None:
+            try:
+                parcel.export_attachments()
+                parcel.measure()
+            except BaseException:
+                parcel.retract()
+                raise
+        return parcel
+
+    cdef dict adopt_plain(self, Peer peer, dict meta):
+        """Take the attachments that are in the meta, which arrives even if the parts do not."""
+        adopted = {}
+        if meta is not None and ATTACHMENTS in meta:
+            for key, data in meta[ATTACHMENTS][1].items():
+                adopted[key] = self.services[key].adopt(peer, data)
+        return adopted
+
+    cdef object unpack(self, Peer peer, Message message, dict meta):
+        if not message.header.flags & PICKLED:
+            return from_marshal(message.take_parts()[0])
+        cdef Load load = Load.__new__(Load)
+        load.packer, load.peer = self, peer
+        load.attachments = self.adopt_plain(peer, meta)
+        cdef list parts = message.take_parts()
+        if meta is None or ATTACHMENTS not in meta:
+            return load_pickle(load, parts, 0, len(parts))
+        body_end, _, pickled = meta[ATTACHMENTS]
+        for key, start, end in pickled:
+            data = load_pickle(load, parts, start, end)
+            load.attachments[key] = self.services[key].adopt(peer, data)
+        return load_pickle(load, parts, 0, body_end)

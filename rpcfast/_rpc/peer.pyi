@@ -1,0 +1,22 @@
+from rpcfast._info import WorkerInfo
+from rpcfast._net.link import Link
+from rpcfast.errors import WorkerLost
+
+class Peer:
+    link: Link
+    info: WorkerInfo
+    name: str
+    rank: int
+    uid: int
+    lost_because: str | None
+    leaving: bool
+    known_definitions: set[int] | None
+    requests_sent: int
+    requests_received: int
+    awaited: int
+    busy: int
+    def __init__(
+        self, link: Link | None, uid: int, info: WorkerInfo, known_definitions: set[int] | None
+    ) -> None: ...
+    def mark_lost(self, reason: str) -> None: ...
+    def lost_error(self, what: str = ...) -> WorkerLost: ...

@@ -1,0 +1,68 @@
+from rpcfast._rpc.peer cimport Peer
+
+cdef enum:
+    # Kinds of message
+    REQUEST = 16
+    REPLY = 17
+    CANCEL = 18
+    TOO_LATE = 19  # answers a CANCEL for a call that has started
+    NOTICE = 20
+
+cdef enum:
+    # Flags of a message
+    PICKLED = 1  # otherwise the body is in marshal's format
+    ERROR = 2
+    URGENT = 4
+    BODY_HAS_FUNCTION = 8
+
+cdef enum:
+    # Keys in a message's meta that no service may use
+    ATTACHMENTS = 0
+    ERROR_REPORT = -1
+
+
+cdef class Trip:
+    cdef readonly Peer peer
+    cdef readonly str mode
+    cdef readonly bint is_errand
+    cdef public str label
+    cdef readonly object function
+    cdef readonly tuple args
+    cdef readonly dict kwargs
+    cdef readonly double began
+    cdef readonly double sent
+    cdef readonly double arrived
+    cdef readonly double started
+    cdef readonly double finished
+    cdef readonly size_t request_bytes
+    cdef readonly size_t reply_bytes
+    cdef public object value
+    cdef public object error
+    cdef list riders
+    cpdef str name(self)
+
+
+cdef class Rider:
+    cdef public int key
+    cdef public object data
+    cdef public bint watches
+    cpdef object ended(self, Trip trip, object data)
+    cpdef bint admit(self, Trip trip, object request) except -1
+    cpdef object enter(self, Trip trip)
+    cpdef object target(self, Trip trip, object function)
+    cpdef object started(self, Trip trip)
+    cpdef object leave(self, Trip trip)
+    cpdef object conclude(self, Trip trip)
+    cpdef object reply_data(self, Trip trip)
+
+
+cdef class Service:
+    cdef public int key
+    cdef public object follows
+    cdef public bint exports_plain_data
+    cdef public bint sees_every_request
+    cpdef Rider calling(self, Trip trip)
+    cpdef Rider serving(self, Trip trip, object data)
+
+
+cpdef str name_of(object function)

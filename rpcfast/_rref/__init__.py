@@ -1,0 +1,1 @@
+"""Remote references: the handle, the value at its owner, and the count of who holds it."""

@@ -1,0 +1,93 @@
+"""Decides when an owner may free a value. No sockets, threads or clocks.
+
+Each copy of a reference that travels is a *fork*, with a maker and a holder. The maker tells the
+owner ADD, before it tells DROP for its own fork; the holder tells DROP when it is done. Nobody
+waits for an answer. A DROP may overtake its ADD, and then counts as -1 until that arrives. A value
+is kept while any of its forks has a count other than 0: a fork whose ADD is still on its way is
+covered by the fork it was made from, whose DROP is behind that ADD.
+
+A dead worker's ADDs may never come, and what it did announce may never have been delivered. So
+when the ledger names a dead worker, it takes a *census*: each survivor lists the forks it holds
+that dead workers made. That list replaces the ledger's entries for them. The forks that the dead
+held go when all have answered, since until then they cover the forks that were made from them.
+"""
+
+from collections.abc import Callable, Iterable
+
+RefId = tuple[int, int]  # (creator, number)
+Fork = tuple[int, int, int]  # (maker, number, holder)
+MAKER, HOLDER = 0, 2
+
+
+class Ledger:
+    def __init__(
+        self,
+        keep: Callable[[RefId], None],
+        free: Callable[[RefId], None],
+        ask: Callable[[int, int, frozenset[int]], None],
+        members: Callable[[], Iterable[int]],
+    ) -> None:
+        """`ask(member, census, dead)` leads to `answered`, once that member holds them dead."""
+        self._keep, self._free, self._ask, self._members = keep, free, ask, members
+        self.forks: dict[RefId, dict[Fork, int]] = {}
+        self._dead: frozenset[int] = frozenset()
+        self._census = 0
+        self._unanswered: set[int] = set()
+        self._again = False
+
+    def change(self, ref: RefId, fork: Fork, step: int) -> None:
+        """Count an ADD (+1) or a DROP (-1)."""
+        self._set(ref, fork, self.forks.get(ref, {}).get(fork, 0) + step)
+        doubtful = fork[MAKER] in self._dead or fork[HOLDER] in self._dead
+        if doubtful and fork in self.forks.get(ref, ()):
+            if self._unanswered:
+                self._again = True
+            else:
+                self._take_census()
+
+    def _set(self, ref: RefId, fork: Fork, count: int) -> None:
+        forks = self.forks.get(ref)
+        if count:
+            if forks is None:
+                forks = self.forks[ref] = {}
+                self._keep(ref)
+            forks[fork] = count
+        elif forks is not None:
+            forks.pop(fork, None)
+            if not forks:
+                del self.forks[ref]
+                self._free(ref)
+
+    def _entries(self) -> list[tuple[RefId, Fork]]:
+        return [(ref, fork) for ref, forks in self.forks.items() for fork in forks]
+
+    def worker_died(self, uid: int) -> None:
+        self._dead |= {uid}
+        named = any(uid in (fork[MAKER], fork[HOLDER]) for _, fork in self._entries())
+        if named or self._unanswered:
+            self._take_census()
+
+    def _take_census(self) -> None:
+        self._census += 1
+        self._again = False
+        self._unanswered = set(self._members()) - self._dead
+        for member in sorted(self._unanswered):
+            self._ask(member, self._census, self._dead)
+
+    def answered(self, member: int, census: int, held: Iterable[tuple[RefId, Fork]]) -> None:
+        if census != self._census or member not in self._unanswered:
+            return
+        held = set(held)
+        for ref, fork in held:
+            self._set(ref, fork, 1)
+        for ref, fork in self._entries():
+            if fork[HOLDER] == member and fork[MAKER] in self._dead and (ref, fork) not in held:
+                self._set(ref, fork, 0)
+        self._unanswered.remove(member)
+        if self._unanswered:
+            return
+        for ref, fork in self._entries():
+            if fork[HOLDER] in self._dead:
+                self._set(ref, fork, 0)
+        if self._again:
+            self._take_census()

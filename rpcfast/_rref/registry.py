@@ -1,0 +1,169 @@
+"""One worker's books: the values that it owns, and the forks that it holds.
+
+Any thread, and any finalizer, may append to the outbox. The keeper alone empties it and touches
+the ledger, so that ADDs, DROPs and census answers reach each owner in the order they were made.
+"""
+
+import itertools
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+from rpcfast._rpc.agent import RREF, Agent
+from rpcfast._rpc.peer import Peer
+from rpcfast._rref.ledger import MAKER, Fork, Ledger, RefId
+from rpcfast._rref.slot import Slot
+from rpcfast.errors import CallTimeout, RpcError
+
+_BATCH_SECONDS = 0.005
+
+
+class Registry:
+    def __init__(self, agent: Agent) -> None:
+        self.agent = agent
+        self.uid = agent.own.uid
+        self.closed = False
+        self.numbers = itertools.count()
+        # A slot lives while the ledger keeps it, or an RRef or a request here refers to it.
+        self._slots: weakref.WeakValueDictionary[RefId, Slot] = weakref.WeakValueDictionary()
+        self._slots_lock = threading.RLock()
+        self._kept: dict[RefId, Slot] = {}
+        self._freed: list[Slot] = []
+        self._held: dict[Fork, tuple[int, RefId]] = {}
+        self._outbox: deque[tuple[int, RefId, Fork, int, Slot | None]] = deque()
+        self._flush_is_due = False
+        self._dead: set[int] = set()
+        self._questions: dict[int, tuple[int, frozenset[int]]] = {}
+        self._ledger = Ledger(self._keep, self._free, self._ask, self._members)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise RpcError("This RRef cannot be used: its group has shut down, or this is a fork.")
+
+    def slot(self, ref: RefId) -> Slot:
+        """Requests for a value can arrive before the one that creates it."""
+        slot = self._slots.get(ref)
+        if slot is None:
+            with self._slots_lock:
+                slot = self._slots.setdefault(ref, Slot())
+            if ref[0] in self._dead:
+                self._orphan(ref, slot)
+        return slot
+
+    def _orphan(self, ref: RefId, slot: Slot) -> None:
+        if not slot.is_claimed:
+            slot.settle(None, self.agent.peers[ref[0]].lost_error("Creating the RRef's value"))
+
+    def new_fork(self, holder: int) -> Fork:
+        return self.uid, next(self.numbers), holder
+
+    def hold(self, owner: int, ref: RefId, fork: Fork) -> None:
+        self._held[fork] = owner, ref
+
+    def announce(
+        self, owner: int, ref: RefId, fork: Fork, step: int, slot: Slot | None = None
+    ) -> None:
+        """Queue an ADD (+1) or a DROP (-1). A slot given here lives until that is counted."""
+        if self.closed:
+            return
+        self._outbox.append((owner, ref, fork, step, slot))
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            keeper = self.agent.keeper
+            keeper.post(keeper.after, _BATCH_SECONDS, self._flush)
+
+    def fail(self, owner: Peer, ref: RefId, error: BaseException) -> None:
+        """Tell the owner that the creation timed out, so that every user sees the same error."""
+        self.agent.caller.notify(owner, RREF, ("timed_out", ref, str(error)))
+
+    def counts(self) -> dict[str, int]:
+        return {
+            "num_owner_rrefs": len(self._slots),
+            "num_user_rrefs": len(self._held),
+            "num_forks": sum(map(len, list(self._ledger.forks.values()))),
+        }
+
+    def close(self) -> None:
+        self.closed = True
+        for slot in list(self._slots.values()):
+            slot.settle(None, RpcError("The group shut down before this RRef had its value."))
+        self._kept.clear()
+        self._outbox.clear()
+
+    # The rest runs on the keeper.
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        batches: dict[int, list[tuple[RefId, Fork, int]]] = {}
+        for _ in range(len(self._outbox)):
+            owner, ref, fork, step, slot = self._outbox.popleft()
+            if step < 0:
+                self._held.pop(fork, None)
+            if owner == self.uid:
+                self._ledger.change(ref, fork, step)
+            else:
+                batches.setdefault(owner, []).append((ref, fork, step))
+            if slot is not None:
+                self._freed.append(slot)
+                del slot
+        for owner, changes in batches.items():
+            self._tell(owner, "changes", changes)
+        self._let_go()
+
+    def _tell(self, uid: int, *message: Any) -> None:
+        if uid in self.agent.peers:
+            self.agent.caller.notify(self.agent.peers[uid], RREF, message)
+
+    def notice(self, peer: Peer, kind: str, *details: Any) -> None:
+        if kind == "changes":
+            for change in details[0]:
+                self._ledger.change(*change)
+        elif kind == "census":
+            self._questions[peer.uid] = details[0], details[1]
+            self._answer_questions()
+        elif kind == "answer":
+            self._ledger.answered(peer.uid, *details)
+        else:
+            ref, text = details
+            self.agent.loop.fork(self.slot(ref).settle, (None, CallTimeout(text)))
+        self._let_go()
+
+    def peer_lost(self, peer: Peer) -> None:
+        self._dead.add(peer.uid)
+        for ref, slot in list(self._slots.items()):
+            if ref[0] == peer.uid and not slot.future.done():
+                self.agent.loop.fork(self._orphan, (ref, slot))
+        self._ledger.worker_died(peer.uid)
+        self._answer_questions()
+
+    def _answer_questions(self) -> None:
+        for owner, (census, dead) in list(self._questions.items()):
+            # One that we never met died before we joined, and can have sent us nothing.
+            if all(uid in self._dead or uid not in self.agent.peers for uid in dead):
+                del self._questions[owner]
+                self._flush()
+                held = [
+                    (ref, fork)
+                    for fork, (its_owner, ref) in self._held.copy().items()
+                    if its_owner == owner and fork[MAKER] in dead
+                ]
+                self._tell(owner, "answer", census, held)
+
+    def _members(self) -> list[int]:
+        return [peer.uid for peer in self.agent.live_peers()]
+
+    def _ask(self, member: int, census: int, dead: frozenset[int]) -> None:
+        self._tell(member, "census", census, dead)
+
+    def _keep(self, ref: RefId) -> None:
+        self._kept[ref] = self.slot(ref)
+
+    def _free(self, ref: RefId) -> None:
+        self._freed.append(self._kept.pop(ref))
+
+    def _let_go(self) -> None:
+        """A value's finalizer is user code, so the last reference is dropped on the pool."""
+        if self._freed:
+            freed, self._freed = self._freed, []
+            self.agent.loop.fork(freed.clear)

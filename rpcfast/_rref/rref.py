@@ -1,0 +1,324 @@
+"""The RRef that users hold, its proxies, and the service that lets it travel in calls."""
+
+import importlib
+import sys
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any, Generic, NoReturn, TypeVar
+
+from rpcfast._future import Future
+from rpcfast._info import WorkerInfo
+from rpcfast._rpc.agent import RREF, Agent, Reducer, current_agent
+from rpcfast._rpc.caller import detach, seconds_from, wait_or_give_up
+from rpcfast._rpc.packing import Parcel
+from rpcfast._rpc.peer import Peer
+from rpcfast._rpc.seams import Rider, Service, Trip
+from rpcfast._rref.ledger import Fork, RefId
+from rpcfast._rref.registry import Registry
+from rpcfast._rref.riders import APPLY, FETCH, Asking, Serving
+from rpcfast._rref.slot import Slot
+from rpcfast.errors import CallTimeout, RpcError
+
+_T = TypeVar("_T")
+
+
+class RRef(Generic[_T]):
+    """A reference to a value that stays on its owner. `RRef(value)` makes one that we own."""
+
+    _registry: Registry
+    _owner: Peer
+    _id: RefId
+    _slot: Slot | None = None  # on the owner
+    _fork: Fork | None = None  # elsewhere, and wherever `remote` was called
+    _creation: Future[None] | None = None  # where `remote` was called
+    _failure: BaseException | None = None  # what the sender knew of a failed creation
+    _confirmed = False
+    _known_methods: frozenset[str] = frozenset()
+
+    def __init__(self, value: _T, type_hint: object = None) -> None:
+        registry = current_registry()
+        self._attach(registry, registry.agent.own, (registry.uid, next(registry.numbers)))
+        assert self._slot is not None
+        self._slot.settle(value, None)
+
+    def _attach(self, registry: Registry, owner: Peer, ref: RefId) -> None:
+        self._registry, self._owner, self._id = registry, owner, ref
+        if owner.uid == registry.uid:
+            self._slot = registry.slot(ref)
+
+    def __del__(self) -> None:
+        if self._fork is not None:
+            self._registry.announce(self._owner.uid, self._id, self._fork, -1)
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise RpcError(
+            "An RRef cannot be pickled or copied outside a call. Pass it in a call's arguments or "
+            "result, or pickle its value."
+        )
+
+    def __repr__(self) -> str:
+        return f"RRef(owner={self._owner.name!r}, id={self._id[0] & 0xFFFFFF:06x}-{self._id[1]})"
+
+    def owner(self) -> WorkerInfo:
+        return self._owner.info
+
+    def owner_name(self) -> str:
+        return self._owner.name
+
+    def is_owner(self) -> bool:
+        return self._slot is not None
+
+    def confirmed_by_owner(self) -> bool:
+        """Whether the owner is known to have made the value."""
+        made = self._slot.future if self._slot else self._creation
+        return self._confirmed if made is None else made.done() and made.exception() is None
+
+    def _get_profiling_future(self) -> Future[None]:
+        """Done once the call that created the value has ended, and so is in the profile."""
+        ended: Future[None] = Future()
+        if self._creation is not None:
+            return self._creation.then(lambda _: None)
+        ended.set_result(None)
+        return ended
+
+    def _known_failure(self) -> BaseException | None:
+        if self._creation is not None and self._creation.done():
+            return self._creation.exception()
+        return self._failure
+
+    def _check(self) -> None:
+        """Raise what every use of this RRef must raise."""
+        self._registry.check_open()
+        if self._creation is not None and self._creation.done():
+            self._creation.value()
+        elif self._failure is not None:
+            raise self._failure.with_traceback(None)
+
+    def _errand(
+        self, action: int, function: Any, args: tuple[Any, ...], timeout: float
+    ) -> Future[Any]:
+        rider = Asking(self._registry, self, (self._id, action, None))
+        label = "to_here" if function is None else None
+        caller = self._registry.agent.caller
+        return caller.call(self._owner, None, function, args, None, timeout, rider, label, True)
+
+    def _apply(self, function: Callable[..., Any], *args: Any, timeout: float = -1) -> Future[Any]:
+        """Run `function(value, *args)` on the owner, once the value exists."""
+        self._check()
+        return self._errand(APPLY, function, args, timeout)
+
+    def _value(self, timeout: float) -> Future[_T]:
+        """The one way to the value."""
+        self._check()
+        return self._slot.future if self._slot else self._errand(FETCH, None, (), timeout)
+
+    def to_here(self, timeout: float = -1) -> _T:
+        """Wait for the value and return a copy, or on the owner the value itself."""
+        future = self._value(timeout)
+        if self._slot is not None:
+            if future.done():
+                return future.value()
+            return future.wait(seconds_from(timeout, self._registry.agent.caller.default_timeout))
+        try:
+            value = wait_or_give_up(future)
+        except Exception:
+            self._prefer_creation_error()
+            raise
+        self._confirmed = True
+        return value
+
+    def _prefer_creation_error(self) -> None:
+        if (error := self._known_failure()) is not None:
+            raise error.with_traceback(None) from error.__cause__
+
+    def __await__(self) -> Generator[Any, None, _T]:
+        return self._value(-1).__await__()
+
+    def local_value(self) -> _T:
+        """On the owner, wait for the value and return it."""
+        if self._slot is None:
+            raise RpcError(
+                f"local_value() works only on this RRef's owner, {self._owner.name!r}. "
+                "Use to_here() for a copy."
+            )
+        return self._value(0).wait()
+
+    def backward(self, context_id: int = -1, retain_graph: bool = False) -> None:
+        """Run backward from the value, a scalar tensor, on its owner."""
+        if context_id == -1 and self._slot is None:
+            raise RpcError(
+                f"backward() on an RRef that {self._owner.name!r} owns needs a context_id."
+            )
+        if self._slot is not None:
+            _backward(self.local_value(), context_id, retain_graph)
+        else:
+            wait_or_give_up(self._apply(_backward, context_id, retain_graph, timeout=0))
+
+    def rpc_sync(self, timeout: float = -1) -> Any:
+        """A proxy whose methods run on the owner and return their results."""
+        return _Proxy(self._call_sync, timeout)
+
+    def rpc_async(self, timeout: float = -1) -> Any:
+        """A proxy whose methods run on the owner and return futures."""
+        return _Proxy(self._call_async, timeout)
+
+    def remote(self, timeout: float = -1) -> Any:
+        """A proxy whose methods run on the owner and return RRefs."""
+        return _Proxy(self._call_remote, timeout)
+
+    def _call_sync(self, method: str, timeout: float, /, *args: Any, **kwargs: Any) -> Any:
+        self._check()
+        rider = Asking(self._registry, self, (self._id, method, None))
+        caller = self._registry.agent.caller
+        return caller.call_sync(self._owner, None, args, kwargs or None, timeout, rider, method)
+
+    def _call_async(self, method: str, timeout: float, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        self._registry.check_open()
+        if (error := self._known_failure()) is not None:
+            failed: Future[Any] = Future()
+            failed.set_exception(error)
+            return failed
+        rider = Asking(self._registry, self, (self._id, method, None))
+        caller = self._registry.agent.caller
+        return caller.call(self._owner, "rpc_async", None, args, kwargs, timeout, rider, method)
+
+    def _call_remote(self, method: str, timeout: float, /, *args: Any, **kwargs: Any) -> "RRef[Any]":
+        self._check()
+        # A misspelt name is raised here, as in torch, unless that would mean waiting for the value.
+        if method not in self._known_methods and self.confirmed_by_owner():
+            self._check_method(method, timeout)
+        return create(self._registry, self._owner, None, args, kwargs, timeout, self, method)
+
+    def _check_method(self, method: str, timeout: float) -> None:
+        caller = self._registry.agent.caller
+        wait_or_give_up(caller.call(self._owner, None, _look_up, (self._id, method), None, timeout))
+        self._known_methods |= {method}
+
+
+class _Proxy:
+    __slots__ = ("_rpcfast_call", "_rpcfast_timeout")
+
+    def __init__(self, call: Callable[..., Any], timeout: float) -> None:
+        self._rpcfast_call, self._rpcfast_timeout = call, timeout
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._rpcfast_call, method, self._rpcfast_timeout)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._rpcfast_call("__call__", self._rpcfast_timeout, *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise RpcError("A proxy cannot be sent. Send its RRef.")
+
+
+def _look_up(ref: RefId, method: str) -> None:
+    """Raise AttributeError for a name that the value lacks, without taking a turn at it."""
+    made = current_registry().slot(ref).future
+    if made.done():
+        value = made.value()
+        if not hasattr(type(value), method):
+            getattr(value, method)
+
+
+def _backward(value: Any, context_id: int, retain_graph: bool) -> None:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        raise RpcError(f"backward() needs an RRef of a tensor, not of {type(value).__name__}.")
+    if context_id == -1:
+        value.backward(retain_graph=retain_graph)
+    else:
+        # By name, as the training layer is above this one and loads torch.
+        importlib.import_module("rpcfast.autograd").backward(context_id, [value], retain_graph)
+
+
+def create(
+    registry: Registry,
+    owner: Peer,
+    function: Any,
+    args: Any,
+    kwargs: Any,
+    timeout: float,
+    subject: RRef[Any] | None = None,
+    method: str | None = None,
+) -> RRef[Any]:
+    """Start a call whose result stays on the callee."""
+    fork = registry.new_fork(registry.uid)
+    rref: RRef[Any] = RRef.__new__(RRef)
+    rref._attach(registry, owner, fork[:2])
+    rider = Asking(registry, subject, (subject and subject._id, method, fork))
+    creation = registry.agent.caller.call(
+        owner, "remote", function, args, kwargs, timeout, rider, method
+    )
+    rref._creation = creation
+    if detach(creation):
+        registry.hold(owner.uid, rref._id, fork)
+        rref._fork = fork
+    return rref
+
+
+class RRefService(Service):
+    """Carries each RRef in a message as its owner, id, new fork and known timeout."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.key = RREF
+        self.exports_plain_data = True
+        self.registry = Registry(agent)
+        agent.reducer_finders.append(self._find_reducer)
+
+    def _find_reducer(self, cls: type) -> Reducer | None:
+        return self._reduce if issubclass(cls, RRef) else None
+
+    def _reduce(self, rref: RRef[Any], parcel: Parcel) -> Any:
+        rref._registry.check_open()
+        return parcel.attach(self, rref)
+
+    def export(self, peer: Peer, items: list[RRef[Any]]) -> list[tuple[Any, ...]]:
+        exported = []
+        for rref in items:
+            owner, fork = rref._owner, self.registry.new_fork(peer.uid)
+            self.registry.announce(owner.uid, rref._id, fork, +1, rref._slot)
+            # The owner knows of any other failure, but may not have heard of a timeout.
+            error = rref._known_failure()
+            timeout = str(error) if isinstance(error, CallTimeout) else None
+            exported.append((owner.uid, owner.name, owner.rank, rref._id, fork, timeout))
+        return exported
+
+    def retract(self, peer: Peer, exported: list[tuple[Any, ...]]) -> None:
+        for owner, _, _, ref, fork, _ in exported:
+            self.registry.announce(owner, ref, fork, -1)
+
+    def adopt(self, peer: Peer, exported: list[tuple[Any, ...]]) -> list[RRef[Any]]:
+        registry, adopted = self.registry, []
+        for owner, name, rank, ref, fork, timeout in exported:
+            rref: RRef[Any] = RRef.__new__(RRef)
+            rref._attach(registry, registry.agent.peer_or_ghost(owner, name, rank), ref)
+            if timeout is not None:
+                rref._failure = CallTimeout(timeout)
+            if rref._slot is not None:
+                registry.announce(owner, ref, fork, -1)  # the slot itself now keeps the value
+            else:
+                registry.hold(owner, ref, fork)
+                rref._fork = fork
+            adopted.append(rref)
+        # Tested last: a census either lists these forks, or comes after the sender's loss.
+        if peer.lost_because is not None:
+            raise peer.lost_error("Receiving an RRef")
+        return adopted
+
+    def serving(self, trip: Trip, data: Any) -> Rider:
+        return Serving(self.registry, *data)
+
+    def notice(self, peer: Peer, data: Any) -> None:
+        self.registry.notice(peer, *data)
+
+    def peer_lost(self, peer: Peer) -> None:
+        self.registry.peer_lost(peer)
+
+    def close(self) -> None:
+        self.registry.close()
+
+
+def current_registry() -> Registry:
+    service = current_agent().services[RREF]
+    assert isinstance(service, RRefService)
+    return service.registry

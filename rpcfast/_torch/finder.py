@@ -1,0 +1,19 @@
+"""Recognises torch's types without importing torch, and loads the codec on first need."""
+
+import sys
+
+from rpcfast._rpc.agent import Agent, Reducer, ReducerFinder
+
+
+def tensor_reducer_finder(agent: Agent) -> ReducerFinder:
+    def find(cls: type) -> Reducer | None:
+        torch = sys.modules.get("torch")
+        if torch is None or not hasattr(torch, "jit"):
+            return None
+        if not issubclass(cls, (torch.Tensor, torch._C.ScriptFunction, torch.jit.ScriptModule)):
+            return None
+        from rpcfast._torch.codec import Codec
+
+        return Codec(agent).reducer_for(cls)
+
+    return find
