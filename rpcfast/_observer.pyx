@@ -36,6 +36,7 @@ cdef list steady = [None] * SCOPES  # a ready Audience, where a table is the sam
 cdef int64_t armed_at[3]
 cdef Py_ssize_t open_collectors = 0
 cdef uint64_t changes = 0
+cdef bint ever_muted = False  # Python caches the lookup of a variable only if it is set
 
 
 cdef class Observer:
@@ -199,7 +200,7 @@ cdef Audience select(int scope):
     """Return the observers that are due for the record about to start, or None."""
     cdef Observer observer, collector = None
     cdef Audience audience = <Audience>steady[scope]
-    cdef bint silent = thread_muted or get_value(muted) is True
+    cdef bint silent = thread_muted or (ever_muted and get_value(muted) is True)
     if open_collectors:
         collector = <Observer>get_value(collector_here)
         if collector is not None and not collector.enabled:
@@ -257,6 +258,8 @@ cdef int mute_thread(int change) noexcept:
 
 cdef object mute_context():
     """The guard that also follows callbacks, forks and tasks."""
+    global ever_muted
+    ever_muted = True
     return PyContextVar_Set(muted, True)
 
 

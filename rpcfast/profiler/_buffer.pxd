@@ -35,8 +35,9 @@ cdef struct Event:
     uint32_t flags
 
 # The callee's side of a call, by the callee's clock. All zero if it did not answer.
-cdef struct Service:
+cdef struct CalleeFacts:
     int64_t received
+    int64_t began  # a thread took it, and loaded the arguments
     int64_t started
     int64_t finished
     int64_t replied
@@ -52,7 +53,7 @@ cdef struct CallFacts:
     int64_t reply_bytes
     int64_t sent
     int64_t answered
-    Service service
+    CalleeFacts callee
 
 cdef struct Breakdown:
     int64_t serializing

@@ -144,12 +144,12 @@ def unpack(bytes events not None, list labels, list threads, list details):
 cdef Breakdown breakdown_of(const CallFacts* call, int64_t total) noexcept:
     """Split a call's time into four parts that add up to it. No two clocks are compared."""
     cdef Breakdown parts = Breakdown(0, 0, 0, 0)
-    cdef const Service* service = &call.service
-    if call.is_served or not service.replied:
+    cdef const CalleeFacts* far = &call.callee
+    if call.is_served or not far.replied:
         return parts
-    parts.queued = service.started - service.received
-    parts.running = service.finished - service.started
-    parts.in_transit = max(0, call.answered - call.sent - (service.replied - service.received))
+    parts.queued = far.began - far.received
+    parts.running = far.finished - far.started
+    parts.in_transit = max(0, call.answered - call.sent - (far.replied - far.received))
     parts.serializing = max(0, total - parts.queued - parts.running - parts.in_transit)
     return parts
 
@@ -161,7 +161,7 @@ def read_call(bytes facts not None, int64_t total):
         raise ValueError("These are not the facts of a call")
     memcpy(&call, <char*>facts, sizeof(CallFacts))
     cdef Breakdown parts = breakdown_of(&call, total)
-    cdef Service far = call.service
+    cdef CalleeFacts far = call.callee
     return (
         call.is_served != 0, call.peer, call.number, call.request_bytes, call.reply_bytes,
         call.sent, call.answered, far.received, far.started, far.finished, far.replied, far.thread,

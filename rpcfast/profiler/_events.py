@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from rpcfast.profiler._buffer import read_call, text_of
 from rpcfast.profiler._segments import IS_ASYNC, Call, Detail, Segment, split_label
 from rpcfast.profiler._sinks import WANTS
-from rpcfast.profiler._table import as_html, as_text
 from rpcfast.profiler._totals import Tally, Totals
 
 _SCOPES = ("operator", "user", "call")
@@ -112,12 +111,16 @@ class Averages(list[Average]):
         width: int | None = None,
     ) -> str:
         """Sort by a field of the rows, largest first, and fit `width` or else the terminal."""
+        from rpcfast.profiler._table import as_text
+
         return as_text(self, sort_by, row_limit, max_name_column_width, header, width)
 
     def __str__(self) -> str:
         return self.table("cpu_time_total")
 
     def _repr_html_(self) -> str:
+        from rpcfast.profiler._table import as_html
+
         return as_html(self)
 
 

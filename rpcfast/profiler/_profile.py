@@ -29,6 +29,8 @@ class profile(Report):
     may look at a random share `sampling_prob` of the events.
     """
 
+    _taps_starting_thread = True
+
     def __init__(
         self,
         *,
@@ -102,7 +104,7 @@ class profile(Report):
         self._start_ns = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         recorder.open(self._all_threads, self._sampling_prob, self._seed)
         self._recorder = recorder
-        if self._wants & WANTS["torch"]:
+        if self._wants & WANTS["torch"] and self._taps_starting_thread:
             self._tap = recorder.tap(patient=True)
 
     def stop(self) -> None:

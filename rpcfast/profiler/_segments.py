@@ -126,6 +126,30 @@ def _replies_in(segment: Segment, wants: int) -> list[Segment]:
     return replies
 
 
+def align_roots(roots: list[Segment]) -> None:
+    """Nudge the shifts of workers that were profiled apart, until no effect precedes its cause."""
+    by_node = {root.node: root for root in roots}
+    # (a, b) -> the least by which b's shift must exceed a's
+    requests: dict[tuple[Segment, Segment], int] = {}
+    replies: dict[tuple[Segment, Segment], int] = {}
+    for caller in roots:
+        for index in caller.buffer.calls():
+            call = Call(*read_call(caller.buffer[index][-1][-2], 0))
+            callee = by_node.get(call.peer, caller)
+            if call.replied and callee is not caller:
+                out, back = call.sent - call.received, call.replied - call.answered
+                requests[caller, callee] = max(out, requests.get((caller, callee), out))
+                replies[callee, caller] = max(back, replies.get((callee, caller), back))
+    # If drift leaves no way to meet all bounds, those of the requests count for more.
+    for bounds in [*replies.items(), *requests.items()], list(requests.items()):
+        for _ in roots:
+            before = [root.shift for root in roots]
+            for (cause, effect), least in bounds:
+                effect.shift = max(effect.shift, cause.shift + least)
+            if before == [root.shift for root in roots]:
+                break
+
+
 def fold_reply(totals: Totals, wants: int, name: str, values: Any) -> int:
     """Add a call's remote events to running sums. Return the time of its children."""
     detail, call = Detail(*values), Call(*read_call(values[-2], 0))

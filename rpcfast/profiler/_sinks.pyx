@@ -107,17 +107,17 @@ cdef class Store(Sink):
         if record.notes is not None and record.notes.call is not None:
             memcpy(&call, <char*>record.notes.call, sizeof(CallFacts))
         else:
-            call.service.events = call.service.dropped = 0
-        self.dropped += call.service.dropped
+            call.callee.events = call.callee.dropped = 0
+        self.dropped += call.callee.dropped
         if self.held >= self.limit:
-            self.dropped += 1 + call.service.events
+            self.dropped += 1 + call.callee.events
             return 0
         self.held += 1
         detail = detail_of(record)
-        if self.held + call.service.events <= self.limit:
-            self.held += call.service.events
+        if self.held + call.callee.events <= self.limit:
+            self.held += call.callee.events
         else:
-            self.dropped += call.service.events
+            self.dropped += call.callee.events
             detail = detail[:-1] + (None,)
         event.start, event.end, event.self_ns = record.start_ns, record.end_ns, self_time(record)
         event.id, event.parent = record.id, record.parent_id

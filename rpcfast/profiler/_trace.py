@@ -16,6 +16,7 @@ from typing import IO, Any
 from rpcfast.profiler._buffer import read_call, text_of
 from rpcfast.profiler._events import call_stats, shown
 from rpcfast.profiler._segments import FROM_TORCH, IS_ASYNC, Call, Detail, Segment, split_label
+from rpcfast.profiler._sinks import WANTS
 
 _CATEGORIES = ("operator", "user", "call")
 
@@ -108,9 +109,9 @@ class Writer:
         for segment in segments:
             pid = self.process(segment.node, segment.worker)
             self.thread_names |= {(pid, ident): name for ident, name in segment.buffer.threads}
-        # Workers that were profiled on their own have drawn the requests that they served.
         roots = [each for each in segments if each.cause is None]
-        profiled = {each.node for each in roots} if len(roots) > 1 else set()
+        # In the profile of a group, each worker draws the requests that it served.
+        profiled = set() if self.wants & WANTS["remote_events"] else {each.node for each in roots}
         waiting: list[tuple[int, int, Segment, int, Slice]] = []
         unmatched = []
         for root in roots:
@@ -120,7 +121,7 @@ class Writer:
             label, *_, values = segment.buffer[index]
             call = Call(*read_call(values[-2], 0))
             reply = replies.get((segment, index))
-            if call.peer in profiled or index not in segment.callee_shifts:
+            if call.peer in profiled or index not in segment.callee_shifts or not call.thread:
                 unmatched.append((source, (segment.node, call.peer, call.number)))
                 continue
             handler = self.write_handler(segment, index, split_label(label)[0], Detail(*values))
