@@ -22,6 +22,7 @@ from rpcfast._rpc.seams import Service
 from rpcfast._rref.rref import RRefService
 from rpcfast._torch.finder import tensor_reducer_finder
 from rpcfast.errors import CallTimeout
+from rpcfast.profiler._service import profile_service
 
 log = logging.getLogger("rpcfast")
 _GOODBYE_SECONDS = 0.5
@@ -89,8 +90,7 @@ class Worker:
         self.rrefs = RRefService(agent)
         self.gatherer = Gatherer(agent, elastic=self.world_size is None)
         agent.reducer_finders.append(tensor_reducer_finder(agent))
-        services: list[Service] = [self.group, self.rrefs, self.gatherer]
-        # The profile service belongs in this list, with the key PROFILE.
+        services: list[Service] = [self.group, self.rrefs, self.gatherer, profile_service(agent)]
         for service in services:
             agent.add_service(service)
         self._joined = True

@@ -88,7 +88,9 @@ def test_a_call_brings_back_its_events_before_wait_returns():
         rpc.rpc_sync(2, decorated, args=(1,))
     outer, first, work, second, far = prof.events()
     assert [(each.node_id, each.is_remote) for each in (first, work, far)] == [
-        (0, False), (1, True), (2, True)
+        (0, False),
+        (1, True),
+        (2, True),
     ]
     assert (first.is_async, second.is_async) == (True, False)
     assert [each.cpu_parent for each in (first, work, second, far)] == [None, first, outer, second]
@@ -102,8 +104,11 @@ def test_deferred_work_comes_back():
     first = name("rpc_sync", "relay", 0, 1)
     second = first + OP + name("rpc_async", "mark", 1, 2)
     assert [(each.name, each.node_id) for each in prof.events()] == [
-        (first, 0), (second, 1), (f"{second}{OP}work", 2),
-        (f"{first}{OP}callback", 1), (f"{first}{OP}work", 1),
+        (first, 0),
+        (second, 1),
+        (f"{second}{OP}work", 2),
+        (f"{first}{OP}callback", 1),
+        (f"{first}{OP}work", 1),
     ]
     assert_nested(prof)
 
@@ -139,7 +144,10 @@ def test_calls_that_fail_time_out_or_cannot_be_sent():
         with pytest.raises(TypeError):
             rpc.rpc_async(1, mark, args=(threading.Lock(),))
     assert [(each.error, each.node_id) for each in prof.events()] == [
-        ("KeyError", 0), ("KeyError", 1), ("CallTimeout", 0), ("TypeError", 0)
+        ("KeyError", 0),
+        ("KeyError", 1),
+        ("CallTimeout", 0),
+        ("TypeError", 0),
     ]
     assert "Errors" in prof.key_averages().table(width=200)
 
@@ -182,7 +190,8 @@ def test_observers_see_calls_and_end_on_takes_one():
             attached = scope.end_on(rpc.rpc_async(1, mark, args=("x",)))
         assert attached.wait() == "x"
     assert [(each.name, each.scope, each.inputs, each.outputs) for each in ended] == [
-        (name("rpc_async", "mark", 0, 1), "call", ("x",), ("x",)), ("span", "user", (), ("x",))
+        (name("rpc_async", "mark", 0, 1), "call", ("x",), ("x",)),
+        ("span", "user", (), ("x",)),
     ]
 
 
@@ -221,7 +230,8 @@ def test_the_trace_has_an_arrow_for_each_call(tmp_path):
         hop(1, 2)
     (first, served), (second, last) = arrows(prof, tmp_path)
     assert [each["name"] for each in (served, last)] == [
-        name("serve", "hop", 0, 1), name("serve", "hop", 1, 2)
+        name("serve", "hop", 0, 1),
+        name("serve", "hop", 1, 2),
     ]
     assert first["ts"] < served["ts"] < second["ts"] < last["ts"]
     assert first["pid"] != served["pid"] == second["pid"] != last["pid"]
@@ -328,7 +338,9 @@ def test_decorated_functions_of_a_script_and_clocks_far_apart(tmp_path, skewed):
     command = [sys.executable, tmp_path / "script.py"]
     with subprocess.Popen([*skew, *command, "1", f"file://{tmp_path}/store"], env=env) as callee:
         try:
-            caller = subprocess.run([*command, "0", f"file://{tmp_path}/store"], env=env, timeout=60)
+            caller = subprocess.run(
+                [*command, "0", f"file://{tmp_path}/store"], env=env, timeout=60
+            )
             assert (caller.returncode, callee.wait(30)) == (0, 0)
         finally:
             callee.kill()

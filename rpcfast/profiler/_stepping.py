@@ -1,0 +1,41 @@
+"""Listens to torch during each step of an `async def` handler, and not while it waits.
+
+All such handlers share one thread, so only the step says whose operators are running.
+"""
+
+import types
+from collections.abc import Callable, Generator
+from typing import Any
+
+from rpcfast.profiler._sinks import Store
+
+
+def with_taps(function: Any, stores: list[Store]) -> Callable[..., Any] | None:
+    """Return a stand-in for a coroutine function, or None for any other."""
+    import inspect
+
+    if not inspect.iscoroutinefunction(function):
+        return None
+
+    async def stepped(*args: Any, **kwargs: Any) -> Any:
+        return await _steps(function(*args, **kwargs), stores)
+
+    return stepped
+
+
+@types.coroutine
+def _steps(coroutine: Any, stores: list[Store]) -> Generator[Any, Any, Any]:
+    step, given = coroutine.send, None
+    while True:
+        taps = [store.tap() for store in stores]
+        try:
+            awaited = step(given)
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            for tap in filter(None, taps):
+                tap.close()
+        try:
+            step, given = coroutine.send, (yield awaited)
+        except BaseException as error:
+            step, given = coroutine.throw, error
