@@ -1,0 +1,158 @@
+"""What many tests need: waiting for conditions, and real processes that are always cleaned up."""
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import rpcfast as rpc
+
+TESTS = Path(__file__).parent
+PATIENCE = 30
+
+
+def eventually(condition, seconds=PATIENCE):
+    """Poll until the condition is true, and return what it gave."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.005)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def is_running(pid):
+    """False for a zombie too."""
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")
+
+
+class Process:
+    """A command in a process group of its own, whose output can be read line by line."""
+
+    def __init__(self, command, env=None, cwd=None):
+        path = os.pathsep.join([str(TESTS), str(Path(rpc.__file__).parents[1])])
+        merged = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", **(env or {})}
+        self.popen = subprocess.Popen(
+            [str(word) for word in command],
+            env={name: str(value) for name, value in merged.items() if value is not None},
+            cwd=cwd,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            bufsize=0,
+            start_new_session=True,
+        )
+        self.pid = self.popen.pid
+        self.output = ""
+        self._seen = 0
+
+    def _read(self, deadline):
+        left = max(0, deadline - time.monotonic())
+        assert select.select([self.popen.stdout], [], [], left)[0], f"stuck after:\n{self.output}"
+        data = self.popen.stdout.read(65536)
+        self.output += data.decode(errors="replace")
+        return bool(data)
+
+    def expect(self, text, seconds=PATIENCE):
+        """Wait for the next whole line that contains the text, and return it."""
+        deadline = time.monotonic() + seconds
+        while True:
+            end = self.output.find("\n", self._seen)
+            if end < 0:
+                assert self._read(deadline), f"ended without {text!r}:\n{self.output}"
+                continue
+            line, self._seen = self.output[self._seen : end], end + 1
+            if text in line:
+                return line
+
+    def tell(self, line=""):
+        self.popen.stdin.write(f"{line}\n".encode())
+
+    def signal(self, number):
+        self.popen.send_signal(number)
+
+    def finish(self, status=0, seconds=PATIENCE):
+        """Wait for the end, check the exit status, and return all the output."""
+        deadline = time.monotonic() + seconds
+        while self._read(deadline):
+            pass
+        assert self.popen.wait(PATIENCE) == status, self.output
+        return self.output
+
+    def close(self):
+        try:
+            os.killpg(self.pid, signal.SIGKILL)
+        except ProcessLookupError:
+            assert self.popen.poll() is not None
+        self.popen.wait()
+        self.popen.stdin.close()
+        self.popen.stdout.close()
+
+
+class Launcher:
+    """Starts scripts and commands for one test."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.processes = []
+
+    def command(self, *command, env=None):
+        self.processes.append(Process(command, env, self.folder))
+        return self.processes[-1]
+
+    def write(self, source):
+        path = self.folder / f"script{len(list(self.folder.glob('script*.py')))}.py"
+        path.write_text(textwrap.dedent(source))
+        return path
+
+    def script(self, source, *args, env=None):
+        """`source` is a program's text, or the path that `write` gave."""
+        path = source if isinstance(source, Path) else self.write(source)
+        return self.command(sys.executable, path, *args, env=env)
+
+    def ranks(self, source, size, env=None):
+        """Run a script once for each rank, as a launcher would."""
+        path = source if isinstance(source, Path) else self.write(source)
+        group = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        return [
+            self.script(path, env={**group, "RANK": rank, **(env or {})}) for rank in range(size)
+        ]
+
+
+# Functions for workers to run.
+
+_events = {}
+
+
+def echo(value):
+    return value
+
+
+def event(name):
+    return _events.setdefault(name, threading.Event())
+
+
+def set_event(name):
+    event(name).set()
+
+
+def wait_event(name, announce=None):
+    """Hold a handler's thread until the event is set. First set the event `announce`."""
+    if announce:
+        set_event(announce)
+    assert event(name).wait(PATIENCE)
+
+
+def is_set(name):
+    return event(name).is_set()
