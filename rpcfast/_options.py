@@ -69,7 +69,9 @@ def _secret(value: Any) -> str | bytes:
 
 def split_address(text: str) -> tuple[str, int | None]:
     """Read `host`, `host:port`, `::1` or `[::1]:port`."""
-    found = re.fullmatch(r"(?:\[([\w:.%-]+)\]|([\w.*-]+))(?::([0-9]{1,5}))?|([\w.%-]*:[\w:.%-]*)", text)
+    found = re.fullmatch(
+        r"(?:\[([\w:.%-]+)\]|([\w.*-]+))(?::([0-9]{1,5}))?|([\w.%-]*:[\w:.%-]*)", text
+    )
     if not found or (found[4] and found[4].count(":") < 2):
         raise ValueError("must be a host name or an IP address, with an optional :port")
     if found[3] and not 0 < int(found[3]) < 65536:

@@ -153,7 +153,9 @@ class Worker:
         try:
             ending.finished.wait(timeout or None)
         except CallTimeout:
-            names = sorted(self.agent.peers[uid].name for uid in self._keeper.ask(ending.waiting_for))
+            names = sorted(
+                self.agent.peers[uid].name for uid in self._keeper.ask(ending.waiting_for)
+            )
             cause = f"it waited for {', '.join(names)}" if names else "the group still had work"
             raise CallTimeout(
                 f"shutdown gave up after {timeout:g} s: {cause}. This worker has now closed."

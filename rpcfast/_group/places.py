@@ -109,7 +109,9 @@ class FilePlace:
             return []
         try:
             sign = json.loads(self._seen)
-            found = ["127.0.0.1"] if sign["machine"] == addresses.machine_id() else sign["addresses"]
+            found = (
+                ["127.0.0.1"] if sign["machine"] == addresses.machine_id() else sign["addresses"]
+            )
             return [Spot(address, sign["port"], sign["job"]) for address in found]
         except (ValueError, KeyError, TypeError):
             raise StartupError(f"{self._path} was not written by rpcfast. Remove it.") from None

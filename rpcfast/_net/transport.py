@@ -138,7 +138,10 @@ class Transport:
             self.on_broken(self._links[link.endpoint], "another worker has its address")
         self._links[link.endpoint] = link
         for by_coordinator in False, True:
-            self._verdicts[_verdict(self._hub, peer.uid, own, by_coordinator)] = link, by_coordinator
+            self._verdicts[_verdict(self._hub, peer.uid, own, by_coordinator)] = (
+                link,
+                by_coordinator,
+            )
         self.loop.route(keys.badge("data", peer.uid, own), link)
         _reserve_descriptors(len(self._links) * _DESCRIPTORS_PER_LINK + _SPARE_DESCRIPTORS)
         return link

@@ -335,7 +335,7 @@ cdef class Caller:
         return 0
 
     def room(self, Peer peer not None):
-        """A future that is done when calls to the peer have been answered; None if there is room."""
+        """None if there is room for a call, and otherwise a future for when to ask again."""
         room = room_at(peer, self.loop)
         if peer.lost_because is None and peer.in_flight(get_value(nesting, 0)) >= self.window:
             return room

@@ -9,7 +9,6 @@ from typing import Any
 from rpcfast._future import Future
 
 
-
 class CoroutineRunner:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()

@@ -8,5 +8,9 @@ from rpcfast._rpc.peer import Peer
 
 class Sorter(Inbox):
     def __init__(
-        self, peer: Peer, caller: Caller, callee: Callee, on_notice: Callable[[Peer, int, Any], None]
+        self,
+        peer: Peer,
+        caller: Caller,
+        callee: Callee,
+        on_notice: Callable[[Peer, int, Any], None],
     ) -> None: ...

@@ -72,7 +72,9 @@ class Serving(Rider):
         error = trip.error
         if isinstance(error, CallCancelled) and not trip.started:
             # Only a timeout withdraws a creation, and that can overtake the caller's notice.
-            error = CallTimeout(f"{trip.name()} timed out before it could create this RRef's value.")
+            error = CallTimeout(
+                f"{trip.name()} timed out before it could create this RRef's value."
+            )
         self._result.settle(trip.value, error)
         trip.value = None
 

@@ -182,7 +182,9 @@ class RRef(Generic[_T]):
         caller = self._registry.agent.caller
         return caller.call(self._owner, "rpc_async", None, args, kwargs, timeout, rider, method)
 
-    def _call_remote(self, method: str, timeout: float, /, *args: Any, **kwargs: Any) -> "RRef[Any]":
+    def _call_remote(
+        self, method: str, timeout: float, /, *args: Any, **kwargs: Any
+    ) -> "RRef[Any]":
         self._check()
         # A misspelt name is raised here, as in torch, unless that would mean waiting for the value.
         if method not in self._known_methods and self.confirmed_by_owner():

@@ -172,7 +172,9 @@ def _reduce_unusual(tensor: Any, requires_grad: bool) -> Any:
     return _compressed, (*parts, tensor.values(), shape, name, requires_grad)
 
 
-def _coordinates(indices: Any, values: Any, shape: Any, coalesced: bool, requires_grad: bool) -> Any:
+def _coordinates(
+    indices: Any, values: Any, shape: Any, coalesced: bool, requires_grad: bool
+) -> Any:
     return torch.sparse_coo_tensor(
         indices, values, shape, check_invariants=False, is_coalesced=coalesced
     ).requires_grad_(requires_grad)
