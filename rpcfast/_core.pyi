@@ -10,6 +10,8 @@ _T = TypeVar("_T")
 
 decorated_code: WeakSet[CodeType]
 
+class Observed: ...
+
 class record_function:
     @property
     def name(self) -> str: ...

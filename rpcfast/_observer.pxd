@@ -34,7 +34,7 @@ cdef class Observer:
     cdef int scopes
     cdef bint is_sink
     cdef bint is_local
-    cdef bint in_python
+    cdef bint in_python  # whether the end of a record runs Python code
     cdef bint failed
     cdef uint64_t random
     cdef int64_t left[3]

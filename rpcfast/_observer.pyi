@@ -1,6 +1,8 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+pause_hooks: list[Callable[[int], None]]
+
 class Observer:
     @property
     def enabled(self) -> bool: ...

@@ -30,6 +30,8 @@ cdef object memberships = ContextVar("rpcfast_local_observers", default=())
 # The observer that gathers what one request causes. It is in no table: requests come too often.
 cdef object collector_here = ContextVar("rpcfast_collector", default=None)
 
+pause_hooks = []  # told of each `paused` block, for sources of events that make no records
+
 cdef dict installed = {}  # key -> Observer, in order of arrival
 cdef list tables = [()] * SCOPES  # the enabled observers of each scope
 cdef list steady = [None] * SCOPES  # a ready Audience, where a table is the same for every record
@@ -277,8 +279,12 @@ cdef class paused:
 
     def __enter__(self):
         self.tokens.append(mute_context())
+        for hook in pause_hooks:
+            hook(1)
 
     def __exit__(self, kind, error, traceback):
+        for hook in pause_hooks:
+            hook(-1)
         unmute_context(self.tokens.pop())
 
 

@@ -162,6 +162,9 @@ cdef class Record:
         self.phase = CLOSED
         self.end_ns = now_ns()
         self.error = error
+        if self.paused_ns < 0:  # ended from outside the suspended generator that started it
+            self.paused_ns += self.end_ns
+            self.resumed_ns = self.end_ns
         # A call knows whether its thread waits for it, whichever thread takes the reply.
         if self.kind != CALL and self.thread != <unsigned long>PyThread_get_thread_ident():
             self.is_async = True
@@ -208,42 +211,44 @@ cdef class Record:
     def _suspend(self):
         """A generator yields: lift it, and the scopes open inside it, off the strand."""
         cdef int64_t time = now_ns()
-        cdef void* each = <void*>self
         cdef Strand shelf = Strand.__new__(Strand)
+        cdef Record each = self
         if self.strand is None:
             return
-        self.strand.top = self.below
+        cdef Strand strand = self.strand
+        shelf.top, strand.top = strand.top, self.below
+        while each is not None:
+            each.paused_ns -= time
+            if each.below != NULL:
+                (<Record>each.below).children_ns += time - each.resumed_ns
+            each.strand = shelf
+            each = next_above(each)
         if self.below != NULL:
             (<Record>self.below).above = NULL
-            (<Record>self.below).children_ns += time - self.resumed_ns
             self.below = NULL
-        while each != NULL:
-            (<Record>each).paused_ns -= time
-            if each != <void*>self:
-                (<Record>(<Record>each).below).children_ns += time - (<Record>each).resumed_ns
-            (<Record>each).strand = shelf
-            shelf.top = each
-            note_pause(<Record>each, time)
-            each = (<Record>each).above
+        note_pause(self, time)
         release_taps(self)
 
     def _resume(self):
-        cdef void* each = <void*>self
-        if self.strand is None:
-            return
+        cdef Record each = self
         cdef Strand strand = current_strand()
         cdef int64_t time = now_ns()
-        self.below = strand.top
+        if self.strand is None:
+            return
+        self.below, strand.top = strand.top, self.strand.top
         if self.below != NULL:
-            (<Record>self.below).above = each
-        while each != NULL:
-            (<Record>each).paused_ns += time
-            (<Record>each).resumed_ns = time
-            (<Record>each).thread = <unsigned long>PyThread_get_thread_ident()
-            (<Record>each).strand = strand
-            strand.top = each
-            note_pause(<Record>each, time)
-            each = (<Record>each).above
+            (<Record>self.below).above = <void*>self
+        while each is not None:
+            each.paused_ns += time
+            each.resumed_ns = time
+            each.thread = <unsigned long>PyThread_get_thread_ident()
+            each.strand = strand
+            each = next_above(each)
+        note_pause(self, time)
+
+
+cdef inline Record next_above(Record record):
+    return None if record.above == NULL else <Record>record.above
 
 
 cdef inline void link(Record record, Strand strand) noexcept:
@@ -269,18 +274,23 @@ cdef inline void unlink(Record record) noexcept:
 
 cdef inline int release_taps(Record record) except -1:
     """Stop the listening to torch that profiles began on this thread for this record."""
-    if record.notes is not None:
-        while record.notes.taps:
-            record.notes.taps.pop().close()
+    cdef Notes notes = record.notes
+    if notes is not None:
+        while notes.taps:
+            notes.taps.pop().close()
     return 0
 
 
 cdef int note_pause(Record record, int64_t time) except -1:
     # Torch's operators are placed by time alone, and must not fall to a suspended generator.
-    if record.audience.wants & TORCH:
-        if record.noted().pauses is None:
-            record.notes.pauses = []
-        record.notes.pauses.append(time)
+    cdef Notes notes
+    while record is not None and record.phase == OPEN:
+        if record.audience.wants & TORCH:
+            notes = record.noted()
+            if notes.pauses is None:
+                notes.pauses = []
+            notes.pauses.append(time)
+        record = next_above(record)
     return 0
 
 

@@ -5,6 +5,7 @@ recognize it. A coroutine is timed from its first step to its result, waits incl
 is timed only while it runs: what the consumer does between items is not its time, nor its child.
 """
 
+import sys
 from collections.abc import AsyncGenerator, Callable, Generator
 from types import CodeType
 from typing import Any
@@ -77,10 +78,10 @@ def _wrap_async_generator(function: Any, site: Any) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         generator = function(*args, **kwargs)
         record = site._begin(args, kwargs)
-        step, given = generator.asend, None
+        step = _first_step(generator)
         while True:
             try:
-                item = await step(given)
+                item = await step
             except BaseException as error:
                 ended = isinstance(error, StopAsyncIteration | GeneratorExit)
                 if record is not None:
@@ -91,10 +92,20 @@ def _wrap_async_generator(function: Any, site: Any) -> Callable[..., Any]:
             if record is not None:
                 record._suspend()
             try:
-                step, given = generator.asend, (yield item)
+                step = generator.asend((yield item))
             except BaseException as error:
-                step, given = generator.athrow, error
+                step = generator.athrow(error)
             if record is not None:
                 record._resume()
 
     return wrapper
+
+
+def _first_step(generator: AsyncGenerator[Any, Any]) -> Any:
+    """Start a generator unknown to the event loop, which closes the wrapper and so closes this."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(None, lambda _: None)
+    try:
+        return generator.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)

@@ -381,3 +381,23 @@ def test_a_decorated_async_generator_keeps_its_protocol(watch):
     assert inspect.isasyncgenfunction(work)
     assert asyncio.run(main()) == [1, 5, 1, None]
     assert [record.error for record in ended] == [None, None]
+
+
+def test_an_abandoned_async_generator_is_closed_once(watch, caplog):
+    kept = []
+
+    @record_function("gen")
+    async def work():
+        try:
+            yield
+        finally:
+            await asyncio.sleep(0)
+            kept.append("closed")
+
+    async def main():
+        kept.append(work())
+        await anext(kept[0])
+
+    _, ended = watch()
+    asyncio.run(main())
+    assert (kept[1:], names(ended), caplog.records) == (["closed"], ["gen"], [])

@@ -109,6 +109,18 @@ def test_a_generator_is_not_charged_for_its_consumer():
     assert_times_add_up(prof)
 
 
+def test_a_handle_can_leave_the_generator_that_started_it():
+    @record_function("generator")
+    def produce():
+        yield record_function("handle").start()
+
+    with profile() as prof, record_function("loop"):
+        for handle in produce():
+            handle.end()
+    assert parents(prof) == {"loop": None, "generator": "loop", "handle": "generator"}
+    assert_times_add_up(prof)
+
+
 def test_a_span_on_a_future_is_there_when_the_future_is_done():
     future = Future()
     with profile() as prof:

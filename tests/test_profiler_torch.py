@@ -3,6 +3,7 @@ import time
 
 import pytest
 
+from rpcfast import observers
 from rpcfast.futures import fork
 from rpcfast.profiler import profile, record_function
 
@@ -114,6 +115,32 @@ def test_beside_torchs_own_profiler(ours_first, legacy):
     counts = count(ours, "aten::ones"), sum(each.name == "aten::ones" for each in their_events)
     assert counts == ((3, 1) if ours_first else (1, 3))
     assert [each.name for each in find(ours, "scope").cpu_children] == ["aten::ones"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_scopes_may_span_the_start_and_stop_of_its_profiler(capfd):
+    theirs = torch.profiler.profile()
+    with profile() as ours:
+        with torch.profiler.record_function("over the start"):
+            theirs.start()
+            torch.ones(1)
+        with torch.profiler.record_function("over the stop") as scope:
+            theirs.stop()
+            assert torch.autograd._profiler_enabled()
+            torch.zeros(1)
+    assert find(ours, "aten::ones").cpu_parent.name == "over the start"
+    assert (count(ours, scope.name), count(ours, "aten::zeros")) == (1, 1)
+    assert "Exception" not in capfd.readouterr().err
+
+
+def test_paused_hides_operators_too():
+    with profile() as prof:
+        with observers.paused(), observers.paused():
+            torch.ones(1)
+            assert prof.events() == []
+            torch.ones(1)
+        torch.zeros(1)
+    assert (count(prof, "aten::ones"), count(prof, "aten::zeros")) == (0, 1)
 
 
 def ones(*shape):

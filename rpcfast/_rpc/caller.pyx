@@ -367,7 +367,7 @@ cdef class Caller:
             self.loop.expect_traffic()
         if not message.header.flags & (PICKLED | ERROR) and is_unwatched(call.trip):
             if message.outside is None:
-                return call.end(self.packer.unpack(peer, message, None), None, None)
+                return call.end(self.packer.unpack(peer, message, None), None, meta_of(message))
         cdef Ending task = Ending.__new__(Ending)
         task.call, task.message, task.lane = call, message, SERVICE
         return self.loop.hand_over(call, task)
@@ -492,7 +492,7 @@ cdef bint is_unwatched(Trip trip) except -1:
     cdef Rider rider
     if trip.riders is not None:
         for rider in trip.riders:
-            if rider.watches:
+            if rider.watches and not rider.is_brief:
                 return False
     return True
 

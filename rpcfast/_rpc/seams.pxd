@@ -46,6 +46,7 @@ cdef class Rider:
     cdef public int key
     cdef public object data
     cdef public bint watches
+    cdef public bint is_brief
     cpdef object ended(self, Trip trip, object data)
     cpdef bint admit(self, Trip trip, object request) except -1
     cpdef object enter(self, Trip trip)

@@ -60,6 +60,7 @@ cdef class Rider:
 
         `trip.value` or `trip.error` is set. `data` is from the other side's `reply_data`, or None.
         Unless `watches` is set, this is skipped for a success, which then needs no thread.
+        Nor does it if `is_brief` promises that this runs no Python code.
         """
 
     # At the callee, in this order, and all in the request's own contextvars context.

@@ -50,6 +50,17 @@ class Reader:
     def forget(self) -> None:
         self.unfinished.clear()
 
+    def unfinished_names(self) -> set[str]:
+        return {name for name, _, _ in self.unfinished.values()}
+
+    def finish(self, name: str) -> list[Any]:
+        """End the innermost scope of this name now, where torch will not report its end."""
+        for handle, (opened, start, shapes) in reversed(self.unfinished.items()):
+            if opened == name:
+                del self.unfinished[handle]
+                return [(name, start, now(), self.thread, shapes, None, 0, None, 0)]
+        return []
+
     def read_legacy(self, threads: list[Any], began: tuple[int, int] | None = None) -> list[Any]:
         """`began` brackets the start of the run, in case torch's clock is not the wall clock."""
         if len(threads) == 1 and len(threads[0]) == 2:  # only the marks of its start and stop

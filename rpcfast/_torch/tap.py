@@ -9,9 +9,11 @@ Torch's own profilers come first. The functions through which they start and sto
 that the tap steps aside for them and afterwards takes its operators from their result.
 """
 
+import atexit
 import ctypes
 import functools
 import threading
+from bisect import bisect
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +21,9 @@ import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch.autograd import profiler, profiler_legacy
 
+from rpcfast._observer import pause_hooks
 from rpcfast._torch.operators import Annotator, Reader, now
+from rpcfast._torch.scopes import end_early
 
 _enable = torch.autograd._enable_profiler_legacy
 _disable = torch.autograd._disable_profiler_legacy
@@ -79,6 +83,8 @@ class Tap:
         self.running: tuple[bool, bool] | None = None  # (shapes, memory) while torch records for us
         self.busy = self.asked_again = False
         self.began = (0, 0)
+        self.pause_depth = 0
+        self.pauses: list[int] = []  # the starts and ends of `paused` blocks
         self.reader = Reader(self.thread)
         self.annotator = Annotator()
 
@@ -126,8 +132,23 @@ class Tap:
             _enable(config)
             self.running, self.began = wanted, (before, now())
 
+    def note_exit(self, name: str) -> None:
+        if self.thread == threading.get_ident():
+            self.deliver(self.reader.finish(name))
+
+    def close_all(self) -> None:
+        for listener in list(self.listeners):
+            listener.close()
+        self.settle()
+
     def share(self, operators: list[Any]) -> None:
         operators = self.annotator.annotate(operators, any(each.flops for each in self.listeners))
+        pauses, self.pauses = self.pauses, self.pauses[-1:] if self.pause_depth else []
+        if pauses:
+            operators = [op for op in operators if bisect(pauses, op[1]) % 2 == 0]
+        self.deliver(operators)
+
+    def deliver(self, operators: list[Any]) -> None:
         for listener in self.listeners if operators else ():
             end = listener.end or now()
             listener.deliver([op for op in operators if listener.start <= op[1] and op[2] <= end])
@@ -141,8 +162,8 @@ class Farewell:
         self.is_owner = lambda ident=threading.get_ident: ident() == tap.thread
 
     def __del__(self) -> None:
-        if self.tap.running is not None and self.is_owner():
-            self.tap.settle(step_aside=True)
+        if self.tap.listeners and self.is_owner():
+            self.tap.close_all()
 
 
 def _tap_here() -> Tap:
@@ -151,6 +172,15 @@ def _tap_here() -> Tap:
     except AttributeError:
         _local.farewell = Farewell(Tap())
         return _local.farewell.tap
+
+
+def _note_pause(change: int) -> None:
+    tap = _tap_here()
+    was_paused, tap.pause_depth = tap.pause_depth > 0, max(0, tap.pause_depth + change)
+    if was_paused != (tap.pause_depth > 0):
+        if not was_paused and not tap.listeners:
+            tap.pauses.clear()
+        tap.pauses.append(now())
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
@@ -166,6 +196,8 @@ def _give_way(module: Any, start_name: str, stop_name: str, is_legacy: bool) -> 
         tap = _tap_here()
         tap.settle(step_aside=True)
         try:
+            if not _is_taken():
+                end_early(tap.reader.unfinished_names(), tap.note_exit)
             return start(*args, **kwargs)
         finally:
             tap.settle()
@@ -174,10 +206,13 @@ def _give_way(module: Any, start_name: str, stop_name: str, is_legacy: bool) -> 
         tap = _tap_here()
         tap.settle(step_aside=True)
         try:
-            result = stop(*args, **kwargs)
+            asked, result = now(), stop(*args, **kwargs)
             if tap.listeners:
-                read = tap.reader.read_legacy if is_legacy else tap.reader.read_kineto
-                tap.share(read(result))
+                operators = (tap.reader.read_legacy if is_legacy else tap.reader.read_kineto)(
+                    result
+                )
+                end_early({name for name, _, end, *_ in operators if name and end >= asked})
+                tap.share(operators)
             return result
         finally:
             tap.settle()
@@ -186,5 +221,7 @@ def _give_way(module: Any, start_name: str, stop_name: str, is_legacy: bool) -> 
     setattr(module, stop_name, stop_theirs)
 
 
+atexit.register(lambda: _tap_here().close_all())
+pause_hooks.append(_note_pause)
 _give_way(profiler, "_enable_profiler", "_disable_profiler", False)
 _give_way(profiler_legacy, "_enable_profiler_legacy", "_disable_profiler_legacy", True)

@@ -18,10 +18,10 @@ def describe_inputs(
     """Return the shapes and dtypes. What is not an array has shape [] and its type's name."""
     shapes, dtypes = [], []
     for value in (*inputs, *(keyword_inputs or {}).values()):
-        shape = getattr(value, "shape", None) if hasattr(type(value), "dtype") else None
+        shape = getattr(value, "shape", None)
         if isinstance(shape, tuple) and all(isinstance(size, int) for size in shape):
             shapes.append([int(size) for size in shape])
-            dtypes.append(str(value.dtype).removeprefix("torch."))
+            dtypes.append(str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch."))
         else:
             shapes.append([])
             dtypes.append(type(value).__name__)

@@ -38,12 +38,15 @@ from rpcfast.profiler._buffer cimport CallFacts, CalleeFacts
 from rpcfast.profiler._sinks cimport Store
 
 import sys
+from types import FunctionType
 
 from rpcfast.profiler._sinks import set_identity
 from rpcfast.profiler._stepping import with_taps
 
 cdef enum:
-    REQUEST_EVENTS = 1000000  # the most that one reply carries
+    # The most that one reply carries. A profile must never make a reply too large to send.
+    REQUEST_EVENTS = 1000000
+    REQUEST_BYTES = 134217728
 
 
 # The data of a request: this, and then the key of each profile that it reports to.
@@ -166,6 +169,8 @@ cdef class Inbound(Rider):
             facts.events, facts.dropped = collector.held, collector.dropped
             if collector.held:
                 events = collector.pack()
+                if PyBytes_GET_SIZE(events) > REQUEST_BYTES:
+                    events, facts.events, facts.dropped = None, 0, facts.dropped + facts.events
                 # Whatever the handler left running still holds the context, and so the collector.
                 collector.buffer = collector.torch_ops = None
         facts.received, facts.finished = in_ns(trip.arrived), in_ns(trip.finished)
@@ -213,7 +218,10 @@ cdef class ProfileService(Service):
 
     cdef str name_for(self, str mode, Trip trip, bint is_served):
         cdef CallNames last = self.served if is_served else self.made
-        cdef str label = trip.name(), name = last.name
+        function = trip.function
+        is_plain = trip.label is None and type(function) is FunctionType
+        cdef str label = function.__qualname__ if is_plain else trip.name()
+        cdef str name = last.name
         if last.peer is not trip.peer or last.mode != mode or last.label != label:
             own, other = self.own_name, trip.peer.name
             name = f"{mode}#{label}({other if is_served else own} -> {own if is_served else other})"
@@ -228,6 +236,7 @@ cdef class ProfileService(Service):
             return None
         cdef Outbound rider = Outbound.__new__(Outbound)
         rider.key, rider.watches = self.key, True
+        rider.is_brief = not audience.in_python and not audience.callbacks
         rider.record = new_record(audience, CALL, self.name_for(trip.mode, trip, False))
         rider.record.is_async = trip.mode != "rpc_sync"
         rider.record.begin(trip.args, trip.kwargs)

@@ -122,10 +122,14 @@ cdef class Store(Sink):
         event.start, event.end, event.self_ns = record.start_ns, record.end_ns, self_time(record)
         event.id, event.parent = record.id, record.parent_id
         event.flags = record.kind | (IS_ASYNC if record.is_async else 0)
-        if self.buffer is None:
-            self.buffer = Buffer.__new__(Buffer)
+        cdef Buffer buffer = self.buffer
+        if buffer is None:
+            buffer = Buffer.__new__(Buffer)
+            if self.buffer is None:  # allocating may have let another thread be first
+                self.buffer = buffer
+            buffer = self.buffer
         label = (record.name, record.overload) if record.overload else record.name
-        return self.buffer.append(&event, label, record.thread, detail)
+        return buffer.append(&event, label, record.thread, detail)
 
     cdef bytes pack(self):
         """What `_segments.unpack_events` reads. marshal is several times as fast as pickle."""
@@ -209,6 +213,7 @@ cdef class Recorder(Store):
     def __init__(self, int wants, int64_t limit, Totals totals, fold_reply):
         self.wants, self.limit = wants, limit
         self.totals, self.fold_reply = totals, fold_reply
+        self.in_python = totals is not None
         self.buffer = Buffer.__new__(Buffer)
 
     def open(self, bint all_threads, double probability, seed):

@@ -58,9 +58,12 @@ class Writer:
 
     def process(self, node: int, worker: str) -> int:
         if (node, worker) not in self.pids:
-            pid = self.pids[node, worker] = len(self.pids) + 1
-            name = worker if node < 0 else f"{worker} (rank {node})"
-            self.emit(ph="M", name="process_name", pid=pid, args={"name": name})
+            # A viewer shows the pid after the name, and takes 0 for the kernel's.
+            pid = 1000 + max(node, 0)
+            while pid in self.pids.values():
+                pid += 1000
+            self.pids[node, worker] = pid
+            self.emit(ph="M", name="process_name", pid=pid, args={"name": worker})
             self.emit(ph="M", name="process_sort_index", pid=pid, args={"sort_index": node})
         return self.pids[node, worker]
 
