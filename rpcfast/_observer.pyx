@@ -102,6 +102,7 @@ cdef class Membership:
 
 
 @cython.final
+@cython.freelist(16)
 cdef class Audience:
     """The observers of one record. Sinks are profiles: they run no user code."""
 
@@ -115,6 +116,12 @@ cdef Audience audience_of(list observers):
         audience.in_python |= observer.in_python
         (sinks if observer.is_sink else callbacks).append(observer)
     audience.callbacks, audience.sinks = tuple(callbacks), tuple(sinks)
+    return audience
+
+
+cdef Audience audience_of_one(Observer sink):
+    cdef Audience audience = Audience.__new__(Audience)
+    audience.callbacks, audience.sinks, audience.wants = (), (sink,), sink.wants
     return audience
 
 
@@ -210,6 +217,9 @@ cdef Audience select(int scope):
     if audience is not None and collector is None:
         countdown[scope] = 1
         return None if silent else audience
+    if not tables[scope]:
+        arm(scope)
+        return None if silent or collector is None else audience_of_one(collector)
     cdef list due = []
     settle(scope)
     for observer in <tuple>tables[scope]:

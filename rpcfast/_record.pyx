@@ -71,6 +71,7 @@ cdef Strand current_strand():
 
 
 @cython.final
+@cython.freelist(16)
 cdef class Notes:
     """What only some records have, kept apart so that the others stay small."""
 

@@ -152,6 +152,39 @@ def test_calls_that_fail_time_out_or_cannot_be_sent():
     assert "Errors" in prof.key_averages().table(width=200)
 
 
+def wait_for(path):
+    while not path.exists():
+        time.sleep(0.005)
+
+
+def test_a_cancelled_call_is_an_event(tmp_path):
+    with observers.paused():
+        # All handlers are busy, so the next call is still queued when it is cancelled.
+        count = rpc.Options().num_worker_threads
+        busy = [rpc.rpc_async(1, wait_for, args=(tmp_path / "go",)) for _ in range(count)]
+    with profile() as prof:
+        assert rpc.rpc_async(1, mark).cancel()
+    assert profile_group(0).missing == {}
+    (tmp_path / "go").touch()
+    wait_all(busy)
+    assert [(each.error, each.call.running_us) for each in prof.events()] == [("CallCancelled", 0)]
+
+
+class Counter:
+    @record_function("bump")
+    def bump(self):
+        return 1
+
+
+def test_methods_of_a_reference():
+    counter = rpc.remote(1, Counter)
+    counter.to_here()
+    with profile() as prof:
+        assert counter.rpc_sync().bump() == 1
+    call = name("rpc_sync", "bump", 0, 1)
+    assert names(prof) == [call, f"{call}{OP}bump"]
+
+
 def test_remote_is_an_event():
     with profile() as prof:
         rref = rpc.remote(1, mark)

@@ -63,6 +63,9 @@ cdef inline int64_t in_ns(double seconds) noexcept:
 cdef class Collector(Store):
     cdef bytes order
 
+    def __dealloc__(self):
+        close_collector(self)  # in case its request was never answered
+
     cdef bint replaces(self, Observer other) noexcept:
         cdef uint64_t key
         cdef Py_ssize_t at = sizeof(Order)

@@ -8,6 +8,7 @@ out from last to first, because in that order a parent comes before its children
 import contextlib
 import gzip
 import heapq
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -50,6 +51,7 @@ class Writer:
         self.thread_names: dict[tuple[int, int], str] = {}
         self.thread_order: dict[tuple[int, int], int] = {}
         self.lanes = self.arrows = 0
+        self.ties = itertools.count()
         self.served: dict[tuple[int, int, int], Slice] = {}  # by caller, callee and number
 
     def emit(self, **fields: Any) -> None:
@@ -165,10 +167,13 @@ class Writer:
                 args |= {key: value for key, value in call_stats(call)._asdict().items() if value}
                 if call.is_served:
                     self.served[call.peer, segment.node, call.number] = at
-                else:
-                    self.arrows += 1  # only to break ties in the heap
+                elif call.sent:
+                    # A viewer draws an arrow from the end of a slice, so the call's own won't do.
+                    sent = call.sent + segment.shift
+                    sending = self.place(pid, thread, is_async, start, sent, at)
+                    self.draw(sending, sent, "send", "call", {})
                     finished = call.finished + segment.callee_shifts.get(index, 0)
-                    heapq.heappush(waiting, (-finished, self.arrows, segment, index, at))
+                    heapq.heappush(waiting, (-finished, next(self.ties), segment, index, sending))
             if segment.prefix:
                 args["full_name"] = segment.prefix + name
             self.draw(
