@@ -58,5 +58,6 @@ cdef int install(Observer observer, int scopes, double probability, seed, bint l
 cdef int open_collector(Observer collector) except -1
 cdef int close_collector(Observer collector) except -1
 cdef int mute_thread(int change) noexcept
+cdef bint may_set_variables() noexcept
 cdef object mute_context()
 cdef int unmute_context(object token) except -1

@@ -13,7 +13,9 @@ from cpython.contextvars cimport get_value
 from libc.math cimport floor, log, log1p
 from libc.stdint cimport INT64_MAX
 
+import gc
 import os
+import sys
 from contextvars import ContextVar
 
 
@@ -22,8 +24,9 @@ cdef extern from "Python.h":
     int PyContextVar_Reset(object variable, object token) except -1
 
 cdef extern from *:
-    "static _Thread_local int thread_muted;"
+    "static _Thread_local int thread_muted, thread_collects;"
     int thread_muted
+    bint thread_collects
 
 cdef object muted = ContextVar("rpcfast_muted", default=False)
 cdef object memberships = ContextVar("rpcfast_local_observers", default=())
@@ -268,15 +271,32 @@ cdef int mute_thread(int change) noexcept:
     return 0
 
 
+cdef bint may_set_variables() noexcept:
+    """False in a finalizer, such as a generator's, on Python 3.11.
+
+    There the garbage collector can run in the middle of `ContextVar.set`, and a second `set` from
+    inside it frees what the first is reading.
+    """
+    return not thread_collects
+
+
+def note_collection(phase, _info):
+    global thread_collects
+    thread_collects = phase == "start"
+
+
 cdef object mute_context():
-    """The guard that also follows callbacks, forks and tasks."""
+    """The guard that also follows callbacks, forks and tasks. Returns a token to undo it."""
     global ever_muted
+    if thread_collects:
+        mute_thread(1)
+        return False
     ever_muted = True
     return PyContextVar_Set(muted, True)
 
 
 cdef int unmute_context(object token) except -1:
-    return PyContextVar_Reset(muted, token)
+    return mute_thread(-1) if token is False else PyContextVar_Reset(muted, token)
 
 
 cdef class paused:
@@ -325,3 +345,5 @@ def add_callbacks(start, end, int scopes, double probability, seed, inputs, outp
 
 
 rebuild()
+if sys.version_info < (3, 12):
+    gc.callbacks.append(note_collection)

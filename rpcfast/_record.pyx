@@ -22,6 +22,7 @@ from rpcfast._observer cimport (
     OUTPUTS,
     SHAPES,
     TORCH,
+    may_set_variables,
     mute_context,
     mute_thread,
     unmute_context,
@@ -66,7 +67,8 @@ cdef Strand current_strand():
     if strand is None or strand.context != context:
         strand = Strand.__new__(Strand)
         strand.context = context
-        strand_here.set(strand)
+        if may_set_variables():
+            strand_here.set(strand)
     return strand
 
 

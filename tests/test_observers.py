@@ -294,6 +294,32 @@ def test_changes_from_callbacks_and_threads_keep_starts_and_ends_paired():
     assert len(starts) == len(ends) >= 2000
 
 
+def test_records_can_end_inside_the_garbage_collector():
+    code = """
+import contextvars, gc
+from rpcfast import observers
+from rpcfast.profiler import record_function
+
+@record_function("a")
+def produce():
+    yield
+
+variable, ends = contextvars.ContextVar("variable"), []
+observers.add(None, lambda *_: ends.append(1))
+for index in range(5000):
+    gc.set_threshold(1 + index % 23)
+    cycle = [produce()]
+    next(cycle[0])
+    cycle.append(cycle)
+    del cycle
+    for _ in range(5):
+        variable.set(index)
+gc.collect()
+assert len(ends) == 5000, len(ends)
+"""
+    subprocess.run([sys.executable, "-X", "dev", "-c", code], check=True)
+
+
 def test_the_decorator_stands_in_for_the_function(watch):
     class Box:
         @record_function("method")
