@@ -232,7 +232,8 @@ cdef class ProfileService(Service):
         return name
 
     cpdef Rider calling(self, Trip trip):
-        if trip.is_errand or not maybe_due(CALL):
+        # An errand shows only if it gives its function a label, as a backward pass does.
+        if trip.is_errand and (trip.label is None or trip.function is None) or not maybe_due(CALL):
             return None
         cdef Audience audience = select(CALL)
         if audience is None:
@@ -240,7 +241,8 @@ cdef class ProfileService(Service):
         cdef Outbound rider = Outbound.__new__(Outbound)
         rider.key, rider.watches = self.key, True
         rider.is_brief = not audience.in_python and not audience.callbacks
-        rider.record = new_record(audience, CALL, self.name_for(trip.mode, trip, False))
+        name = self.name_for(trip.mode or "rpc_async", trip, False)
+        rider.record = new_record(audience, CALL, name)
         rider.record.is_async = trip.mode != "rpc_sync"
         rider.record.begin(trip.args, trip.kwargs)
         if audience.sinks:
