@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rpcfast._future import Future
+from rpcfast._grad.service import AutogradService
 from rpcfast._group.gather import Gatherer
 from rpcfast._group.group import Group
 from rpcfast._group.joining import Applicant
@@ -33,6 +34,7 @@ class Worker:
     group: Group
     rrefs: RRefService
     gatherer: Gatherer
+    autograd: AutogradService
 
     def __init__(self, options: Options, world_size: int | None) -> None:
         self.options, self.world_size = options, world_size
@@ -91,7 +93,8 @@ class Worker:
         self.gatherer = Gatherer(agent, elastic=self.world_size is None)
         agent.reducer_finders.append(tensor_reducer_finder(agent))
         services: list[Service] = [self.group, self.rrefs, self.gatherer, profile_service(agent)]
-        for service in services:
+        self.autograd = AutogradService(agent)
+        for service in *services, self.autograd:
             agent.add_service(service)
         self._joined = True
 
@@ -144,6 +147,7 @@ class Worker:
             "bytes_sent": sum(peer.link.sent_bytes for peer in peers),
             "bytes_received": sum(peer.link.received_bytes for peer in peers),
             "shared_memory_bytes": self._transport.segments.size,
+            "num_autograd_contexts": len(self.autograd.contexts.open),
             **self.rrefs.registry.counts(),
         }
 

@@ -6,8 +6,6 @@ staged through the host, by copies that are ordered on the current stream and wa
 
 import io
 import weakref
-from collections.abc import Callable
-from contextvars import ContextVar
 from functools import lru_cache
 from pickle import PickleBuffer
 from typing import Any
@@ -17,12 +15,8 @@ import torch
 from rpcfast._net.blocks import Block, memory_at, view_of
 from rpcfast._rpc.agent import Agent, Reducer, current_agent
 from rpcfast._rpc.packing import Parcel
+from rpcfast._torch.finder import gradient_carrier
 from rpcfast.errors import RpcError
-
-# While this is set, it is offered each tensor that requires grad, and may return its reduction.
-gradient_carrier: ContextVar[Callable[[Any, Parcel], Any] | None] = ContextVar(
-    "rpcfast.gradient_carrier", default=None
-)
 
 # Smaller tensors are copied into torch's own memory, which costs little and can be resized.
 _ADOPT_BYTES = 128 << 10
@@ -47,13 +41,12 @@ class Codec:
             torch.nn.Parameter.__reduce_ex__,
         )
         wrapper = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        return None if own_pickling or wrapper else self._reduce_subclass
+        return _offer if own_pickling or wrapper else self._reduce_subclass
 
     def _reduce_tensor(self, tensor: Any, parcel: Parcel) -> Any:
         requires_grad = tensor.requires_grad
         if requires_grad:
-            carrier = gradient_carrier.get()
-            if carrier is not None and (carried := carrier(tensor, parcel)) is not None:
+            if (carried := _offer(tensor, parcel)) is not NotImplemented:
                 return carried
             data = tensor.detach()
         else:
@@ -69,8 +62,7 @@ class Codec:
         return reduced
 
     def _reduce_subclass(self, tensor: Any, parcel: Parcel) -> Any:
-        carrier = gradient_carrier.get()
-        if tensor.requires_grad and carrier and (carried := carrier(tensor, parcel)) is not None:
+        if (carried := _offer(tensor, parcel)) is not NotImplemented:
             return carried
         with torch._C.DisableTorchFunctionSubclass():
             data, requires_grad = tensor.detach().as_subclass(torch.Tensor), tensor.requires_grad
@@ -87,6 +79,17 @@ class Codec:
         if mapped is None:
             raise _unmapped(f"A tensor on {device} cannot be sent to {peer!r}", peer)
         return _placed, (tensor.cpu(), mapped, requires_grad)
+
+
+def _offer(tensor: Any, parcel: Parcel) -> Any:
+    """The gradient carrier's reduction of a tensor, or NotImplemented."""
+    carrier = gradient_carrier.get()
+    if carrier is None or not tensor.requires_grad or (carried := carrier(tensor, parcel)) is None:
+        return NotImplemented
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if tensor.__dict__ and not is_wrapper:  # a wrapper's fields are its data, and travel as that
+        return *carried, tensor.__getstate__(), None, None, _set_state
+    return carried
 
 
 def _unmapped(what: str, peer: str) -> RpcError:

@@ -1,0 +1,1 @@
+"""Distributed autograd. `contexts` and `service` load without torch, and the rest on first need."""

@@ -1,0 +1,105 @@
+"""The two ends of a graph's edge between workers: a Send where a tensor left, a Recv where it came.
+
+Each tensor has a pair of its own, so backward visits just what a local graph would. The nodes only
+name the edge. What they do in backward is up to the pass that is running on this thread.
+"""
+
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+
+from rpcfast._grad.contexts import Context, current_contexts
+from rpcfast._rpc.agent import current_agent
+from rpcfast.errors import RpcError
+
+running: ContextVar[Any] = ContextVar("rpcfast.backward", default=None)
+
+with torch.inference_mode(False):
+    # A node exists only if one of its inputs requires grad. This one never gets a gradient.
+    ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+    NOTHING = ANCHOR.detach()
+
+
+class Crossing(NamedTuple):
+    context_id: int
+    sender: int  # its uid
+    sent: int  # on the sender's clock
+    received: int  # on this worker's
+
+
+def _share() -> Any:
+    share = running.get()
+    if share is None:
+        raise RpcError(
+            "This graph has a tensor that came from another worker, which torch's own backward "
+            "cannot reach. Use rpcfast.autograd.backward inside the context, or detach the tensor."
+        )
+    return share
+
+
+class Send(torch.autograd.Function):
+    @staticmethod
+    def forward(node: Any, tensor: Any, number: int) -> Any:
+        node.number, node.device = number, tensor.device
+        return NOTHING.detach()
+
+    @staticmethod
+    def backward(node: Any, _token: Any) -> Any:
+        gradient = _share().gradient_of(node.number)
+        if gradient is not None and gradient.device != node.device:
+            gradient = gradient.to(node.device)
+        return gradient, None
+
+
+class Recv(torch.autograd.Function):
+    @staticmethod
+    def forward(node: Any, _anchor: Any, boxed: list[Any], crossing: Crossing) -> Any:
+        # An input that is returned would become a view, and refuse changes in place.
+        node.crossing = crossing
+        node.set_materialize_grads(False)
+        return boxed[0]
+
+    @staticmethod
+    def backward(node: Any, gradient: Any) -> Any:
+        _share().ship(node.crossing, gradient)
+        return None, None, None
+
+
+def _record(function: Any, *arguments: Any) -> Any:
+    """Messages are packed and loaded on any thread, whose grad mode says nothing about them."""
+    if torch.is_grad_enabled():
+        return function.apply(*arguments)
+    with torch.inference_mode(False), torch.enable_grad():
+        return function.apply(*arguments)
+
+
+def reduce_sent(context: Context, tensor: Any, is_reply: bool, records_reply: bool) -> Any:
+    """How a tensor that requires grad travels inside a context; None for the ordinary way."""
+    if not (records_reply if is_reply else torch.is_grad_enabled()):
+        return None if tensor.is_leaf else (_untracked, (tensor.detach(),))
+    number = next(context.clock)
+    token = _record(Send, tensor, number)
+    token.grad_fn._set_sequence_nr(number)  # see shares.py
+    context.sends[number] = token
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    return _received, (tensor.detach(), context.id, current_agent().own.uid, number, is_parameter)
+
+
+def _untracked(tensor: Any) -> Any:
+    return tensor
+
+
+def _received(tensor: Any, context_id: int, sender: int, sent: int, is_parameter: bool) -> Any:
+    context = current_contexts().open.get(context_id)
+    if tensor.is_inference():
+        with torch.inference_mode(False):
+            tensor = tensor.clone()
+    if context is None:
+        tensor.requires_grad_()
+    else:
+        crossing = Crossing(context_id, sender, sent, next(context.clock))
+        tensor = _record(Recv, ANCHOR, [tensor], crossing)
+    if is_parameter:
+        tensor._is_param = True  # isinstance honours this; a real Parameter would have to be a leaf
+    return tensor

@@ -1,0 +1,56 @@
+"""Knows this process's DistributedDataParallel modules, whose parameters need special care.
+
+DDP averages what it finds in `.grad`, through hooks that Python cannot see. torch keeps no list of
+these modules, so importing this one starts a list: those that exist are found on the heap, and the
+two ways of making another are wrapped.
+"""
+
+import functools
+import gc
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+_lock = threading.RLock()
+_modules: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _enrol(module: Any) -> None:
+    with _lock:
+        _modules.add(module)
+
+
+def _enrol_after(name: str) -> None:
+    original = getattr(DistributedDataParallel, name)
+
+    @functools.wraps(original)
+    def enrolling(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _enrol(self)
+
+    setattr(DistributedDataParallel, name, enrolling)
+
+
+def _start() -> None:
+    _enrol_after("__init__")
+    _enrol_after("__setstate__")
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        for each in gc.get_objects():
+            if issubclass(type(each), DistributedDataParallel):
+                _enrol(each)
+
+
+def replicated_parameters() -> dict[int, list[Any]]:
+    """For the id of each parameter under DDP, all the parameters that are averaged with it."""
+    if not _modules:
+        return {}
+    with _lock:
+        modules = [module for module in _modules if "_modules" in vars(module)]
+    families = [[p for p in module.parameters() if p.requires_grad] for module in modules]
+    return {id(parameter): family for family in families for parameter in family}
+
+
+_start()

@@ -1,0 +1,109 @@
+"""Makes an autograd context follow calls. Nothing here loads torch until a tensor is sent.
+
+A request's data is (context id, creator's uid, whether the caller records gradients).
+"""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from rpcfast._grad.contexts import Context, Contexts
+from rpcfast._rpc.agent import AUTOGRAD, Agent
+from rpcfast._rpc.packing import Parcel
+from rpcfast._rpc.peer import Peer
+from rpcfast._rpc.seams import Rider, Service, Trip
+from rpcfast._torch.finder import gradient_carrier
+
+
+@cache
+def _reduce_sent() -> Callable[..., Any]:
+    from rpcfast._grad.edges import reduce_sent
+
+    return reduce_sent
+
+
+class Scope:
+    """The value of `gradient_carrier` for code that runs inside a context."""
+
+    __slots__ = ("context", "records_reply")
+
+    def __init__(self, context: Context, records_reply: bool = True) -> None:
+        self.context, self.records_reply = context, records_reply
+
+    def __call__(self, tensor: Any, parcel: Parcel) -> Any:
+        if self.context.ended:
+            return None
+        return _reduce_sent()(self.context, tensor, parcel.is_reply, self.records_reply)
+
+
+def current_context() -> Context | None:
+    scope = gradient_carrier.get()
+    return scope.context if isinstance(scope, Scope) and not scope.context.ended else None
+
+
+def _is_recording() -> bool:
+    is_enabled = getattr(sys.modules.get("torch"), "is_grad_enabled", None)
+    return is_enabled is None or is_enabled()
+
+
+class _Outbound(Rider):
+    def __init__(self, contexts: Contexts, context: Context) -> None:
+        self.key, self.watches = AUTOGRAD, True
+        self.data = context.id, context.creator, _is_recording()
+        self._contexts, self._context = contexts, context
+
+    def ended(self, trip: Trip, data: Any) -> None:
+        if self._context.ended and trip.peer.lost_because is None:
+            self._contexts.release_at(trip.peer, self._context.id)
+
+
+class _Inbound(Rider):
+    _paused = False
+
+    def __init__(self, contexts: Contexts, data: tuple[int, int, bool]) -> None:
+        self._contexts, self._data = contexts, data
+
+    def enter(self, trip: Trip) -> None:
+        context_id, creator, records = self._data
+        context = self._contexts.join(context_id, creator, trip.peer)
+        if context is not None:
+            gradient_carrier.set(Scope(context, records))
+
+    def started(self, trip: Trip) -> None:
+        # The caller's no_grad covers the function, as it would cover a local one.
+        if not self._data[2] and "torch" in sys.modules and _is_recording():
+            import torch
+
+            torch.set_grad_enabled(False)
+            self._paused = True
+
+    def leave(self, trip: Trip) -> None:
+        if self._paused:
+            sys.modules["torch"].set_grad_enabled(True)
+
+
+class AutogradService(Service):
+    def __init__(self, agent: Agent) -> None:
+        self.key = AUTOGRAD
+        self.follows = gradient_carrier
+        self.contexts = Contexts(agent)
+
+    def calling(self, trip: Trip) -> Rider | None:
+        context = current_context()
+        if context is None:
+            return None
+        context.callees.add(trip.peer)
+        return _Outbound(self.contexts, context)
+
+    def serving(self, trip: Trip, data: Any) -> Rider:
+        return _Inbound(self.contexts, data)
+
+    def notice(self, peer: Peer, data: Any) -> None:
+        self.contexts.notice(peer, *data)
+
+    def peer_lost(self, peer: Peer) -> None:
+        self.contexts.peer_lost(peer)
+
+    def close(self) -> None:
+        self.contexts.close()

@@ -1,0 +1,212 @@
+"""One worker's share of a backward pass: finding its part of the graph, and running it.
+
+A share makes one call to torch's engine, from the Sends that the pass reaches, so each node runs
+once with its whole gradient. A Recv ships its gradient at once, and a Send waits for its own.
+
+No set of workers can wait in a circle. The engine takes the ready node with the highest sequence
+number, and Sends are numbered by the context's clock, below all other nodes. So a worker waits only
+when it has nothing else to do, and for its newest Send. Take the newest Send of all that is still
+unanswered. Its Recv is newer, and leads only to Sends that are newer still, which have their
+gradients. So that Recv has run.
+
+One thread at a time marks or runs a share. Any thread may call `deliver` and `abort`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from rpcfast._future import Future, try_set_result
+from rpcfast._grad.contexts import Context, current_contexts
+from rpcfast._grad.edges import NOTHING, Crossing, Recv, running
+from rpcfast._grad.harvest import Harvest
+from rpcfast._rpc.agent import AUTOGRAD, Agent
+from rpcfast._rpc.caller import detach
+from rpcfast._rpc.peer import Peer
+from rpcfast._rpc.seams import Rider, Trip
+from rpcfast.errors import RpcError
+
+_Accumulator = torch._C._functions.AccumulateGrad
+
+Reached = tuple[int, int, int]  # a Crossing without its context
+
+
+class _Alarm(Rider):
+    """Aborts a share when one of its calls fails."""
+
+    def __init__(self, share: "Share") -> None:
+        self.key = AUTOGRAD
+        self._share = share
+
+    def ended(self, trip: Trip, data: Any) -> None:
+        if trip.error is not None:
+            self._share.abort(trip.error)
+
+
+class Share:
+    """`prepare(node)` is shown each node that is written in Python, other than our own."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        context: Context,
+        pass_id: int,
+        leader: Peer,
+        harvest: Harvest,
+        prepare: Callable[[Any], None],
+    ) -> None:
+        self.agent, self.context, self.id, self.leader = agent, context, pass_id, leader
+        self.harvest, self._prepare = harvest, prepare
+        self.error: BaseException | None = None
+        self.tokens: dict[int, Any] = {}  # of the Sends that the pass reaches
+        self.for_reply: dict[int, Any] = {}
+        self._arrivals: dict[int, Future[Any]] = {}
+        self._deliveries: list[Future[Any]] = []
+        self._seen: set[Any] = set()
+        self._unshipped: set[Crossing] = set()
+        self._oldest_send = math.inf
+        self._floor = next(context.clock)  # above every Send that the pass can reach
+        context.shares[pass_id] = self
+
+    def reply_bound(self) -> float:
+        """Gradients for the leader that were received before this time travel in our reply.
+
+        No Send here can depend on them, so holding them until the end stalls nobody for good. DDP
+        ends by waiting for other workers, so it holds nothing back.
+        """
+        return -1 if self.harvest.has_replicas else self._oldest_send
+
+    def mark(self, sends: Sequence[int], nodes: Sequence[Any] = ()) -> list[Reached]:
+        """Add what these Sends and nodes lead to, and return the new edges to other workers."""
+        stack = list(nodes)
+        for number in sends:
+            stack.append(self._reach_send(number))
+        reached, seen, floor = [], self._seen, self._floor
+        while stack:
+            node = stack.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            if type(node) is _Accumulator:
+                self.harvest.watch(node)
+                continue
+            if (order := node._sequence_nr()) < floor:
+                node._set_sequence_nr(order + floor)
+            if isinstance(node, BackwardCFunction):
+                if node._forward_cls is Recv:
+                    crossing = self._reach_recv(node.crossing)
+                    if crossing.sender == self.agent.own.uid:
+                        stack.append(self._reach_send(crossing.sent))
+                    else:
+                        reached.append(crossing[1:])
+                    continue
+                self._prepare(node)
+            for child, _ in node.next_functions:
+                stack.append(child)
+        return reached
+
+    def _reach_send(self, number: int) -> Any:
+        token = self.context.sends.get(number)
+        if token is None:
+            raise RpcError(f"The autograd context has been released on {self.agent.own.name!r}.")
+        self.tokens[number], self._arrivals[number] = token, Future()
+        self._oldest_send = min(self._oldest_send, number)
+        return token.grad_fn.next_functions[0][0]
+
+    def _reach_recv(self, crossing: Crossing) -> Crossing:
+        if crossing.context_id != self.context.id:
+            raise RpcError(
+                f"Backward reached a tensor that {self.agent.own.name!r} received in another "
+                "autograd context. Detach what you keep from one context to the next."
+            )
+        self._unshipped.add(crossing)
+        return crossing
+
+    def run(self, roots: Sequence[Any], gradients: Sequence[Any], retain_graph: bool) -> None:
+        self.check()
+        self.harvest.borrow()
+        outer = running.set(self)
+        try:
+            # Device threads are shared by all passes, so a Send must never wait on one.
+            with torch.autograd.set_multithreading_enabled(False):
+                torch.autograd.backward(
+                    [*roots, *self.tokens.values()],
+                    [*gradients, *[NOTHING] * len(self.tokens)],
+                    retain_graph,
+                )
+        finally:
+            running.reset(outer)
+        # If one failed after we had reported success, its Send would wait for ever.
+        for delivery in self._deliveries:
+            self.await_call(delivery)
+
+    def call(
+        self, peer: Peer, function: Callable[..., Any], *args: Any, label: str | None = None
+    ) -> Future[Any]:
+        """An errand, since every handler's place may be taken by one that waits for this pass."""
+        args = self.context.id, self.id, *args
+        call = self.agent.caller.call(peer, None, function, args, None, 0, _Alarm(self), label)
+        detach(call)
+        return call
+
+    def await_call(self, call: Future[Any]) -> Any:
+        call.exception()
+        self.check()  # the first error is the cause, and others follow from it
+        return call.value()
+
+    def ship(self, crossing: Crossing, gradient: Any) -> None:
+        self.check()
+        if crossing not in self._unshipped:
+            raise RpcError(
+                "A backward pass of torch's own, nested in a distributed one, reached a tensor "
+                "from another worker. Only torch.utils.checkpoint can recompute calls."
+            )
+        self._unshipped.remove(crossing)
+        if crossing.sender == self.agent.own.uid:
+            self.deliver(crossing.sent, gradient)
+            return
+        if gradient is not None and not gradient.is_cpu:
+            gradient = gradient.cpu()  # the Send knows its device, so no map is needed
+        self.ship_to(self.agent.peers[crossing.sender], crossing, gradient)
+
+    def ship_to(self, peer: Peer, crossing: Crossing, gradient: Any) -> None:
+        if peer is self.leader and crossing.received < self.reply_bound():
+            self.for_reply[crossing.sent] = gradient
+        else:
+            self._deliveries.append(self.call(peer, _deliver, crossing.sent, gradient))
+
+    def deliver(self, number: int, gradient: Any) -> None:
+        if (arrival := self._arrivals.get(number)) is not None:
+            try_set_result(arrival, gradient)
+
+    def gradient_of(self, number: int) -> Any:
+        self.check()  # an abort wakes only the Sends that had been marked by then
+        gradient = self._arrivals[number].wait()
+        del self._arrivals[number]
+        self.check()
+        return gradient
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+    def abort(self, error: BaseException) -> None:
+        if self.error is None:
+            self.error = error
+        self.context.shares.pop(self.id, None)
+        for arrival in list(self._arrivals.values()):
+            try_set_result(arrival, None)
+
+
+def find_share(context_id: int, pass_id: int) -> Share | None:
+    context = current_contexts().open.get(context_id)
+    return None if context is None else context.shares.get(pass_id)
+
+
+def _deliver(context_id: int, pass_id: int, number: int, gradient: Any) -> None:
+    # A share that is gone has failed, and its own error is the one to report.
+    if (share := find_share(context_id, pass_id)) is not None:
+        share.deliver(number, gradient)

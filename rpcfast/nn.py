@@ -1,0 +1,154 @@
+"""A module that lives on another worker. Replaces `torch.distributed.nn.RemoteModule`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Self
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from rpcfast._api import get_worker_info, rpc_async, rpc_sync
+from rpcfast._future import Future
+from rpcfast._info import WorkerInfo
+from rpcfast._rpc.agent import current_agent
+from rpcfast._rref.rref import RRef
+from rpcfast._torch.finder import gradient_carrier
+
+__all__ = ["RemoteModule"]
+
+
+def _unsupported(name: str) -> Callable[..., NoReturn]:
+    def refuse(self: "RemoteModule", *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(
+            f"{name}() would act on this handle, not on the module at {self.on!r}. Use "
+            f"remote_parameters(), or reach the module through get_module_rref()."
+        )
+
+    return refuse
+
+
+class RemoteModule(torch.nn.Module):
+    """Makes `module_cls(*args, **kwargs)` on a worker, and runs it there when called.
+
+    `remote_device` is "worker/device" or "rank:1/device"; the device defaults to the CPU.
+    """
+
+    def __init__(
+        self,
+        remote_device: str,
+        module_cls: Callable[..., Any],
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        owner, device = _place(remote_device)
+        if not callable(module_cls):
+            raise TypeError(f"module_cls must be a class, not {module_cls!r}")
+        if args is not None and not isinstance(args, tuple | list):
+            raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}")
+        outer = gradient_carrier.set(None)  # parameters among the arguments must arrive as leaves
+        try:
+            rref = rpc_sync(owner, _create, (module_cls, args or (), kwargs or {}, device))
+        finally:
+            gradient_carrier.reset(outer)
+        self._refer_to(rref, device)
+
+    def _refer_to(self, module_rref: RRef[Any], device: str) -> None:
+        torch.nn.Module.__init__(self)
+        self.module_rref, self.on, self.device = module_rref, module_rref.owner_name(), device
+
+    @staticmethod
+    def init_from_module_rref(remote_device: str, module_rref: RRef[Any]) -> "RemoteModule":
+        """A handle for a module that already exists, on that worker and device."""
+        owner, device = _place(remote_device)
+        if not isinstance(module_rref, RRef):
+            raise TypeError(f"module_rref must be an RRef, not {type(module_rref).__name__}")
+        if module_rref.owner_name() != owner.name:
+            raise ValueError(f"The module is on {module_rref.owner_name()!r}, not {owner.name!r}.")
+        handle = RemoteModule.__new__(RemoteModule)
+        handle._refer_to(module_rref, device)
+        return handle
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the module on its worker, and return the result."""
+        if self.device == "cpu":
+            return self.module_rref.rpc_sync()(*args, **kwargs)
+        return rpc_sync(self.on, _forward_on_device, self._for_device(args, kwargs))
+
+    def forward_async(self, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Like `forward`, but return a future."""
+        if self.device == "cpu":
+            return self.module_rref.rpc_async()(*args, **kwargs)
+        return rpc_async(self.on, _forward_on_device, self._for_device(args, kwargs))
+
+    def _for_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        is_mapped = bool(current_agent().device_maps.get(self.on))
+        return self.module_rref, self.device, is_mapped, args, kwargs
+
+    def remote_parameters(self, recurse: bool = True) -> list[RRef[Any]]:
+        """RRefs of the module's parameters, for a DistributedOptimizer."""
+        return rpc_sync(self.on, _parameter_rrefs, (self.module_rref, recurse))
+
+    def get_module_rref(self) -> RRef[Any]:
+        return self.module_rref
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        rpc_sync(self.on, _train, (self.module_rref, mode))
+        return self
+
+    def extra_repr(self) -> str:
+        return f"{self.on}/{self.device}"
+
+    # A parent module does not call these on its children, except for state_dict, where leaving the
+    # remote weights out of a checkpoint must not pass unseen.
+    parameters = _unsupported("parameters")
+    named_parameters = _unsupported("named_parameters")
+    buffers = _unsupported("buffers")
+    named_buffers = _unsupported("named_buffers")
+    state_dict = _unsupported("state_dict")
+    load_state_dict = _unsupported("load_state_dict")
+    requires_grad_ = _unsupported("requires_grad_")
+    to = _unsupported("to")
+    cpu = _unsupported("cpu")
+    cuda = _unsupported("cuda")
+    type = _unsupported("type")
+    float = _unsupported("float")
+    double = _unsupported("double")
+    half = _unsupported("half")
+    bfloat16 = _unsupported("bfloat16")
+
+
+def _place(remote_device: str) -> tuple[WorkerInfo, str]:
+    if not isinstance(remote_device, str):
+        raise TypeError(f"remote_device must be a str like 'worker1/cpu', not {remote_device!r}")
+    worker, slash, device = remote_device.partition("/")
+    if not worker or (slash and not device) or "/" in device:
+        raise ValueError(
+            f"remote_device must look like 'worker1/cpu' or 'rank:1/cuda:0', not {remote_device!r}"
+        )
+    rank = worker.removeprefix("rank:")
+    owner = get_worker_info(int(rank) if rank != worker and rank.isdecimal() else worker)
+    return owner, str(torch.device(device or "cpu"))
+
+
+def _create(module_cls: Callable[..., Any], args: Any, kwargs: Any, device: str) -> RRef[Any]:
+    module = module_cls(*args, **kwargs)
+    if not isinstance(module, torch.nn.Module):
+        raise ValueError(f"module_cls must make a torch.nn.Module, not {type(module).__name__}")
+    module.to(device)
+    return RRef(module)
+
+
+def _forward_on_device(
+    module_rref: RRef[Any], device: str, is_mapped: bool, args: Any, kwargs: Any
+) -> Any:
+    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+    result = module_rref.local_value()(*args, **kwargs)
+    return result if is_mapped else tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+
+
+def _parameter_rrefs(module_rref: RRef[Any], recurse: bool) -> list[RRef[Any]]:
+    return [RRef(parameter) for parameter in module_rref.local_value().parameters(recurse)]
+
+
+def _train(module_rref: RRef[Any], mode: bool) -> None:
+    module_rref.local_value().train(mode)
