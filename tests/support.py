@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import rpcfast as rpc
+from rpcfast._rpc.agent import current_agent
 
 TESTS = Path(__file__).parent
 PATIENCE = 30
@@ -35,6 +36,12 @@ def is_running(pid):
     """False for a zombie too."""
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
     return state.stdout.strip()[:1] not in ("", "Z")
+
+
+def out_of_band(function, *args, to=1):
+    """Call a worker whose handlers are all busy."""
+    agent = current_agent()
+    return agent.caller.call(agent.find(to), None, function, args, None, -1).wait()
 
 
 class Process:

@@ -15,6 +15,8 @@ from libc.string cimport memcpy
 from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.stdlib cimport posix_memalign
 
+from rpcfast._clock cimport now
+
 from pickle import PickleBuffer
 
 
@@ -30,6 +32,8 @@ cdef extern from *:
 
 cdef size_t HUGE_PAGE = 2 << 20
 cdef size_t COPY_WITHOUT_GIL = 512 << 10
+cdef double TURN_SECONDS = 0.005  # Python's default switch interval
+cdef double keep_gil_until = 0
 
 
 @cython.final
@@ -141,8 +145,15 @@ def pin(bytearray array not None):
 
 
 cdef void copy(char* target, const char* source, size_t size) noexcept:
-    if size >= COPY_WITHOUT_GIL:
+    global keep_gil_until
+    cdef double copied
+    if size >= COPY_WITHOUT_GIL and (size > 2 * HUGE_PAGE or now() > keep_gil_until):
         with nogil:
             memcpy(target, source, size)
+            copied = now()
+        if now() - copied > TURN_SECONDS / 2:
+            # Busy Python code kept the GIL for a whole turn. Paying that for each chunk would
+            # starve the transfer, so take a turn of our own.
+            keep_gil_until = now() + TURN_SECONDS
     elif size:
         memcpy(target, source, size)

@@ -17,6 +17,7 @@ cdef class Link(Channel):
     cdef SegmentPool segments
     cdef double share_after
     cdef list outgoing
+    cdef bint sending_chunks
     cdef size_t unacknowledged
     cdef uint64_t last_received
     cdef readonly uint64_t received_bytes
@@ -28,6 +29,7 @@ cdef class Link(Channel):
     cdef Transfer send(self, Header* header, bytes meta, bytes target, list parts, bint borrow)
     cdef Segment share(self, list pieces, size_t size)
     cdef int send_chunks(self) except -1
+    cdef int send_chunk(self, Transfer transfer) except -1
     cdef int abort(self, Transfer transfer) except -1
     cdef int receive(self, const char* data, size_t size) except -1
     cdef int receive_message(self, Message message) except -1

@@ -176,7 +176,7 @@ cdef class Link(Channel):
         cdef Transfer transfer = transfer_of(sequence, outside)
         self.outgoing.append(transfer)
         self.send_chunks()
-        return transfer if transfer.left else None
+        return None if transfer.pieces is None else transfer
 
     cdef Segment share(self, list pieces, size_t size):
         """Copy the pieces into a segment, if one is to be had."""
@@ -198,24 +198,32 @@ cdef class Link(Channel):
         return segment
 
     cdef int send_chunks(self) except -1:
-        cdef Transfer transfer
+        if self.sending_chunks:  # on another thread, which will see what we came for
+            return 0
+        self.sending_chunks = True
+        try:
+            while self.outgoing and self.unacknowledged < WINDOW_BYTES:
+                self.send_chunk(self.outgoing[0])
+        finally:
+            self.sending_chunks = False
+        return 0
+
+    cdef int send_chunk(self, Transfer transfer) except -1:
+        cdef size_t size = min(transfer.left, <size_t>CHUNK_BYTES)
         cdef Header header
         cdef zmq_msg frame
-        cdef size_t size
         memset(&header, 0, sizeof(Header))
         header.kind = CHUNK
-        while self.outgoing and self.unacknowledged < WINDOW_BYTES:
-            transfer = self.outgoing[0]
-            header.id = transfer.id
-            size = min(transfer.left, <size_t>CHUNK_BYTES)
-            transfer.move(self.begin(&frame, &header, size), size, False)
-            self.unacknowledged += size
-            del self.outgoing[0]
+        header.id = transfer.id
+        transfer.move(self.begin(&frame, &header, size), size, False)
+        self.unacknowledged += size
+        self.commit(&frame)
+        if transfer in self.outgoing:  # unless it was aborted during the copy
+            self.outgoing.remove(transfer)
             if transfer.left:
                 self.outgoing.append(transfer)
-            self.commit(&frame)
-            if not transfer.left:
-                transfer.pieces = None
+        if not transfer.left:
+            transfer.pieces = None
         return 0
 
     cdef int abort(self, Transfer transfer) except -1:
@@ -279,10 +287,11 @@ cdef class Link(Channel):
         cdef Message message = self.incoming.get(transfer_id)
         if message is None:  # there was no memory for it, and its recipient has been told
             return 0
-        if size > message.transfer.left:
+        cdef Transfer transfer = message.transfer
+        if size > transfer.left:
             raise ValueError("a chunk overruns its message")
-        message.transfer.move(<char*>data, size, True)
-        if not message.transfer.left:
+        transfer.move(<char*>data, size, True)
+        if not transfer.left:
             self.end_incoming(transfer_id, None)
         return 0
 

@@ -72,7 +72,8 @@ cdef enum:
 
 cdef double SPIN_SECONDS = 250e-6
 cdef double LONGEST_POLL_SECONDS = 10e-3  # while replies keep coming
-cdef double PUMP_SECONDS = 200e-6  # a thread that works through a queue reads this often
+cdef double PUMP_SECONDS = 200e-6  # reading, and working through the queue, take turns this often
+cdef double DRAIN_SECONDS = 0.05
 cdef double SHARED_SECONDS = 2e-3
 cdef double CROWDED_SECONDS = 1.5e-3  # a yield that takes this long went to someone's real work
 
@@ -106,9 +107,10 @@ cdef class Loop(Pool):
 
     def drain(self):
         """Read what has arrived, whoever drives."""
-        cdef int _i
-        for _i in range(1024):
-            if self.pump(None) < BATCH:
+        cdef double until = now() + DRAIN_SECONDS
+        while self.pump(None) == BATCH:
+            if now() > until:
+                self.expect_traffic()
                 break
         self.dispatch_queued()
 
@@ -157,7 +159,10 @@ cdef class Loop(Pool):
         """Read a batch. Less than BATCH means that the socket will signal its next message."""
         cdef zmq_msg badge, frame
         cdef int count = 0
-        if self.pumping:  # a finalizer let another thread run in the middle of a batch
+        cdef double until_time = now() + PUMP_SECONDS
+        if self.pumping:  # another thread is in the middle of a large copy or a finalizer
+            with nogil:
+                sched_yield()
             return BATCH
         self.pumping = True
         zmq.msg_init(&badge)
@@ -174,8 +179,8 @@ cdef class Loop(Pool):
                               <char*>zmq.msg_data(&frame), zmq.msg_size(&frame))
                 if until is not None and (until.state != PENDING or self.errand is not None):
                     return BATCH
-                if zmq.msg_size(&frame) > 65536:
-                    count = min(count + 15, <int>BATCH)
+                if now() > until_time:
+                    return BATCH
         finally:
             zmq.msg_close(&badge)
             zmq.msg_close(&frame)

@@ -26,15 +26,17 @@ cdef class Transfer:
     """A place in a series of parts, which chunks are read from or written to."""
 
     cdef int move(self, char* other, size_t size, bint inward) except -1:
+        """Copy the next bytes. Other threads may run meanwhile, but must not call this."""
         cdef size_t count
+        cdef list pieces = self.pieces
         self.left -= size
         while size:
-            piece = self.pieces[self.index]
+            piece = pieces[self.index]
             count = min(size, size_of(piece) - self.offset)
-            if count and inward:
-                memcpy(data_of(piece) + self.offset, other, count)
-            elif count:
-                memcpy(other, data_of(piece) + self.offset, count)
+            if inward:
+                copy(data_of(piece) + self.offset, other, count)
+            else:
+                copy(other, data_of(piece) + self.offset, count)
             other += count
             size -= count
             self.offset += count

@@ -167,7 +167,7 @@ class Agent:
 
 
 def _find_array_reducer(cls: type) -> Reducer | None:
-    if (cls.__module__, cls.__name__) != ("numpy", "ndarray"):
+    if not any((base.__module__, base.__name__) == ("numpy", "ndarray") for base in cls.__mro__):
         return None
     from rpcfast._rpc.arrays import reduce_array
 

@@ -7,16 +7,30 @@ import numpy
 
 from rpcfast._net.blocks import Block, view_of
 
+_HOOKS = "__reduce__", "__reduce_ex__", "__setstate__"  # a subclass with its own keeps them
+
 
 def reduce_array(array: Any, _parcel: object) -> Any:
     dtype = array.dtype
-    if dtype.hasobject or not array.nbytes:
-        # Pickle would give back a read-only array if this one is.
+    if type(array) is not numpy.ndarray:
+        if any(getattr(type(array), hook) is not getattr(numpy.ndarray, hook) for hook in _HOOKS):
+            return NotImplemented
+        return _subclass, (numpy.asarray(array), type(array), getattr(array, "__dict__", {}))
+    if dtype.hasobject:
         return array.__reduce__()
+    if not array.nbytes:
+        return numpy.empty, (array.shape, dtype)
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     memory = PickleBuffer(view_of(array.ravel(order).view(numpy.uint8)))
     plain = dtype.kind in "biufc" and dtype.isbuiltin == 1
     return _rebuild, (memory, dtype.char if plain else dtype, array.shape, order)
+
+
+def _subclass(base: Any, cls: type, attributes: dict[str, Any]) -> Any:
+    array = base.view(cls)
+    if attributes:
+        vars(array).update(attributes)
+    return array
 
 
 def _rebuild(memory: Block, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:

@@ -290,13 +290,7 @@ cdef class Request(Task):
     def deferred_done(self, Future future):
         self.set_state(RUNNING)
         error = future.error(True)
-        if error is None:
-            self.reply(future.outcome, None)
-        else:
-            try:
-                future.unwrap()  # restores the traceback that it failed with
-            except BaseException:
-                self.reply(None, error)
+        self.reply(future.outcome if error is None else None, error)
 
     cdef int reply(self, object value, object error) except -1:
         cdef Trip trip = self.trip
@@ -341,6 +335,9 @@ cdef class Request(Task):
             self.set_state(DONE)
             self.callee.served += not trip.is_errand
             peer.requests.pop(self.id, None)
+            if trip.error is not None:
+                # An RRef's stored error outlives this call, and must not keep its frames alive.
+                BaseException.with_traceback(trip.error, None)
             trip.value = trip.error = trip.function = trip.riders = self.context = None
         return 0
 
@@ -380,6 +377,8 @@ cdef class Dismissal(Task):
     cdef Request request
 
     cdef int run(self, Pool pool) except -1:
+        if not self.request.obstacles:
+            self.request.let_successor_go()
         return self.request.perform(True)
 
 

@@ -41,8 +41,7 @@ cdef class Caller:
 
     cpdef object call(self, Peer peer, str mode, function, args, kwargs, timeout,
                       Rider rider=*, str label=*, bint ordered=*)
-    cpdef object call_sync(self, Peer peer, function, args, kwargs, timeout,
-                           Rider rider=*, str label=*)
+    cpdef object call_sync(self, Peer peer, function, args, kwargs, timeout)
     cdef Call start(self, Peer peer, str mode, function, args, kwargs, timeout,
                     Rider rider, str label, bint ordered, bint waited_for)
     cdef int transmit(self, Call call, tuple args, dict kwargs, bint ordered,

@@ -43,6 +43,7 @@ cdef extern from *:
 cdef enum:
     CALL_OVERHEAD = 4096  # charged on top of a request's bytes, so that tiny ones are bounded too
     CACHED_TARGETS = 4096
+    ANY_SIZE = 1 << 30
 
 cdef unsigned int threads_seen = 0
 
@@ -192,16 +193,16 @@ cdef class Caller:
 
         A `mode` of None marks an errand of the library's own: it does not queue behind handlers
         and, unless `ordered`, may overtake earlier calls. With a `label` and no function, the
-        rider at the callee supplies the function.
+        rider at the callee supplies the function. An "rpc_sync" borrows its arguments' memory and
+        has no timer, so it must be passed to `wait_or_give_up` at once.
         """
         return self.start(peer, mode, function, args, kwargs, timeout, rider, label,
-                          ordered or mode is not None, False)
+                          ordered or mode is not None, mode == "rpc_sync")
 
-    cpdef object call_sync(self, Peer peer, function, args, kwargs, timeout,
-                           Rider rider=None, str label=None):
-        cdef Call call = self.start(peer, "rpc_sync", function, args, kwargs, timeout,
-                                    rider, label, True, True)
-        return finish(call)
+    cpdef object call_sync(self, Peer peer, function, args, kwargs, timeout):
+        return finish(
+            self.start(peer, "rpc_sync", function, args, kwargs, timeout, None, None, True, True)
+        )
 
     cdef Call start(self, Peer peer, str mode, function, args, kwargs, timeout,
                     Rider rider, str label, bint ordered, bint waited_for):
@@ -249,10 +250,6 @@ cdef class Caller:
         cdef Header header
         cdef Rider rider
         cdef bytes target
-        if peer.in_flight(call.depth) >= self.window and trip.mode is not None:
-            self.wait_for_room(call)
-            if call.ended:
-                return 0
         if peer.lost_because is not None or (peer.leaving and not call.depth):
             return call.end(None, peer.lost_error(trip.name()), None)
         memset(&header, 0, sizeof(Header))
@@ -266,7 +263,12 @@ cdef class Caller:
         else:
             body = (args, kwargs)
         cdef Parcel parcel = self.packer.pack(peer, body, False)
+        call.charge = parcel.size + CALL_OVERHEAD
         try:
+            if not peer.has_room(call.depth, call.charge, self.window) and not trip.is_errand:
+                self.wait_for_room(call)
+                if call.ended:
+                    return parcel.retract()
             if trip.riders is not None:
                 for rider in trip.riders:
                     if rider.data is not None:
@@ -283,7 +285,6 @@ cdef class Caller:
             header.thread = thread_number if ordered else 0
             header.depth = call.depth
             trip.request_bytes = parcel.size
-            call.charge = parcel.size + CALL_OVERHEAD
             peer.charge(call.depth, call.charge)
             self.pending[call.id] = call
             if peer.lost_because is not None:  # it was lost while we packed
@@ -327,7 +328,7 @@ cdef class Caller:
             return 0
         while peer.lost_because is None:
             room = room_at(peer, self.loop)
-            if peer.in_flight(call.depth) < self.window:
+            if peer.has_room(call.depth, call.charge, self.window):
                 break
             if not room.block(call.deadline):
                 what = "could not be sent, because earlier calls used up max_pending_bytes,"
@@ -337,16 +338,17 @@ cdef class Caller:
     def room(self, Peer peer not None):
         """None if there is room for a call, and otherwise a future for when to ask again."""
         room = room_at(peer, self.loop)
-        if peer.lost_because is None and peer.in_flight(get_value(nesting, 0)) >= self.window:
-            return room
-        return None
+        if peer.lost_because is not None or peer.has_room(get_value(nesting, 0), ANY_SIZE,
+                                                          self.window):
+            return None
+        return room
 
     cdef int release(self, Call call) except -1:
         cdef Peer peer = call.trip.peer
         cdef Future room = peer.room
         call.transfer = None
         peer.charge(call.depth, -<long long>call.charge)
-        if room is not None and peer.in_flight(call.depth) < self.window:
+        if room is not None and peer.has_room(call.depth, call.charge, self.window):
             peer.room = None
             self.loop.settle(room, None, None)
         return 0
@@ -477,6 +479,24 @@ def detach(Call call not None):
 cdef class Witness(Waiter):
     cdef int wake(self, Future future) except -1:
         future.error(True)
+        return 0
+
+
+def tie(Call call not None, Call earlier not None):
+    """Fail a call as soon as an earlier one, which it needs, times out."""
+    cdef Tie waiter = Tie.__new__(Tie)
+    waiter.call = call
+    earlier.add_waiter(waiter)
+
+
+@cython.final
+cdef class Tie(Waiter):
+    cdef Call call
+
+    cdef int wake(self, Future future) except -1:
+        error = future.error(False)
+        if isinstance(error, CallTimeout) and not (<Call>future).trip.arrived:
+            self.call.caller.end_later(self.call, error)
         return 0
 
 

@@ -1,13 +1,14 @@
 """Carries an exception to another worker with its class, fields and traceback."""
 
 import traceback
-from types import FunctionType, MemberDescriptorType
+from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
 
 from rpcfast.errors import RemoteError
 
 Report = tuple[str, str]  # the error in one line, and its traceback
 _LONGEST_TRACEBACK = 32_000
+_OWN_FRAMES = "rpcfast/_rpc/callee.pyx", "rpcfast/_rpc/coroutines.py", "rpcfast/_future.pyx"
 
 
 class RemoteTraceback(Exception):
@@ -15,7 +16,10 @@ class RemoteTraceback(Exception):
 
 
 def report(error: BaseException) -> Report:
-    formatted = traceback.TracebackException.from_exception(error)
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.endswith(_OWN_FRAMES):
+        frames = frames.tb_next
+    formatted = traceback.TracebackException(type(error), error, frames)
     summary = "".join(formatted.format_exception_only()).strip()
     text = "".join(formatted.format())
     if len(text) > _LONGEST_TRACEBACK:
@@ -66,7 +70,7 @@ def reduce_error(error: BaseException) -> Any:
 
 def _new_error(cls: type, base: Any, arguments: tuple[Any, ...]) -> BaseException:
     maker: Any = cls
-    while isinstance(maker.__new__, FunctionType):  # as with __init__, skip those in Python
+    while not isinstance(vars(maker).get("__new__"), BuiltinFunctionType):  # skip Python's
         maker = maker.__base__
     error = maker.__new__(cls, *arguments)
     base.__init__(error, *arguments)

@@ -2,6 +2,11 @@ from rpcfast._future cimport Future
 from rpcfast._net.link cimport Link
 
 
+cdef class Account:
+    cdef size_t total
+    cdef size_t small
+
+
 cdef class Peer:
     cdef readonly Link link
     cdef readonly object info
@@ -15,12 +20,13 @@ cdef class Peer:
     cdef readonly unsigned long long requests_received
     cdef readonly long awaited
     cdef readonly long busy
-    cdef size_t outer_bytes
-    cdef dict nested_bytes
+    cdef Account outer_account
+    cdef dict nested_accounts
     cdef Future room
     cdef dict requests
     cdef dict unstarted
 
-    cdef size_t in_flight(self, unsigned int depth) noexcept
+    cdef Account account(self, unsigned int depth)
+    cdef bint has_room(self, unsigned int depth, size_t size, size_t window) except -1
     cdef int charge(self, unsigned int depth, long long size) except -1
     cpdef object lost_error(self, str what=*)

@@ -3,6 +3,14 @@
 from rpcfast.errors import WorkerLost
 
 
+cdef enum:
+    SMALL_CALL_BYTES = 65536
+
+
+cdef class Account:
+    """The bytes of our unanswered calls."""
+
+
 cdef class Peer:
     """`awaited` counts our calls to it that someone may wait for; `busy`, its calls that are
     queued or hold a thread here."""
@@ -14,7 +22,8 @@ cdef class Peer:
         self.rank = info.id
         self.uid = uid
         self.known_definitions = known_definitions
-        self.nested_bytes = {}
+        self.outer_account = Account.__new__(Account)
+        self.nested_accounts = {}
         self.requests = {}
         self.unstarted = {}
 
@@ -25,16 +34,29 @@ cdef class Peer:
         reason = self.lost_because or "it is leaving the group"
         return WorkerLost(f"{what} failed because worker {self.name!r} is gone: {reason}.")
 
-    cdef size_t in_flight(self, unsigned int depth) noexcept:
-        """Bytes of our unanswered calls. Each depth of nesting has its own allowance, so a call
-        never waits for room that is held by the calls which are waiting for it."""
-        return self.nested_bytes.get(depth, 0) if depth else self.outer_bytes
+    cdef Account account(self, unsigned int depth):
+        """Each depth of nesting has its own allowance, so a call never waits for room that is
+        held by the calls which are waiting for it."""
+        if not depth:
+            return self.outer_account
+        account = self.nested_accounts.get(depth)
+        if account is None:
+            account = self.nested_accounts.setdefault(depth, Account.__new__(Account))
+        return account
 
     cdef int charge(self, unsigned int depth, long long size) except -1:
-        if not depth:
-            self.outer_bytes += size
-            return 0
-        size += self.nested_bytes.pop(depth, 0)
-        if size:
-            self.nested_bytes[depth] = size
+        cdef Account account = self.account(depth)
+        account.total += size
+        if -SMALL_CALL_BYTES <= size <= SMALL_CALL_BYTES:
+            account.small += size
+        if depth and not account.total:
+            self.nested_accounts.pop(depth, None)
         return 0
+
+    cdef bint has_room(self, unsigned int depth, size_t size, size_t window) except -1:
+        """A call may overshoot the window, so none is too large for it. Small calls have a
+        sixteenth more to themselves, so that they pass large ones."""
+        cdef Account account = self.nested_accounts.get(depth) if depth else self.outer_account
+        if account is None or account.total < window:
+            return True
+        return size <= SMALL_CALL_BYTES and account.small < window // 16

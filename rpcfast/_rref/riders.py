@@ -76,8 +76,9 @@ class Serving(Rider):
                 f"{trip.name()} timed out before it could create this RRef's value."
             )
         self._result.settle(trip.value, error)
-        trip.value = None
+        self._result = trip.value = None
 
     def reply_data(self, trip: Trip) -> None:
         if self._subject is not None:
             self._subject.leave(self)
+            self._subject = None

@@ -9,7 +9,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from rpcfast._future import Future
 from rpcfast._info import WorkerInfo
 from rpcfast._rpc.agent import RREF, Agent, Reducer, current_agent
-from rpcfast._rpc.caller import detach, seconds_from, wait_or_give_up
+from rpcfast._rpc.caller import detach, seconds_from, tie, wait_or_give_up
 from rpcfast._rpc.packing import Parcel
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.seams import Rider, Service, Trip
@@ -94,23 +94,30 @@ class RRef(Generic[_T]):
         elif self._failure is not None:
             raise self._failure.with_traceback(None)
 
-    def _errand(
-        self, action: int, function: Any, args: tuple[Any, ...], timeout: float
+    def _request(
+        self, mode: str | None, action: Any, function: Any, args: Any, kwargs: Any, timeout: float
     ) -> Future[Any]:
+        """Start a call about the value. See `riders` for the actions."""
         rider = Asking(self._registry, self, (self._id, action, None))
-        label = "to_here" if function is None else None
-        caller = self._registry.agent.caller
-        return caller.call(self._owner, None, function, args, None, timeout, rider, label, True)
+        label = None if function else "to_here" if action == FETCH else action
+        call = self._registry.agent.caller.call(
+            self._owner, mode, function, args, kwargs, timeout, rider, label, True
+        )
+        if self._creation is not None:
+            tie(call, self._creation)
+        return call
 
     def _apply(self, function: Callable[..., Any], *args: Any, timeout: float = -1) -> Future[Any]:
         """Run `function(value, *args)` on the owner, once the value exists."""
         self._check()
-        return self._errand(APPLY, function, args, timeout)
+        return self._request(None, APPLY, function, args, None, timeout)
 
     def _value(self, timeout: float) -> Future[_T]:
         """The one way to the value."""
         self._check()
-        return self._slot.future if self._slot else self._errand(FETCH, None, (), timeout)
+        if self._slot is not None:
+            return self._slot.future
+        return self._request(None, FETCH, None, (), None, timeout)
 
     def to_here(self, timeout: float = -1) -> _T:
         """Wait for the value and return a copy, or on the owner the value itself."""
@@ -119,17 +126,9 @@ class RRef(Generic[_T]):
             if future.done():
                 return future.value()
             return future.wait(seconds_from(timeout, self._registry.agent.caller.default_timeout))
-        try:
-            value = wait_or_give_up(future)
-        except Exception:
-            self._prefer_creation_error()
-            raise
+        value = wait_or_give_up(future)
         self._confirmed = True
         return value
-
-    def _prefer_creation_error(self) -> None:
-        if (error := self._known_failure()) is not None:
-            raise error.with_traceback(None) from error.__cause__
 
     def __await__(self) -> Generator[Any, None, _T]:
         return self._value(-1).__await__()
@@ -168,9 +167,7 @@ class RRef(Generic[_T]):
 
     def _call_sync(self, method: str, timeout: float, /, *args: Any, **kwargs: Any) -> Any:
         self._check()
-        rider = Asking(self._registry, self, (self._id, method, None))
-        caller = self._registry.agent.caller
-        return caller.call_sync(self._owner, None, args, kwargs or None, timeout, rider, method)
+        return wait_or_give_up(self._request("rpc_sync", method, None, args, kwargs, timeout))
 
     def _call_async(self, method: str, timeout: float, /, *args: Any, **kwargs: Any) -> Future[Any]:
         self._registry.check_open()
@@ -178,9 +175,7 @@ class RRef(Generic[_T]):
             failed: Future[Any] = Future()
             failed.set_exception(error)
             return failed
-        rider = Asking(self._registry, self, (self._id, method, None))
-        caller = self._registry.agent.caller
-        return caller.call(self._owner, "rpc_async", None, args, kwargs, timeout, rider, method)
+        return self._request("rpc_async", method, None, args, kwargs, timeout)
 
     def _call_remote(
         self, method: str, timeout: float, /, *args: Any, **kwargs: Any
@@ -252,6 +247,8 @@ def create(
         owner, "remote", function, args, kwargs, timeout, rider, method
     )
     rref._creation = creation
+    if subject is not None and subject._creation is not None:
+        tie(creation, subject._creation)
     if detach(creation):
         registry.hold(owner.uid, rref._id, fork)
         rref._fork = fork

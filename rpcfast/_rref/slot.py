@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rpcfast._future import Future, try_set_exception, try_set_result
+from rpcfast._torch.finder import finish_device_work
 
 SERIAL_MARK = "_rpcfast_one_at_a_time"
 _CREATION = object()
@@ -30,6 +31,7 @@ class Slot:
     def settle(self, value: Any, error: BaseException | None) -> None:
         """The first outcome stands."""
         if error is None:
+            finish_device_work()
             first = try_set_result(self.future, value)
         else:
             first = try_set_exception(self.future, error)

@@ -1,7 +1,7 @@
 """Sends a tensor's memory beside the pickle, and TorchScript by its own serialization.
 
 A tensor is sent as what it shows, so views arrive with memory of their own. Device memory is
-staged through the host, by copies that are ordered on the current stream and wait to finish.
+staged through the host: after all work on its device, and by copies that wait to finish.
 """
 
 import io
@@ -71,6 +71,8 @@ class Codec:
 
     def _reduce_staged(self, tensor: Any, requires_grad: bool, parcel: Parcel) -> Any:
         device, peer = str(tensor.device), parcel.peer.name
+        if torch.cuda.is_initialized() and tensor.is_cuda:
+            torch.cuda.synchronize(device)  # we cannot know which stream made it
         if peer == self._own_name:
             return _placed, (tensor.cpu(), device, requires_grad)
         if parcel.is_reply:  # only the caller has the map
@@ -215,30 +217,35 @@ def _reduce_script(script: Any, _parcel: Parcel) -> Any:
         return _script_module, (_save(script),)
     if script not in _saved_functions:
         _saved_functions[script] = script.save_to_buffer()
-    return _script_function, (_saved_functions[script], script.qualified_name)
+    defaults = {
+        position: (argument.name, argument.default_value)
+        for position, argument in enumerate(script.schema.arguments)
+        if argument.has_default_value()
+    }
+    return ScriptFunctionCopy, (_saved_functions[script], script.qualified_name, defaults)
 
 
 def _script_module(saved: bytes) -> Any:
     return torch.jit.load(io.BytesIO(saved))
 
 
-class ScriptFunctionCopy:
-    """A TorchScript function from another worker. torch can load one only as a module."""
+_load_function = lru_cache(maxsize=256)(_script_module)
 
-    def __init__(self, saved: bytes, qualified_name: str) -> None:
-        self._saved, self.qualified_name = saved, qualified_name
-        self._forward = _script_module(saved).forward
+
+class ScriptFunctionCopy:
+    """A TorchScript function from another worker.
+
+    torch can load one only as a module, and without the defaults of its arguments.
+    """
+
+    def __init__(
+        self, saved: bytes, qualified_name: str, defaults: dict[int, tuple[str, Any]]
+    ) -> None:
+        self._saved, self.qualified_name, self._defaults = saved, qualified_name, defaults
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        omitted = dict(pair for position, pair in self._defaults.items() if position >= len(args))
         try:
-            return self._forward(*args, **kwargs)
+            return _load_function(self._saved).forward(*args, **(omitted | kwargs))
         except torch.jit.Error as error:  # which is no RuntimeError, though callers expect one
             raise RuntimeError(*error.args) from None
-
-    def __reduce__(self) -> Any:
-        return _script_function, (self._saved, self.qualified_name)
-
-
-@lru_cache(maxsize=256)
-def _script_function(saved: bytes, qualified_name: str) -> ScriptFunctionCopy:
-    return ScriptFunctionCopy(saved, qualified_name)

@@ -26,3 +26,12 @@ def tensor_reducer_finder(agent: Agent) -> ReducerFinder:
         return Codec(agent).reducer_for(cls)
 
     return find
+
+
+def finish_device_work() -> None:
+    """Make what this thread has computed on a GPU ready for readers on any stream."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is not None and getattr(cuda, "_initialized", False):
+        for device in range(cuda.device_count()):
+            if cuda.memory_allocated(device):  # asking an unused device would set it up
+                cuda.current_stream(device).synchronize()
