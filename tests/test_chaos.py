@@ -62,9 +62,11 @@ def test_each_call_ends_once_and_nothing_leaks(launch, proxies, tmp_path, seed):
         for rank in set(range(SIZE)) - {killed}:
             workers[rank].tell("view")
             views[rank] = json.loads(workers[rank].expect("view [").partition("view")[2])
-        return all(views.get(other) == view for view in views.values() for other in view)
+        same = all(views.get(other) == view for view in views.values() for other in view)
+        return same and max(views.values(), key=len)
 
-    eventually(agreed)
+    # A cut costs the group one of its two ends, or at worst both.
+    assert len(eventually(agreed)) >= SIZE - 4
     for worker in *awake, workers[frozen]:
         worker.tell()
     for worker in *awake, workers[frozen]:

@@ -73,6 +73,7 @@ class Ledger:
         self._unanswered = set(self._members()) - self._dead
         for member in sorted(self._unanswered):
             self._ask(member, self._census, self._dead)
+        self._close_census()  # at once, for an owner that has itself been declared lost
 
     def answered(self, member: int, census: int, held: Iterable[tuple[RefId, Fork]]) -> None:
         if census != self._census or member not in self._unanswered:
@@ -84,6 +85,9 @@ class Ledger:
             if fork[HOLDER] == member and fork[MAKER] in self._dead and (ref, fork) not in held:
                 self._set(ref, fork, 0)
         self._unanswered.remove(member)
+        self._close_census()
+
+    def _close_census(self) -> None:
         if self._unanswered:
             return
         for ref, fork in self._entries():

@@ -52,7 +52,7 @@ class Registry:
         return slot
 
     def _orphan(self, ref: RefId, slot: Slot) -> None:
-        if not slot.is_claimed:
+        if not slot.is_claimed and ref[0] != self.uid:
             slot.settle(None, self.agent.peers[ref[0]].lost_error("Creating the RRef's value"))
 
     def new_fork(self, holder: int) -> Fork:
