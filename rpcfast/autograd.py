@@ -54,6 +54,8 @@ def backward(context_id: int, roots: Iterable[Any], retain_graph: bool = False) 
             raise RpcError(f"roots[{index}] does not require grad, so it has no graph to follow.")
         if root.numel() != 1:
             raise RpcError(f"roots[{index}] must be a scalar, but has shape {tuple(root.shape)}.")
+        if root.is_complex():
+            raise RpcError(f"roots[{index}] must be real, but is {root.dtype}.")
     passes.backward(found, roots, bool(retain_graph))
 
 

@@ -34,6 +34,7 @@ class Context:
         self.clock = itertools.count()  # numbers the tensors sent and received, in one series
         self.sends: dict[int, Any] = {}
         self.shares: dict[int, Any] = {}  # this worker's part in each backward pass under way
+        self.called_off: set[int] = set()  # passes, since their requests may still come
         self.gradients: dict[Any, Any] = {}
         self.gradients_lock = threading.RLock()
 
@@ -133,8 +134,10 @@ class Contexts:
                 context.callees.add(peer)
             if context is None or context.ended:
                 self.release_at(peer, details)
-        elif (context := self.open.get(details[0])) and (share := context.shares.get(details[1])):
-            share.abort(RpcError(f"{peer.name!r} called off this backward pass."))
+        elif context := self.open.get(details[0]):
+            context.called_off.add(details[1])
+            if share := context.shares.get(details[1]):
+                share.abort(RpcError(f"{peer.name!r} called off this backward pass."))
 
     def peer_lost(self, peer: Peer) -> None:
         with self.lock:

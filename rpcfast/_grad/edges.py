@@ -10,8 +10,15 @@ from typing import Any, NamedTuple
 import torch
 
 from rpcfast._grad.contexts import Context, current_contexts
+from rpcfast._grad.replicas import any_replicas
 from rpcfast._rpc.agent import current_agent
 from rpcfast.errors import RpcError
+
+_PREVIEW_NODES = 48
+
+# An edge as its receiver reports it: the sender's uid, the time on the sender's clock, the time on
+# the receiver's, and the sender's preview (the edges behind this one), if it gave one.
+Reached = tuple[int, int, int, Any]
 
 running: ContextVar[Any] = ContextVar("rpcfast.backward", default=None)
 
@@ -26,6 +33,7 @@ class Crossing(NamedTuple):
     sender: int  # its uid
     sent: int  # on the sender's clock
     received: int  # on this worker's
+    preview: tuple[Reached, ...] | None
 
 
 def _share() -> Any:
@@ -66,31 +74,60 @@ class Recv(torch.autograd.Function):
         return None, None, None
 
 
-def _record(function: Any, *arguments: Any) -> Any:
+# Function.apply, less its Python layer for functorch, which costs as much as the rest.
+_apply_send = super(torch.autograd.Function, Send).apply
+_apply_recv = super(torch.autograd.Function, Recv).apply
+RecvNode = Recv._backward_cls
+
+
+def _record(apply: Any, *arguments: Any) -> Any:
     """Messages are packed and loaded on any thread, whose grad mode says nothing about them."""
     if torch.is_grad_enabled():
-        return function.apply(*arguments)
+        return apply(*arguments)
     with torch.inference_mode(False), torch.enable_grad():
-        return function.apply(*arguments)
+        return apply(*arguments)
+
+
+def _preview(send: Any, context: Context, own: int) -> tuple[Reached, ...] | None:
+    """The edges behind a Send, if its graph is so small that asking later would cost more."""
+    if any_replicas():
+        return None
+    nodes, edges = [send], []
+    for node in nodes:
+        if type(node) is RecvNode:
+            context_id, sender, sent, received, _ = node.crossing
+            if context_id != context.id or sender == own:
+                return None
+            edges.append((sender, sent, received, None))
+            continue
+        for child, _ in node.next_functions:
+            if child is not None and child not in nodes:
+                nodes.append(child)
+                if len(nodes) > _PREVIEW_NODES:
+                    return None
+    return tuple(edges)
 
 
 def reduce_sent(context: Context, tensor: Any, is_reply: bool, records_reply: bool) -> Any:
     """How a tensor that requires grad travels inside a context; None for the ordinary way."""
     if not (records_reply if is_reply else torch.is_grad_enabled()):
         return None if tensor.is_leaf else (_untracked, (tensor.detach(),))
-    number = next(context.clock)
-    token = _record(Send, tensor, number)
-    token.grad_fn._set_sequence_nr(number)  # see shares.py
-    context.sends[number] = token
+    number, own = next(context.clock), current_agent().own.uid
+    token = context.sends[number] = _record(_apply_send, tensor, number)
+    send = token.grad_fn
+    send._set_sequence_nr(number)  # see shares.py
+    preview = _preview(send, context, own) if is_reply else None
     is_parameter = isinstance(tensor, torch.nn.Parameter)
-    return _received, (tensor.detach(), context.id, current_agent().own.uid, number, is_parameter)
+    return _received, (tensor.detach(), context.id, own, number, preview, is_parameter)
 
 
 def _untracked(tensor: Any) -> Any:
     return tensor
 
 
-def _received(tensor: Any, context_id: int, sender: int, sent: int, is_parameter: bool) -> Any:
+def _received(
+    tensor: Any, context_id: int, sender: int, sent: int, preview: Any, is_parameter: bool
+) -> Any:
     context = current_contexts().open.get(context_id)
     if tensor.is_inference():
         with torch.inference_mode(False):
@@ -98,8 +135,8 @@ def _received(tensor: Any, context_id: int, sender: int, sent: int, is_parameter
     if context is None:
         tensor.requires_grad_()
     else:
-        crossing = Crossing(context_id, sender, sent, next(context.clock))
-        tensor = _record(Recv, ANCHOR, [tensor], crossing)
+        crossing = Crossing(context_id, sender, sent, next(context.clock), preview)
+        tensor = _record(_apply_recv, ANCHOR, [tensor], crossing)
     if is_parameter:
         tensor._is_param = True  # isinstance honours this; a real Parameter would have to be a leaf
     return tensor

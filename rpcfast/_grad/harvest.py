@@ -20,7 +20,7 @@ from rpcfast.errors import RpcError
 
 grad_lock = threading.RLock()
 _lent: set[int] = set()
-_HOOKED = "rpcfast"
+_HOOKED, _HIDES = "rpcfast.intercept", "rpcfast.hide"
 
 
 def _intercept(leaf: Any, gradients: tuple[Any, ...]) -> tuple[None] | None:
@@ -30,6 +30,11 @@ def _intercept(leaf: Any, gradients: tuple[Any, ...]) -> tuple[None] | None:
     share.check()
     share.harvest.add(leaf, gradients[0])
     return (None,)
+
+
+def _hide(_inputs: object, _outputs: object) -> None:
+    if (share := running.get()) is not None:
+        share.harvest.hide()
 
 
 def _own_copy(leaf: Any, gradient: Any) -> Any:
@@ -45,6 +50,7 @@ class Harvest:
         self._replicated = replicated_parameters()
         self._wanted: dict[int, list[Any]] = {}
         self._borrowed: list[tuple[Any, Any]] = []
+        self._shown: tuple[Any, Any] | None = None
         self.left_alone: set[int] = set()  # ids of the leaves that accumulate into `.grad`
         self.has_replicas = False
 
@@ -58,6 +64,9 @@ class Harvest:
         elif _HOOKED not in accumulator.metadata:
             accumulator.register_prehook(partial(_intercept, leaf))
             accumulator.metadata[_HOOKED] = True
+        if leaf._post_accumulate_grad_hooks and _HIDES not in accumulator.metadata:
+            accumulator.register_hook(_hide)
+            accumulator.metadata[_HIDES] = True
 
     def add(self, leaf: Any, gradient: Any) -> None:
         with self._context.gradients_lock:
@@ -71,17 +80,18 @@ class Harvest:
                 total = gradient + earlier
             gradients[leaf] = total
         if leaf._post_accumulate_grad_hooks:
-            self._show_to_hooks(leaf, total)
+            self.hide()
+            # These run next, and expect the sum in `.grad`. `hide` follows them.
+            grad_lock.acquire()
+            self._shown = leaf, leaf.grad
+            leaf.grad = total
 
-    def _show_to_hooks(self, leaf: Any, total: Any) -> None:
-        with grad_lock:
-            own, leaf.grad = leaf.grad, total
-            try:
-                for hook in list(leaf._post_accumulate_grad_hooks.values()):
-                    hook(leaf)
-            finally:
-                total, leaf.grad = leaf.grad, own
-        self._store(leaf, total)
+    def hide(self) -> None:
+        if self._shown is not None:
+            (leaf, own), self._shown = self._shown, None
+            total, leaf.grad = leaf.grad, own
+            grad_lock.release()
+            self._store(leaf, total)
 
     def _store(self, leaf: Any, gradient: Any) -> None:
         with self._context.gradients_lock:
@@ -109,6 +119,7 @@ class Harvest:
 
     def give_back(self, averaged: bool) -> None:
         """What a failed pass left in `.grad` may not be averaged, so it is dropped."""
+        self.hide()  # in case a hook raised
         while self._borrowed:
             parameter, own = self._borrowed.pop()
             with grad_lock:

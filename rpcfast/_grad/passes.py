@@ -2,6 +2,7 @@
 
 1. *Mark.* The leader follows the graph from the roots, asking each worker that it leads to for the
    next edges. Unused results and calls still in flight are never reached, so nobody waits for them.
+   A result with a small graph has brought a preview of those edges, which saves the question.
 2. *Run.* The leader has one call open to each of those workers while they run their shares.
    Gradients go straight from worker to worker.
 
@@ -12,7 +13,6 @@ The thread that called backward owns the Lead. Any thread may abort it.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,10 +20,10 @@ import torch
 from rpcfast._core import record_function
 from rpcfast._future import Future, try_set_result
 from rpcfast._grad.contexts import Context, current_contexts
-from rpcfast._grad.edges import ANCHOR, Crossing, running
+from rpcfast._grad.edges import Crossing, Reached
 from rpcfast._grad.harvest import Harvest
 from rpcfast._grad.service import Scope
-from rpcfast._grad.shares import Reached, Share, find_share
+from rpcfast._grad.shares import PassKey, Share, share_for
 from rpcfast._rpc.agent import AUTOGRAD
 from rpcfast._rpc.peer import Peer
 from rpcfast._torch.finder import gradient_carrier
@@ -38,14 +38,16 @@ class Lead(Share):
         self._retain_graph = retain_graph
         self._bounds: dict[Peer, float] = {}  # has every other worker of the pass
         self._receivers: dict[int, tuple[Peer, int]] = {}  # of our Sends, and when they received
+        self._previewed: dict[Peer, list[int]] = {}  # Sends that their workers have yet to mark
         self._fed: set[Peer] = set()  # those that we have a gradient for
         self._unstarted: set[Peer] = set()
         self._runs: dict[Peer, Future[dict[int, Any]]] = {}
         self._awaited: Future[None] | None = None
         agent = contexts.agent
-        super().__init__(agent, context, next(contexts.ids), agent.own, harvest, _prepare)
+        super().__init__(agent, context, next(contexts.ids), agent.own, harvest)
 
     def perform(self, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
+        self.context.shares[self.id] = self
         try:
             self._mark_all(roots)
             # The others start with their first gradient, which saves a message.
@@ -68,22 +70,32 @@ class Lead(Share):
             root.grad_fn or torch.autograd.graph.get_gradient_edge(root).node for root in roots
         ]
         found = [(own, self.mark((), nodes))]
+        known: set[tuple[int, int]] = set()  # previews overlap
         while found:
             asked: dict[Peer, list[int]] = {}
-            for receiver, reached in found:
-                for uid, sent, received in reached:
+            while found:
+                receiver, reached = found.pop()
+                for uid, sent, received, preview in reached:
+                    if (uid, sent) in known:
+                        continue
+                    known.add((uid, sent))
                     sender = self._peer(uid)
-                    asked.setdefault(sender, []).append(sent)
                     if sender is own:
                         self._receivers[sent] = receiver, received
-                    elif receiver is own:
+                        found.append((own, self.mark([sent])))
+                        continue
+                    if receiver is own:
                         self._fed.add(sender)
-            ours = asked.pop(own, None)
-            self._bounds.update(dict.fromkeys(asked, -1))
-            calls = [(peer, self.call(peer, _mark, own.uid, asked[peer])) for peer in asked]
-            found = [(own, self.mark(ours))] if ours else []
+                    self._bounds[sender] = min(self._bounds.get(sender, sent), sent)
+                    if preview is None:
+                        asked.setdefault(sender, []).append(sent)
+                    else:
+                        self._previewed.setdefault(sender, []).append(sent)
+                        found.append((sender, preview))
+            calls = [(peer, self.call(peer, _mark, sends)) for peer, sends in asked.items()]
             for peer, call in calls:
-                reached, self._bounds[peer] = self.await_call(call)
+                reached, bound = self.await_call(call)
+                self._bounds[peer] = min(self._bounds[peer], bound)
                 found.append((peer, reached))
 
     def _peer(self, uid: int) -> Peer:
@@ -93,7 +105,8 @@ class Lead(Share):
 
     def _start(self, peer: Peer, gradients: dict[int, Any]) -> None:
         self._unstarted.remove(peer)
-        self._runs[peer] = self.call(peer, _run, gradients, self._retain_graph, label="backward")
+        details = self._previewed.get(peer, []), self._bounds[peer], gradients, self._retain_graph
+        self._runs[peer] = self.call(peer, _run, *details, label="backward")
 
     def _start_the_rest(self) -> None:
         for peer in list(self._unstarted):
@@ -134,87 +147,55 @@ class Lead(Share):
 
 
 def backward(context: Context, roots: Sequence[Any], retain_graph: bool) -> None:
-    harvest, succeeded = Harvest(context), False
+    lead = Lead(context, Harvest(context), retain_graph)
     outer = gradient_carrier.set(Scope(context))
     try:
         with record_function(_SCOPE_NAME):
-            Lead(context, harvest, retain_graph).perform(roots, [None] * len(roots))
-        succeeded = True
+            _finish(lead, lead.perform, roots, [torch.ones_like(root) for root in roots])
     finally:
         gradient_carrier.reset(outer)
-        harvest.give_back(succeeded)
 
 
-def _mark(
-    context_id: int, pass_id: int, leader: int, sends: list[int]
-) -> tuple[list[Reached], float]:
-    contexts = current_contexts()
-    agent, context = contexts.agent, contexts.find(context_id)
-    share = context.shares.get(pass_id)
-    if share is None:
-        share = Share(agent, context, pass_id, agent.peers[leader], Harvest(context), _prepare)
+def _joined(key: PassKey) -> Share:
+    if (share := share_for(key)) is None:
+        raise RpcError("The backward pass was called off, or its context was released.")
+    return share
+
+
+def _mark(key: PassKey, sends: list[int]) -> tuple[list[Reached], float]:
+    share = _joined(key)
     return share.mark(sends), share.reply_bound()
 
 
 def _run(
-    context_id: int, pass_id: int, gradients: dict[int, Any], retain_graph: bool
+    key: PassKey, previewed: list[int], bound: float, gradients: dict[int, Any], retain_graph: bool
 ) -> dict[int, Any]:
-    share, succeeded = find_share(context_id, pass_id), False
-    if share is None:
-        raise RpcError("The backward pass was called off, or its context was released.")
+    share = _joined(key)
     try:
-        for number, gradient in gradients.items():
-            share.deliver(number, gradient)
         with record_function(_SCOPE_NAME):
-            share.run((), (), retain_graph)
-        succeeded = True
-    finally:
-        share.context.shares.pop(pass_id, None)
-        share.harvest.give_back(succeeded)
+            share.mark(previewed)
+            share.bound = bound
+            for number, gradient in gradients.items():
+                share.deliver(number, gradient)
+            _finish(share, share.run, (), (), retain_graph)
+    except BaseException:
+        share.abort(RpcError("The backward pass failed."))
+        raise
+    share.context.shares.pop(share.id, None)
     return share.for_reply
 
 
-# A reentrant checkpoint builds its graph during backward, and runs torch's backward on it. To see
-# that graph's leaves and calls, we hand it stand-ins whose backward is a nested pass of ours.
+def _finish(share: Share, work: Callable[..., None], *args: Any) -> None:
+    """Do the outermost work of a pass on this worker."""
+    succeeded, share.nest = False, _nest
+    try:
+        work(*args)
+        succeeded = True
+    finally:
+        share.harvest.give_back(succeeded)
 
 
-def _prepare(node: Any) -> None:
-    function = getattr(node, "run_function", None)
-    if callable(function) and getattr(function, "func", None) is not _recompute:
-        node.run_function = partial(_recompute, function)
-
-
-def _recompute(function: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
-    result = function(*inputs, **keywords)
-    if running.get() is None or not torch.is_grad_enabled():
-        return result
-    outputs = list(result) if isinstance(result, tuple | list) else [result]
-    places = [i for i, each in enumerate(outputs) if torch.is_tensor(each) and each.requires_grad]
-    if not places:
-        return result
-    stand_ins = _Recomputed.apply(ANCHOR, [outputs[i] for i in places], inputs)
-    for place, stand_in in zip(places, stand_ins, strict=True):
-        outputs[place] = stand_in
-    return tuple(outputs) if isinstance(result, tuple | list) else outputs[0]
-
-
-class _Recomputed(torch.autograd.Function):
-    @staticmethod
-    def forward(node: Any, _anchor: Any, outputs: list[Any], inputs: tuple[Any, ...]) -> Any:
-        node.recomputed = outputs, inputs
-        node.set_materialize_grads(False)
-        return tuple(output.detach() for output in outputs)
-
-    @staticmethod
-    def backward(node: Any, *gradients: Any) -> Any:
-        (outputs, inputs), outer = node.recomputed, running.get()
-        given = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
-        # The checkpoint reads the gradients of its inputs from their `.grad`.
-        private = {id(each) for each in inputs if torch.is_tensor(each)} - outer.harvest.left_alone
-        outer.harvest.left_alone |= private
-        try:
-            if given:
-                Lead(outer.context, outer.harvest, False).perform(*zip(*given, strict=True))
-        finally:
-            outer.harvest.left_alone -= private
-        return None, None, None
+def _nest(outer: Share, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
+    lead = Lead(outer.context, outer.harvest, False)
+    lead.nest = _nest
+    lead.perform(roots, gradients)

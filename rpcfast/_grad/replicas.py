@@ -43,6 +43,10 @@ def _start() -> None:
                 _enrol(each)
 
 
+def any_replicas() -> bool:
+    return bool(_modules)
+
+
 def replicated_parameters() -> dict[int, list[Any]]:
     """For the id of each parameter under DDP, all the parameters that are averaged with it."""
     if not _modules:

@@ -18,10 +18,12 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import _engine_run_backward
 
 from rpcfast._future import Future, try_set_result
+from rpcfast._grad.checkpoints import take_over_checkpoint
 from rpcfast._grad.contexts import Context, current_contexts
-from rpcfast._grad.edges import NOTHING, Crossing, Recv, running
+from rpcfast._grad.edges import NOTHING, Crossing, Reached, RecvNode, running
 from rpcfast._grad.harvest import Harvest
 from rpcfast._rpc.agent import AUTOGRAD, Agent
 from rpcfast._rpc.caller import detach
@@ -31,7 +33,7 @@ from rpcfast.errors import RpcError
 
 _Accumulator = torch._C._functions.AccumulateGrad
 
-Reached = tuple[int, int, int]  # a Crossing without its context
+PassKey = tuple[int, int, int]  # the ids of the context and the pass, and the leader's uid
 
 
 class _Alarm(Rider):
@@ -47,29 +49,23 @@ class _Alarm(Rider):
 
 
 class Share:
-    """`prepare(node)` is shown each node that is written in Python, other than our own."""
+    nest: Callable[..., None]  # leads a pass through a graph that is made during this one
 
     def __init__(
-        self,
-        agent: Agent,
-        context: Context,
-        pass_id: int,
-        leader: Peer,
-        harvest: Harvest,
-        prepare: Callable[[Any], None],
+        self, agent: Agent, context: Context, pass_id: int, leader: Peer, harvest: Harvest
     ) -> None:
         self.agent, self.context, self.id, self.leader = agent, context, pass_id, leader
-        self.harvest, self._prepare = harvest, prepare
+        self.harvest = harvest
         self.error: BaseException | None = None
         self.tokens: dict[int, Any] = {}  # of the Sends that the pass reaches
         self.for_reply: dict[int, Any] = {}
+        self.bound = -1.0  # the `reply_bound` that the leader goes by
         self._arrivals: dict[int, Future[Any]] = {}
         self._deliveries: list[Future[Any]] = []
         self._seen: set[Any] = set()
         self._unshipped: set[Crossing] = set()
         self._oldest_send = math.inf
         self._floor = next(context.clock)  # above every Send that the pass can reach
-        context.shares[pass_id] = self
 
     def reply_bound(self) -> float:
         """Gradients for the leader that were received before this time travel in our reply.
@@ -96,14 +92,14 @@ class Share:
             if (order := node._sequence_nr()) < floor:
                 node._set_sequence_nr(order + floor)
             if isinstance(node, BackwardCFunction):
-                if node._forward_cls is Recv:
+                if type(node) is RecvNode:
                     crossing = self._reach_recv(node.crossing)
                     if crossing.sender == self.agent.own.uid:
                         stack.append(self._reach_send(crossing.sent))
                     else:
                         reached.append(crossing[1:])
                     continue
-                self._prepare(node)
+                take_over_checkpoint(node)
             for child, _ in node.next_functions:
                 stack.append(child)
         return reached
@@ -112,7 +108,7 @@ class Share:
         token = self.context.sends.get(number)
         if token is None:
             raise RpcError(f"The autograd context has been released on {self.agent.own.name!r}.")
-        self.tokens[number], self._arrivals[number] = token, Future()
+        self.tokens[number] = token
         self._oldest_send = min(self._oldest_send, number)
         return token.grad_fn.next_functions[0][0]
 
@@ -132,10 +128,14 @@ class Share:
         try:
             # Device threads are shared by all passes, so a Send must never wait on one.
             with torch.autograd.set_multithreading_enabled(False):
-                torch.autograd.backward(
-                    [*roots, *self.tokens.values()],
-                    [*gradients, *[NOTHING] * len(self.tokens)],
+                _engine_run_backward(
+                    (*roots, *self.tokens.values()),
+                    (*gradients, *[NOTHING] * len(self.tokens)),
                     retain_graph,
+                    False,
+                    (),
+                    allow_unreachable=True,
+                    accumulate_grad=True,
                 )
         finally:
             running.reset(outer)
@@ -147,7 +147,7 @@ class Share:
         self, peer: Peer, function: Callable[..., Any], *args: Any, label: str | None = None
     ) -> Future[Any]:
         """An errand, since every handler's place may be taken by one that waits for this pass."""
-        args = self.context.id, self.id, *args
+        args = (self.context.id, self.id, self.leader.uid), *args
         call = self.agent.caller.call(peer, None, function, args, None, 0, _Alarm(self), label)
         detach(call)
         return call
@@ -173,18 +173,18 @@ class Share:
         self.ship_to(self.agent.peers[crossing.sender], crossing, gradient)
 
     def ship_to(self, peer: Peer, crossing: Crossing, gradient: Any) -> None:
-        if peer is self.leader and crossing.received < self.reply_bound():
+        if peer is self.leader and crossing.received < self.bound:
             self.for_reply[crossing.sent] = gradient
         else:
             self._deliveries.append(self.call(peer, _deliver, crossing.sent, gradient))
 
     def deliver(self, number: int, gradient: Any) -> None:
-        if (arrival := self._arrivals.get(number)) is not None:
-            try_set_result(arrival, gradient)
+        try_set_result(self._arrivals.setdefault(number, Future()), gradient)
 
     def gradient_of(self, number: int) -> Any:
-        self.check()  # an abort wakes only the Sends that had been marked by then
-        gradient = self._arrivals[number].wait()
+        arrival = self._arrivals.setdefault(number, Future())
+        self.check()  # after that, so an abort either shows here or finds the future
+        gradient = arrival.wait()
         del self._arrivals[number]
         self.check()
         return gradient
@@ -196,17 +196,32 @@ class Share:
     def abort(self, error: BaseException) -> None:
         if self.error is None:
             self.error = error
+        self.context.called_off.add(self.id)
         self.context.shares.pop(self.id, None)
         for arrival in list(self._arrivals.values()):
             try_set_result(arrival, None)
 
 
-def find_share(context_id: int, pass_id: int) -> Share | None:
-    context = current_contexts().open.get(context_id)
-    return None if context is None else context.shares.get(pass_id)
+def share_for(key: PassKey) -> Share | None:
+    """This worker's share, made by whichever request comes first. None once the pass has failed."""
+    context_id, pass_id, leader_uid = key
+    contexts = current_contexts()
+    context = contexts.open.get(context_id)
+    if context is None:
+        return None
+    share = context.shares.get(pass_id)
+    if share is None:
+        leader = contexts.agent.peers[leader_uid]
+        share = Share(contexts.agent, context, pass_id, leader, Harvest(context))
+        share = context.shares.setdefault(pass_id, share)
+    # Tested last: whoever sets one of these looks for the share afterwards.
+    if context.ended or pass_id in context.called_off or share.leader.lost_because is not None:
+        context.shares.pop(pass_id, None)
+        return None
+    return share
 
 
-def _deliver(context_id: int, pass_id: int, number: int, gradient: Any) -> None:
+def _deliver(key: PassKey, number: int, gradient: Any) -> None:
     # A share that is gone has failed, and its own error is the one to report.
-    if (share := find_share(context_id, pass_id)) is not None:
+    if (share := share_for(key)) is not None:
         share.deliver(number, gradient)

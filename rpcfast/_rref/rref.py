@@ -12,7 +12,7 @@ from rpcfast._rpc.agent import RREF, Agent, Reducer, current_agent
 from rpcfast._rpc.caller import detach, seconds_from, tie, wait_or_give_up
 from rpcfast._rpc.packing import Parcel
 from rpcfast._rpc.peer import Peer
-from rpcfast._rpc.seams import Rider, Service, Trip
+from rpcfast._rpc.seams import Rider, Service, Trip, name_of
 from rpcfast._rref.ledger import Fork, RefId
 from rpcfast._rref.registry import Registry
 from rpcfast._rref.riders import APPLY, FETCH, Asking, Serving
@@ -99,7 +99,7 @@ class RRef(Generic[_T]):
     ) -> Future[Any]:
         """Start a call about the value. See `riders` for the actions."""
         rider = Asking(self._registry, self, (self._id, action, None))
-        label = None if function else "to_here" if action == FETCH else action
+        label = name_of(function) if function else "to_here" if action == FETCH else action
         call = self._registry.agent.caller.call(
             self._owner, mode, function, args, kwargs, timeout, rider, label, True
         )
