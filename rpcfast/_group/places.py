@@ -177,4 +177,6 @@ def place_of(init_method: str, world_size: int | None) -> Place:
         return TcpPlace(host, port_beside(master_port), f"MASTER_PORT={master_port}")
     host, port = split_address(rest.rstrip("/"))
     assert port is not None
+    if os.environ.get("MASTER_PORT", "").strip() == str(port):  # torch's, as under env://
+        return TcpPlace(host, port_beside(port), f"MASTER_PORT={port}")
     return TcpPlace(host, port)
