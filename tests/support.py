@@ -1,6 +1,8 @@
 """What many tests need: waiting for conditions, and real processes that are always cleaned up."""
 
+import itertools
 import os
+import random
 import select
 import signal
 import socket
@@ -12,6 +14,7 @@ import time
 from pathlib import Path
 
 import rpcfast as rpc
+from rpcfast._group.places import port_beside
 from rpcfast._rpc.agent import current_agent
 
 TESTS = Path(__file__).parent
@@ -27,9 +30,20 @@ def eventually(condition, seconds=PATIENCE):
     return result
 
 
+_ports = itertools.cycle(random.Random(os.getpid()).sample(range(21_000, 29_000), 8000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the range that the system hands out, so that no connection takes it meanwhile."""
+    return next(port for port in _ports if _is_free(port) and _is_free(port_beside(port)))
+
+
+def _is_free(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 def is_running(pid):
@@ -103,6 +117,9 @@ class Process:
         except ProcessLookupError:
             assert self.popen.poll() is not None
         self.popen.wait()
+        while select.select([self.popen.stdout], [], [], 0)[0] and self._read(0):
+            pass
+        print(f"--- {self.popen.args[1:]}\n{self.output}")  # pytest shows this after a failure
         self.popen.stdin.close()
         self.popen.stdout.close()
 
