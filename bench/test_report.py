@@ -11,15 +11,15 @@ NAMES = [f"op{index}" for index in range(10)]
 
 
 def fill(prof, scope, count):
-    """Record scopes, and return the seconds from the last of them to the rows of sums."""
+    """Record scopes, and return the CPU seconds from the last of them to the rows of sums."""
     with prof:
         for _ in range(count // len(NAMES)):
             for name in NAMES:
                 with scope(name):
                     pass
-        start = time.perf_counter()
+        start = time.process_time()
     counts = {row.key: row.count for row in prof.key_averages()}
-    elapsed = time.perf_counter() - start
+    elapsed = time.process_time() - start
     assert counts["op3"] == count // len(NAMES)
     return elapsed
 
