@@ -38,7 +38,7 @@ class Worker:
 
     def __init__(self, options: Options, world_size: int | None) -> None:
         self.options, self.world_size = options, world_size
-        self._place = place_of(options.init_method, world_size)
+        self._place = place_of(options, world_size)
         self._hub = Hub(Keys(find_secret(options.secret)))
         self._keeper = Keeper()
         self._transport = Transport(

@@ -3,6 +3,7 @@
 This runs on the thread that called `init_rpc`, in short waits that Ctrl-C can interrupt.
 """
 
+import contextlib
 import math
 import os
 import socket
@@ -10,31 +11,31 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rpcfast._group.founding import Moved, StartupTimeout
 from rpcfast._group.group import PYTHON, Welcome
 from rpcfast._group.membership import PROTOCOL, Card
 from rpcfast._group.places import FilePlace, Place, Spot
-from rpcfast._group.reception import Moved, Reception
+from rpcfast._group.reception import Reception
 from rpcfast._net import addresses
-from rpcfast._net.door import HungUp, Knock, NobodyThere, NotLetIn, speaks_zeromq
+from rpcfast._net.door import HungUp, Knock, Letter, NobodyThere, NotLetIn, speaks_zeromq
 from rpcfast._net.hub import Hub
 from rpcfast._net.keeper import Keeper
-from rpcfast._net.transport import Transport
-from rpcfast._options import Options, split_address
+from rpcfast._net.keys import secret_source
+from rpcfast._net.transport import Contact, Transport, reserve_descriptors
+from rpcfast._options import Options
 from rpcfast._rpc import definitions
 from rpcfast.errors import CallTimeout, StartupError
 
 _PATIENCE_SECONDS = 2  # for a cause that may pass, such as a seat whose holder has just died
 _WRONG_SECRET_TRIES = 3  # a door that is closing also fails a handshake
+_CHECK_SECONDS = 0.1
 
 
-class StartupTimeout(StartupError, TimeoutError):
-    """The group was not complete at the deadline."""
-
-
-def wrong_secret(place: Place) -> StartupError:
+def wrong_secret(place: Place, given: str | bytes | None) -> StartupError:
     return StartupError(
         f"The group at {place} refused this process: authentication failed, because its secret "
-        "differs. Give every worker the same RPCFAST_SECRET, or the same secret file."
+        f"differs. The secret here {secret_source(given)}. Give every worker the same "
+        "RPCFAST_SECRET, or the same secret file."
     )
 
 
@@ -50,7 +51,7 @@ class Applicant:
     rank: int | None
     world_size: int | None
     previous_group: int | None  # the one that this process last left
-    check: Callable[[], None] | None
+    check: Callable[[], None] | None  # called while waiting, and may raise
 
     def join(self) -> tuple[Welcome, str]:
         """Return the welcome, and the address at which this worker sees the door's host."""
@@ -59,109 +60,125 @@ class Applicant:
             limit = self.options.rpc_timeout and max(self.options.rpc_timeout, 5)
         self._began = time.monotonic()
         self._deadline = self._began + (limit or math.inf)
-        self._status = f"rank 0 is missing: nobody answers at {self.place}"
+        self._absent = "rank 0 is missing" if self.world_size else "the group is missing"
+        self._status = f"{self._absent}: nobody answers at {self.place}"
         self._first_refusal = math.inf
         self._failed_handshakes = 0
+        self._definitions = definitions.manifest()
+        reserve_descriptors(self.world_size or 0)
         pause = 0.002
-        while time.monotonic() < self._deadline:
-            if outcome := self._try_once():
-                return outcome
+        while not (outcome := self._try_once()):
+            if not self._has_time():
+                raise StartupTimeout(f"The group did not form in {limit:g} s: {self._status}.")
             time.sleep(pause)
-            pause = min(pause * 1.5, 0.25)
-        raise StartupTimeout(f"The group was not complete after {limit:g} s: {self._status}.")
+            pause = min(pause * 1.3, 0.25)
+        return outcome
+
+    def _has_time(self) -> bool:
+        if self.check:
+            self.check()
+        return time.monotonic() < self._deadline
+
+    def _avoids(self) -> int | None:
+        """After a shutdown, the rest of a fixed group may still be there for a moment."""
+        just_left = time.monotonic() < self._began + _PATIENCE_SECONDS
+        return self.previous_group if just_left and self.world_size else None
 
     def _try_once(self) -> tuple[Welcome, str] | None:
-        may_host = self.world_size is None or self.rank == 0
-        # A port tells by itself whether it is taken. A file may be left from an earlier run.
-        ask_first = isinstance(self.place, FilePlace)
-        if may_host and not ask_first and (outcome := self._host()):
-            return outcome
         try:
             spots = self.place.spots()
         except OSError as error:
-            self._status = f"rank 0 is missing: cannot find {self.place} ({error})"
-            return None
+            self._status, spots = f"{self._absent}: cannot find {self.place} ({error})", []
+        may_host = self.world_size is None or self.rank == 0
+        # A port tells by itself whether it is taken. A file may be left from an earlier run.
+        ask_first = isinstance(self.place, FilePlace)
+        if may_host and not ask_first and (outcome := self._host(spots)):
+            return outcome
         for spot in spots:
             try:
-                welcome = self._knock(spot, spot.address)
+                welcome = self._knock(spot, self._card(spot.address))
             except NobodyThere:
                 continue
             return welcome and (welcome, spot.address)
-        return self._host() if may_host and ask_first else None
+        return self._host(spots) if may_host and ask_first else None
 
-    def _host(self) -> tuple[Welcome, str] | None:
-        address = self.keeper.ask(self.reception.claim_door, self.world_size is not None)
+    def _host(self, spots: list[Spot]) -> tuple[Welcome, str] | None:
+        address = self.keeper.ask(self.reception.claim_door, spots, self.world_size is not None)
         if address is None:
             return None
-        rank = self.rank or 0
-        card = self._card(address)._replace(name=self.name or f"worker{rank}", rank=rank)
-        self.keeper.ask(self.reception.found, card)
-        founded = self.reception.founded
-        try:
-            while time.monotonic() < self._deadline:
-                try:
-                    return founded.wait(0.1), address
-                except CallTimeout:
-                    if self.check:
-                        self.check()
-            progress = self.keeper.ask(self.reception.progress)
-            reason = f"at its deadline there were {progress}"
-            self.keeper.ask(self.reception.give_up, reason, StartupTimeout)
-            return founded.wait(), address
-        except Moved as moved:
-            return self._follow(Spot(moved.args[0], moved.args[1], ""), address)
-
-    def _follow(self, spot: Spot, door_address: str) -> tuple[Welcome, str]:
-        """Join through another member's door, while keeping the group's own."""
-        while time.monotonic() < self._deadline:
+        card, rank = self._card(address, hosting=True), self.rank or 0
+        founder = card._replace(name=self.name or f"worker{rank}", rank=rank)
+        while True:
+            founding = self.keeper.ask(self.reception.found, founder, self._avoids)
             try:
-                if welcome := self._knock(spot, door_address):
-                    return welcome, door_address
-            except NobodyThere:
-                break
-            time.sleep(0.1)
-        raise StartupError(f"The running group at {spot.address} did not let this worker rejoin.")
+                while self._has_time():
+                    with contextlib.suppress(CallTimeout):
+                        return founding.outcome.wait(_CHECK_SECONDS), address
+                self.keeper.ask(founding.give_up if self.world_size else founding.complete)
+                return founding.outcome.wait(), address
+            except Moved as moved:
+                if welcome := self._follow(Spot(moved.args[0], moved.args[1], ""), card, address):
+                    return welcome, address
 
-    def _knock(self, spot: Spot, door_address: str) -> Welcome | None:
+    def _follow(self, spot: Spot, card: Card, door_address: str) -> Welcome | None:
+        """Join through another member's door, while keeping the group's own. None if it ends."""
+        contact = Contact(*card.contact)
+        listens_anywhere = self.place.listen_address(door_address) in addresses.WILDCARDS
+        if not contact.address and listens_anywhere and not addresses.is_local(spot.address):
+            # The members may remember the group's name as standing for another address.
+            card = card._replace(
+                contact=list(contact._replace(address=addresses.route_to(spot.address)))
+            )
+        with contextlib.suppress(NobodyThere):
+            while self._has_time():
+                if welcome := self._knock(spot, card):
+                    return welcome
+                time.sleep(0.05)
+        return None
+
+    def _knock(self, spot: Spot, card: Card) -> Welcome | None:
         """None means: try again. Raises NobodyThere if this is not our group's door."""
-        # After a shutdown, the old group may still be at the door for a moment.
-        just_left = time.monotonic() < self._began + _PATIENCE_SECONDS
         request = {
             "kind": "join",
             "protocol": PROTOCOL,
             "job": spot.job,
             "world_size": self.world_size,
             "encrypt": self.options.encrypt,
-            "avoid": self.previous_group if just_left else None,
-            "card": self._card(door_address),
+            "avoid": self._avoids(),
+            "card": card,
         }
         with Knock(self.hub, spot.address, spot.port, self.options.heartbeat_timeout) as knock:
             knock.send(request)
             try:
-                while answer := knock.receive(self._deadline):
-                    letter = answer[0]
-                    if letter["kind"] == "welcome":
-                        return Welcome(*letter["welcome"])
-                    if letter["kind"] != "waiting":
-                        self._turned_away(letter["kind"], letter.get("reason", ""), letter)
+                while True:
+                    if answer := knock.receive(time.monotonic() + _CHECK_SECONDS):
+                        letter, self._failed_handshakes = answer[0], 0
+                        if letter["kind"] == "welcome":
+                            return Welcome(*letter["welcome"])
+                        if letter["kind"] != "waiting":
+                            self._turned_away(letter)
+                            break
+                        self._status = letter["reason"]
+                    if not self._has_time():
                         break
-                    self._status = letter["reason"]
             except HungUp:
-                self._status = f"rank 0 is missing: it was at {self.place}, and went away"
+                self._status = f"{self._absent}: it was at {self.place}, and went away"
             except NotLetIn:
                 self._handshake_failed(spot)
         return None
 
-    def _turned_away(self, kind: str, reason: str, letter: dict[str, object]) -> None:
-        if kind == "failed":
-            raise StartupError(reason)
-        if kind == "other_job":
+    def _turned_away(self, letter: Letter) -> None:
+        if letter["kind"] == "failed":
+            raise (StartupTimeout if letter["timed_out"] else StartupError)(letter["reason"])
+        if letter["kind"] == "other_job":
             if isinstance(self.place, FilePlace):
                 raise NobodyThere
             raise StartupError(f"Another job uses {self.place}. Choose another MASTER_PORT.")
-        if kind == "refused":
-            self._status = f"the group at {self.place} refused this worker: {reason}"
-            self._fail_unless_it_passes(bool(letter["may_pass"]))
+        if letter["kind"] == "refused":
+            self._status = f"the group at {self.place} refused this worker: {letter['reason']}"
+            self._fail_unless_it_passes(letter["may_pass"])
+        else:
+            self._status = f"an earlier group is still shutting down at {self.place}"
 
     def _fail_unless_it_passes(self, may_pass: bool) -> None:
         self._first_refusal = min(self._first_refusal, time.monotonic())
@@ -169,42 +186,37 @@ class Applicant:
             raise StartupError(f"Cannot join: {self._status}.")
 
     def _handshake_failed(self, spot: Spot) -> None:
-        if speaks_zeromq(spot.address, spot.port):
+        greeting = speaks_zeromq(spot.address, spot.port)
+        if greeting:
             self._failed_handshakes += 1
             if self._failed_handshakes >= _WRONG_SECRET_TRIES:
-                raise wrong_secret(self.place)
+                raise wrong_secret(self.place, self.options.secret)
             return
-        self._status = f"something other than rpcfast has the port of {self.place}"
-        if self.rank == 0 and not isinstance(self.place, FilePlace):
-            self._fail_unless_it_passes(may_pass=True)
+        if greeting is not None:
+            self._status = f"another program has the port of {self.place}"
+            if self.rank == 0 and not isinstance(self.place, FilePlace):
+                self._fail_unless_it_passes(may_pass=True)
         raise NobodyThere
 
-    def _card(self, door_address: str) -> Card:
+    def _card(self, door_address: str, hosting: bool = False) -> Card:
         """Open this worker's own port, on the interface that reaches the door."""
-        options = self.options
+        place = self.place
+        local = addresses.is_local(door_address)
         try:
-            if addresses.is_local(door_address):
-                listen_at, address = self.place.listen_address(door_address), ""
-            else:
-                listen_at = address = addresses.route_to(door_address)
-            port = None
-            if options.bind_address in ("*", "0.0.0.0", "::"):
-                listen_at = options.bind_address
-            elif options.bind_address:
-                listen_at = address = addresses.resolve(options.bind_address)
-            if options.advertise_address:
-                host, port = split_address(options.advertise_address)
-                address = addresses.resolve(host)
-                if not options.bind_address and not self.place.loopback:
-                    listen_at = addresses.ANYWHERE
-            first, last = options.port_range or (0, 0)
-            self.keeper.ask(self.transport.listen, listen_at, range(first, last + 1))
+            address = place.chosen_address or ("" if local else addresses.route_to(door_address))
+            listen_at = place.listen_address(door_address)
+        except OSError as error:
+            self._status = f"{self._absent}: this host has no route to {place} ({error.strerror})"
+            if hosting:
+                raise StartupError(f"This host has no route to {place}.") from None
+            raise NobodyThere from None
+        try:
+            self.keeper.ask(self.transport.listen, listen_at, place.free_ports)
         except OSError as error:
             raise StartupError(
-                f"Cannot open a port that the group at {self.place} can reach: {error}. Check "
-                f"bind_address={options.bind_address!r}, advertise_address="
-                f"{options.advertise_address!r} and port_range={options.port_range!r}, which "
-                "RPCFAST_BIND_ADDRESS, RPCFAST_ADVERTISE_ADDRESS and RPCFAST_PORT_RANGE also set."
+                f"Cannot open a port on {listen_at}: {error.strerror}. Check port_range="
+                f"{self.options.port_range!r} (RPCFAST_PORT_RANGE) and bind_address="
+                f"{self.options.bind_address!r} (RPCFAST_BIND_ADDRESS)."
             ) from None
         contact = self.transport.contact(address)
         return Card(
@@ -212,9 +224,10 @@ class Applicant:
             name=self.name or ("" if self.rank is None else f"worker{self.rank}"),
             rank=-1 if self.rank is None else self.rank,
             seniority=self.rank or 0,
-            contact=list(contact._replace(port=port or contact.port)),
+            contact=list(contact._replace(port=place.advertised_port or contact.port)),
             host=socket.gethostname(),
             pid=os.getpid(),
             python=PYTHON,
-            definitions=definitions.manifest(),
+            definitions=self._definitions,
+            at_door=local or hosting or isinstance(place, FilePlace),
         )

@@ -40,7 +40,10 @@ def rank_and_size(rank: int | None, size: int | None) -> tuple[int | None, int |
     if rank is None:
         rank, rank_source = _number(rank_variable, 0), rank_variable
     if size is None:
-        size_source = next(filter(_text, size_variables), "WORLD_SIZE")
+        # A wrapper script may have copied the launcher's rank into RANK, but not its size.
+        agreeing = [sizes for name, sizes in _LAUNCHERS if _text(name) == str(rank)]
+        candidates = size_variables + sum(agreeing if rank_source == "RANK" else [], ())
+        size_source = next(filter(_text, candidates), "WORLD_SIZE")
         size = _number(size_source, 1)
     if size is not None and rank is None:
         if size > 1:
@@ -51,9 +54,13 @@ def rank_and_size(rank: int | None, size: int | None) -> tuple[int | None, int |
     return rank, size
 
 
+def given_port() -> int | None:
+    return _number("MASTER_PORT", 1, 65535)
+
+
 def master(size: int | None) -> tuple[str, int]:
     """The host and port that `env://` stands for."""
-    port = _number("MASTER_PORT", 1, 65535) or DEFAULT_PORT
+    port = given_port() or DEFAULT_PORT
     if text := _text("MASTER_ADDR"):
         try:
             host, extra_port = split_address(text)
@@ -66,9 +73,13 @@ def master(size: int | None) -> tuple[str, int]:
         return host, port
     if _text("OMPI_COMM_WORLD_LOCAL_SIZE") == str(size):
         return "127.0.0.1", port
-    for variable in "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST":
+    # mpirun starts its daemons in a step of their own, which leaves out the first node.
+    step = [] if _text("OMPI_COMM_WORLD_RANK") else ["SLURM_STEP_NODELIST"]
+    for variable in *step, "SLURM_JOB_NODELIST", "SLURM_NODELIST":
         if nodes := _text(variable):
-            return _first_node(nodes), port
+            several = "," in nodes or "[" in nodes
+            # Other steps of the job may join an elastic group from other nodes.
+            return (_first_node(nodes) if several or size is None else "127.0.0.1"), port
     if size is None or size == 1:
         return "127.0.0.1", port
     raise ValueError("Set MASTER_ADDR to the host of rank 0, or pass an init_method.")

@@ -25,6 +25,7 @@ class Card(NamedTuple):
     pid: int
     python: str
     definitions: list[int]
+    at_door: bool = True  # it can listen at the group's address
 
 
 class Membership:

@@ -1,22 +1,24 @@
 """Answers the door: founds the group, lets latecomers in, and serves visitors.
 
-The coordinator keeps the door. If it is lost, its successor takes the door over where it can
-(the same host, or `file://`). Everything here runs on the keeper.
+The door is kept by the senior member among those that can listen at the group's address. When no
+such member is left, the coordinator opens a side door and keeps a signpost to it at that address.
+Everything here runs on the keeper.
 """
 
 import logging
 import pickle
-import time
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
-from rpcfast._future import Future, try_set_exception, try_set_result
 from rpcfast._group import seating
+from rpcfast._group.founding import Founding, Moved
 from rpcfast._group.group import Group, Welcome
 from rpcfast._group.membership import PROTOCOL, Card
-from rpcfast._group.places import Place
+from rpcfast._group.places import FilePlace, Place, Spot
 from rpcfast._group.seating import Refusal
-from rpcfast._net.door import Door, HungUp, Knock, Letter, NobodyThere, NotLetIn
+from rpcfast._group.signpost import Signpost
+from rpcfast._net import addresses
+from rpcfast._net.door import Door, Letter
 from rpcfast._net.hub import Hub
 from rpcfast._net.transport import Contact
 from rpcfast._options import Options
@@ -26,11 +28,6 @@ from rpcfast.errors import StartupError
 
 log = logging.getLogger("rpcfast")
 _TICK_SECONDS = 0.25
-_FAILURE_GRACE_SECONDS = 5  # a doomed start-up waits this long for the rest, to tell them why
-
-
-class Moved(Exception):
-    """The group already exists, and has a door at (address, port)."""
 
 
 class Reception:
@@ -41,49 +38,47 @@ class Reception:
         self._world_size = world_size
         self._door: Door | None = None
         self._side_door: Door | None = None
-        self._signpost: Knock | None = None
+        self._signpost: Signpost | None = None
         self._group: Group | None = None
         # While the group forms:
-        self.founded: Future[Welcome] = Future()
-        self._seats: dict[int, tuple[Card, bytes | None]] = {}
-        self._refusals: dict[str, None] = {}
-        self._doom: str | None = None
+        self._founding: Founding | None = None
+        self._avoids: Callable[[], int | None] = lambda: None
         self._early: list[tuple[Door, bytes, Letter, bytes]] = []
         # Afterwards: who waits at which door, and the members that have yet to meet them.
         self._latecomers: dict[int, tuple[Door, bytes, set[int]]] = {}
 
-    def _open_door(self, address: str, *ports: int) -> Door:
-        address = self._options.bind_address or address
+    def _open_door(self, address: str, ports: Iterable[int]) -> Door:
         return Door(self._hub, self._agent.keeper, address, ports, self._knocked)
 
-    def claim_door(self, by_right: bool) -> str | None:
+    def claim_door(self, spots: list[Spot], by_right: bool) -> str | None:
         """Try to open the group's door here, and return its address."""
-        claimed = self._place.claim(self._open_door, by_right=by_right)
+        claimed = self._place.claim(self._open_door, spots, by_right=by_right)
         if claimed is None:
             return None
         self._door, address = claimed
         return address
 
     def _knocked(self, door: Door, visitor: bytes, letter: Letter, payload: bytes) -> None:
-        kind = letter.get("kind")
+        kind, founding = letter.get("kind"), self._founding
+        forming = founding is not None and not founding.outcome.done()
         if letter.get("job") and self._place.job and letter["job"] != self._place.job:
             door.answer(visitor, {"kind": "other_job"})
-        elif kind == "signpost":
-            if self._group is None and letter["world_size"] == self._world_size:
-                try_set_exception(self.founded, Moved(letter["address"], letter["port"]))
-        elif self._group is None and (not self._seats or self.founded.done()):
+        elif self._group is None and not (forming and (self._world_size or kind == "signpost")):
             self._early.append((door, visitor, letter, payload))
+        elif kind == "signpost":
+            self._read_signpost(door, visitor, letter)
         elif kind == "visit":
             self._serve_visit(door, visitor, letter, payload)
         else:
             try:
                 seating.check_terms(letter, self._world_size, self._options.encrypt)
-                if self._group is None:
-                    self._seat_founder(Card(*letter["card"]), visitor)
-                else:
+                if self._group:
                     self._admit(self._group, door, visitor, letter)
+                elif founding:
+                    founding.seat(Card(*letter["card"]), visitor)
             except Refusal as refusal:
-                self._refusals[str(refusal)] = None
+                if founding:
+                    founding.note_refusal(refusal)
                 answer = {"kind": "refused", "reason": str(refusal), "may_pass": refusal.may_pass}
                 door.answer(visitor, answer)
 
@@ -94,71 +89,40 @@ class Reception:
 
     # Founding
 
-    def found(self, own: Card) -> None:
-        self._seat_founder(own, None)
+    def found(self, own: Card, avoids: Callable[[], int | None]) -> Founding:
+        """`avoids()` is a group that this worker must not be led back into."""
+        assert self._door is not None
+        founding = Founding(self._agent.keeper, self._door, own, self._world_size)
+        self._founding, self._avoids = founding, avoids
+        if self._world_size == 1:
+            founding.complete()
+        elif self._world_size is None:
+            self._agent.keeper.after(self._place.signpost_seconds, founding.complete)
         self._answer_early_knocks()
+        return founding
 
-    def _seat_founder(self, card: Card, visitor: bytes | None) -> None:
-        if card.rank in self._seats or len(self._seats) + 1 == self._world_size:
-            self._report_progress()  # which also frees the seats of those who have gone
-        seated = [each for each, _ in self._seats.values()]
-        seating.check_rank_is_free(card, seated)
-        self._seats[card.rank] = card, visitor
-        try:
-            seating.check_name_is_free(card, seated)
-        except Refusal as refusal:
-            self._doom = f"rank {card.rank} has a {refusal}"
-            self._agent.keeper.after(_FAILURE_GRACE_SECONDS, self.give_up, self._doom)
-        if len(self._seats) < (self._world_size or 1):
-            if len(self._seats) == 1:
-                self._agent.keeper.after(_TICK_SECONDS, self._keep_reporting)
-        elif self._doom:
-            self.give_up(self._doom)
-        else:
-            cards = [each for each, _ in self._seats.values()]
-            welcome = Welcome(self._hub.uid, self._world_size, cards, [])
-            self._tell_founders({"kind": "welcome", "welcome": welcome})
-            try_set_result(self.founded, welcome)
-
-    def progress(self) -> str:
-        missing = sorted(set(range(self._world_size or 0)) - self._seats.keys())
-        refusals = "".join(f"; a worker was refused because of this: {r}" for r in self._refusals)
-        return f"missing ranks: {seating.show_ranks(missing)}{refusals}"
-
-    def _report_progress(self) -> None:
-        self._tell_founders({"kind": "waiting", "reason": self.progress()})
-
-    def _keep_reporting(self) -> None:
-        if not self.founded.done():
-            self._report_progress()
-            self._agent.keeper.after(_TICK_SECONDS, self._keep_reporting)
-
-    def _tell_founders(self, letter: Letter) -> None:
-        for rank, (_, visitor) in list(self._seats.items()):
-            if visitor and self._door and not self._door.answer(visitor, letter):
-                del self._seats[rank]
-
-    def give_up(self, reason: str, kind: type[StartupError] = StartupError) -> None:
-        if not self.founded.done():
-            reason = f"The group did not form: {self._doom or reason}."
-            self._tell_founders({"kind": "failed", "reason": reason})
-            self.founded.set_exception(kind(reason))
+    def _read_signpost(self, door: Door, visitor: bytes, letter: Letter) -> None:
+        door.answer(visitor, {"kind": "noted", "group": self._group and self._group.id})
+        fits = letter.get("protocol") == PROTOCOL and letter["world_size"] == self._world_size
+        if self._founding and fits and letter["group"] != self._avoids():
+            self._founding.call_off(Moved(letter["address"], letter["port"]))
 
     # A running group
 
     def attend(self, group: Group) -> None:
-        self._group = group
-        self._seats.clear()
+        self._group, self._founding = group, None
         group.on_met = self._met
         group.listeners.append(lambda *_: self._agent.keeper.post(self._review))
         self._agent.keeper.every(_TICK_SECONDS, self._review)
         self._answer_early_knocks()
 
     def _admit(self, group: Group, door: Door, visitor: bytes, letter: Letter) -> None:
-        if group.ending.finished.done() or (self._world_size and letter["avoid"] == group.id):
+        if group.ending.finished.done() or letter["avoid"] == group.id:
             door.answer(visitor, {"kind": "later"})
             return
         card = seating.seat_latecomer(Card(*letter["card"]), group.membership, self._world_size)
+        if door is self._door and not addresses.is_local(group.door_address):
+            card = _with_address(card, self._own_address(group))  # the door has changed hosts
         others = group.membership.live.keys() - {card.uid, self._hub.uid}
         # Frames from an unknown sender are dropped, so all must know it before it may speak.
         self._latecomers[card.uid] = door, visitor, others
@@ -170,7 +134,8 @@ class Reception:
     def _met(self, member: int, newcomer: int) -> None:
         if newcomer in self._latecomers:
             self._latecomers[newcomer][2].discard(member)
-            self._review()
+            if not self._latecomers[newcomer][2]:
+                self._review()
 
     def _review(self) -> None:
         group = self._group
@@ -189,72 +154,83 @@ class Reception:
                 door.answer(visitor, {"kind": "later"})
             elif not door.answer(visitor, {"kind": "welcome", "welcome": self._welcome(group)}):
                 group.membership.remove(uid, "it gave up joining", left=True)
-        if group.membership.coordinator == self._hub.uid:
-            self._keep_door(group)
+        doorkeeper = min(live.values(), key=lambda c: (not c.at_door, c.seniority, c.uid))
+        if doorkeeper.uid == self._hub.uid:
+            self._keep_door(group, doorkeeper.at_door)
         elif not self._latecomers:
             self.close()
 
+    def _own_address(self, group: Group) -> str:
+        return Contact(*group.membership.live[self._hub.uid].contact).address or group.door_address
+
     def _welcome(self, group: Group) -> Welcome:
         cards = list(group.membership.live.values())
-        if Contact(*group.membership.live[self._hub.uid].contact).address:
-            # The door has moved, so "the door's host" would mislead a newcomer.
-            contacts = [Contact(*card.contact) for card in cards]
-            cards = [
-                card._replace(contact=list(c._replace(address=c.address or group.door_address)))
-                for card, c in zip(cards, contacts, strict=True)
-            ]
+        if not addresses.is_local(group.door_address):
+            # The door has changed hosts, so "the door's host" would mislead a newcomer.
+            cards = [_with_address(card, group.door_address) for card in cards]
         return Welcome(group.id, self._world_size, cards, group.membership.history())
 
-    def _keep_door(self, group: Group) -> None:
+    def _keep_door(self, group: Group, at_door: bool) -> None:
         if self._door is not None:
             return
         try:
-            spots = self._place.spots()
-            if self.claim_door(by_right=False) is None and self._world_size and spots:
-                self._post_signpost(group, spots[0].address, spots[0].port)
+            place = self._place
+            if isinstance(place, FilePlace):
+                # A port tells by itself whether it is taken. A file may name a door long gone.
+                spots = place.spots()
+                vacant = all(int(spot.job) in group.membership.gone for spot in spots)
+                vacant |= bool(self._signpost and self._signpost.found_nobody)
+            else:
+                spots, vacant = [place.spot_at(group.door_address)], at_door
+            if vacant and self.claim_door(spots, by_right=False):
+                self._take_down_signpost()
+            else:
+                self._signpost = self._signpost or self._put_up_signpost(group, spots)
+                self._signpost.tend()
         except (OSError, StartupError) as error:
             log.debug("Cannot take over the group's address yet: %s", error)
 
-    def _post_signpost(self, group: Group, address: str, port: int) -> None:
-        """A restarted rank 0 would wait for a new group at its address. Point it to this one."""
-        own = Contact(*group.membership.live[self._hub.uid].contact)
-        own_address = own.address or group.door_address
+    def _put_up_signpost(self, group: Group, spots: list[Spot]) -> Signpost:
         if self._side_door is None:
-            first, last = self._options.port_range or (0, 0)
-            listen_at = own_address if self._place.loopback else "*"
-            self._side_door = self._open_door(listen_at, *range(first, last + 1))
-        if self._signpost is None:
-            self._signpost = Knock(self._hub, address, port)
-            where = {"address": own_address, "port": self._side_door.port}
-            terms = {"job": self._place.job, "world_size": self._world_size}
-            self._signpost.send({"kind": "signpost", **where, **terms})
-        try:
-            self._signpost.receive(time.monotonic())
-        except (NobodyThere, NotLetIn, HungUp):
+            listen_at = self._place.listen_address(group.door_address)
+            self._side_door = self._open_door(listen_at, self._place.free_ports)
+        where = {"address": self._own_address(group), "port": self._side_door.port}
+        terms = {"protocol": PROTOCOL, "world_size": self._world_size, "group": group.id}
+        return Signpost(self._hub, self._place, spots, where | terms)
+
+    def _take_down_signpost(self) -> None:
+        if self._signpost:
             self._signpost.close()
             self._signpost = None
 
     def close(self) -> None:
+        self._take_down_signpost()
         if self._door:
             self._place.vacate()
-        for opening in self._door, self._side_door, self._signpost:
-            if opening:
-                opening.close()
-        self._door = self._side_door = self._signpost = None
+        for door in self._door, self._side_door:
+            if door:
+                door.close()
+        self._door = self._side_door = None
 
     # Visitors
 
     def _serve_visit(self, door: Door, visitor: bytes, letter: Letter, payload: bytes) -> None:
-        if self._group is None or letter.get("protocol") != PROTOCOL:
-            forming = f"the group is still forming ({self.progress()})"
-            reason = forming if self._group is None else "the group runs another version of rpcfast"
+        if letter.get("protocol") != PROTOCOL:
+            reason = "the group speaks another protocol version; install the same rpcfast here"
             door.answer(visitor, {"kind": "refused", "reason": reason})
-            return
-        answer = partial(self._agent.keeper.post, door.answer, visitor)
-        self._agent.loop.fork(_run_visit, (payload, answer))
+        elif self._founding:
+            door.answer(visitor, {"kind": "waiting", "reason": self._founding.progress()})
+        else:
+            answer = partial(self._agent.keeper.post, door.answer, visitor)
+            self._agent.loop.fork(_run_visit, (payload, answer))
 
 
-def _run_visit(payload: bytes, answer: Any) -> None:
+def _with_address(card: Card, address: str) -> Card:
+    contact = Contact(*card.contact)
+    return card._replace(contact=list(contact._replace(address=contact.address or address)))
+
+
+def _run_visit(payload: bytes, answer: Callable[..., None]) -> None:
     try:
         function, args = pickle.loads(payload)
         result = pickle.dumps(function(*args))

@@ -57,6 +57,9 @@ def seat_latecomer(card: Card, membership: Membership, world_size: int | None) -
         taken = {each.rank for each in live}
         own_earlier = {each.rank for each in former if each.name == card.name} - taken
         taken |= {each.rank for each in former}
+        if not card.name:  # its name will follow from its rank
+            numbers = (each.name.removeprefix("worker") for each in live)
+            taken |= {int(number) for number in numbers if number.isdecimal()}
         card = card._replace(rank=min(own_earlier or set(range(len(taken) + 1)) - taken))
     seniority = card.rank if world_size else 1 + max(each.seniority for each in live)
     card = card._replace(name=card.name or f"worker{card.rank}", seniority=seniority)

@@ -1,4 +1,4 @@
-"""Runs a function on a group's coordinator from outside, with the secret but without a seat."""
+"""Runs a function on the member that keeps a group's door, with the secret but without a seat."""
 
 import math
 import pickle
@@ -8,13 +8,17 @@ from typing import Any
 
 from rpcfast._group.joining import wrong_secret
 from rpcfast._group.membership import PROTOCOL
-from rpcfast._group.places import Place, Spot, place_of, port_beside
+from rpcfast._group.places import Place, Spot, TcpPlace, beside, host_and_port, place_of
 from rpcfast._net.door import HungUp, Knock, NobodyThere, NotLetIn, speaks_zeromq
 from rpcfast._net.hub import Hub
 from rpcfast._net.keys import Keys, find_secret
 from rpcfast._options import Options
 from rpcfast._rpc import failures
 from rpcfast.errors import CallTimeout, StartupError, WorkerLost
+
+
+class NoGroup(StartupError, ConnectionError):
+    """No complete group is at the address."""
 
 
 def visit(
@@ -26,46 +30,66 @@ def visit(
     timeout: float = math.inf,
 ) -> Any:
     """`function` must be importable there. `tcp://HOST:MASTER_PORT` also finds an env:// group."""
-    place = place_of(Options(init_method=url).init_method, None)
-    try:
-        spots = place.spots()
-    except OSError as error:
-        raise StartupError(f"Cannot find {place}: {error}") from None
-    if url.strip().lower().startswith("tcp:"):
-        address, port, _ = spots[0]
-        beside = Spot(address, port_beside(port), f"MASTER_PORT={port}")
-        spots.insert(0, beside)  # first, so that torch's store on MASTER_PORT is left in peace
-    request, deadline = pickle.dumps((function, args)), time.monotonic() + timeout
+    options = Options(init_method=url, secret=secret)
+    options.bind_address = options.advertise_address = None  # a visitor does not listen
+    places = [place_of(options, None)]
+    if options.init_method.startswith("tcp:"):
+        host, port = host_and_port(options.init_method)
+        # In this order, so that torch's store on MASTER_PORT is left in peace.
+        places = [beside(options, host, port), TcpPlace(options, host, port)]
+    return visit_places(places, function, args, secret=secret, timeout=timeout)
+
+
+def visit_places(
+    places: list[Place],
+    function: Callable[..., Any],
+    args: tuple[Any, ...] = (),
+    *,
+    secret: str | bytes | None,
+    timeout: float,
+) -> Any:
+    """Visit the first of the places that has a group."""
+    request = pickle.dumps((function, args))
+    failure: StartupError = NoGroup(f"No group answers at {places[-1]}.")
     hub = Hub(Keys(find_secret(secret)))
-    failure = StartupError(f"No group answers at {place}.")
     try:
-        for spot in spots:
+        for place in places:
             try:
-                return _ask(hub, place, spot, request, deadline)
-            except NotLetIn:
-                if speaks_zeromq(spot.address, spot.port):
-                    failure = wrong_secret(place)
-            except NobodyThere:
-                continue
+                spots = place.spots()
+            except OSError as error:
+                raise NoGroup(f"Cannot find {places[-1]}: {error}.") from None
+            for spot in spots:
+                try:
+                    return _ask(hub, place, spot, request, timeout)
+                except NotLetIn:
+                    if speaks_zeromq(spot.address, spot.port):
+                        failure = wrong_secret(place, secret)
+                except NobodyThere:
+                    continue
         raise failure
     finally:
         hub.close()
 
 
-def _ask(hub: Hub, place: Place, spot: Spot, request: bytes, deadline: float) -> Any:
+def _ask(hub: Hub, place: Place, spot: Spot, request: bytes, timeout: float) -> Any:
     with Knock(hub, spot.address, spot.port) as knock:
         knock.send({"kind": "visit", "protocol": PROTOCOL, "job": spot.job}, request)
         try:
-            answer = knock.receive(deadline)
+            answer = knock.receive(time.monotonic() + timeout)
         except HungUp:
-            raise WorkerLost(f"The coordinator at {place} went away before it answered.") from None
+            raise WorkerLost(f"The worker at {place} went away before it answered.") from None
     if answer is None:
-        raise CallTimeout(f"The coordinator at {place} did not answer in time.")
+        raise CallTimeout(
+            f"The worker at {place} gave no answer in {timeout:g} s. It may be frozen, or busy in "
+            "code that holds the GIL."
+        )
     letter, payload = answer
     if letter["kind"] == "other_job":
         raise NobodyThere
+    if letter["kind"] == "waiting":
+        raise NoGroup(f"The group at {place} is still forming, with {letter['reason']}.")
     if letter["kind"] == "refused":
         raise StartupError(f"At {place}, {letter['reason']}.")
     if letter["kind"] == "raised":
-        raise failures.arrive(None, letter["report"], "the coordinator")
+        raise failures.arrive(None, letter["report"], str(place))
     return pickle.loads(payload)

@@ -9,8 +9,10 @@ import socket
 import struct
 import sys
 from pathlib import Path
+from typing import Any
 
 ANYWHERE = "*"
+WILDCARDS = (ANYWHERE, "0.0.0.0", "::")
 _SIOCGIFADDR = 0x8915 if sys.platform == "linux" else 0xC0206921
 
 
@@ -27,24 +29,36 @@ def resolve(host: str) -> str:
     return host
 
 
+def resolve_own(host: str) -> str:
+    """`resolve` for one of this host's addresses, which may also be given as an interface."""
+    if host in WILDCARDS:
+        return host
+    return next((address for name, address in _interfaces() if name == host), "") or resolve(host)
+
+
 def means_loopback(host: str) -> bool:
     """Whether every machine reads this as itself. A name that only maps to loopback does not."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host.lower() in ("localhost", "ip6-localhost")
+        return host.lower().rstrip(".") in ("localhost", "localhost.localdomain", "ip6-localhost")
 
 
 def _probe(address: str) -> socket.socket:
     return socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM)
 
 
+def _with_port(address: str, port: int) -> Any:
+    """Unlike a pair, this keeps the zone of an address such as fe80::1%eth0."""
+    return socket.getaddrinfo(address, port, flags=socket.AI_NUMERICHOST)[0][4]
+
+
 def is_local(address: str) -> bool:
     try:
         with _probe(address) as probe:
-            probe.bind((address, 0))
+            probe.bind(_with_port(address, 0))
     except OSError as error:
-        if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+        if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EINVAL):
             raise
         return False
     return True
@@ -53,12 +67,16 @@ def is_local(address: str) -> bool:
 def route_to(address: str) -> str:
     """The address of the interface that reaches `address`. Nothing is sent."""
     with _probe(address) as probe:
-        probe.connect((address, 9))
+        probe.connect(_with_port(address, 9))
         return str(probe.getsockname()[0])
 
 
 def interface_addresses() -> list[str]:
-    """The IPv4 addresses of this machine's interfaces, without loopback."""
+    """The addresses of this machine's interfaces, without loopback, IPv4 first."""
+    return [address for _, address in _interfaces() if not means_loopback(address)]
+
+
+def _interfaces() -> list[tuple[str, str]]:
     found = []
     with _probe("0.0.0.0") as probe:
         for _, name in socket.if_nameindex():
@@ -68,8 +86,14 @@ def interface_addresses() -> list[str]:
                 if error.errno not in (errno.EADDRNOTAVAIL, errno.ENODEV):
                     raise
             else:
-                found.append(socket.inet_ntoa(answer[20:24]))
-    return [address for address in found if not means_loopback(address)]
+                found.append((name, socket.inet_ntoa(answer[20:24])))
+    table = Path("/proc/net/if_inet6")
+    for line in table.read_text().splitlines() if table.exists() else []:
+        digits, *_, name = line.split()
+        address = ipaddress.IPv6Address(int(digits, 16))
+        if not address.is_link_local:
+            found.append((name, str(address)))
+    return found
 
 
 def tcp_endpoint(address: str, port: int | str) -> str:

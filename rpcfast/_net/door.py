@@ -34,6 +34,7 @@ class Door:
         on_knock: Callable[["Door", bytes, Letter, bytes], None],
     ) -> None:
         self._hub, self._keeper, self._on_knock = hub, keeper, on_knock
+        self.uid = hub.uid
         self._socket = hub.socket(
             zmq.ROUTER,
             [(zmq.ROUTER_MANDATORY, 1), (zmq.MAXMSGSIZE, _MAX_KNOCK_BYTES), (zmq.LINGER, 500)],
@@ -57,14 +58,22 @@ class Door:
 
     def answer(self, visitor: bytes, letter: Letter, payload: bytes = b"") -> bool:
         """False if the visitor has gone."""
+        return self._send(visitor, json.dumps(letter).encode(), payload)
+
+    def answer_all(self, visitors: Iterable[bytes], letter: Letter) -> list[bytes]:
+        """Return the visitors that have gone."""
+        text = zmq.Frame(
+            json.dumps(letter).encode(), copy=True
+        )  # one copy, however large the group
+        return [visitor for visitor in visitors if not self._send(visitor, text, b"")]
+
+    def _send(self, visitor: bytes, text: bytes | zmq.Frame, payload: bytes) -> bool:
         if self._socket.closed:
             return False
         try:
             # Asking for events makes libzmq take note of connections that have closed.
             self._socket.getsockopt(zmq.EVENTS)
-            self._socket.send_multipart(
-                [visitor, json.dumps(letter).encode(), payload], zmq.DONTWAIT
-            )
+            self._socket.send_multipart([visitor, text, payload], zmq.DONTWAIT)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise
@@ -88,10 +97,14 @@ class HungUp(Exception):
     """The door let us in, and closed the connection later."""
 
 
-def speaks_zeromq(address: str, port: int) -> bool:
-    """Tells a door that refused our secret from another program, or a proxy with nothing behind."""
+def speaks_zeromq(address: str, port: int) -> bool | None:
+    """Tells a door that refused our secret from another program. None if nothing listens."""
     try:
-        with socket.create_connection((address, port), timeout=1) as connection:
+        connection = socket.create_connection((address, port), timeout=1)
+    except OSError:
+        return None
+    try:
+        with connection:
             return connection.recv(1) == b"\xff"
     except OSError:
         return False

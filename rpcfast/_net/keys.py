@@ -22,8 +22,8 @@ def find_secret(given: str | bytes | None = None) -> bytes:
         return _clean(os.fsencode(os.environ[SECRET_VARIABLE]), SECRET_VARIABLE)
     named = os.environ.get(FILE_VARIABLE, "").strip()
     try:
-        path = Path(named).expanduser() if named else _default_file()
-        return _clean(path.read_bytes(), str(path))
+        path = Path(os.path.expanduser(named)) if named else _default_file()
+        return _clean(path.read_bytes(), f"{path} ({FILE_VARIABLE})" if named else str(path))
     except OSError as error:
         source = FILE_VARIABLE if named else "the default secret file"
         raise StartupError(
@@ -31,20 +31,35 @@ def find_secret(given: str | bytes | None = None) -> bytes:
         ) from None
 
 
+def secret_source(given: str | bytes | None) -> str:
+    """Where `find_secret` looks, for a message."""
+    if given is not None:
+        return "was passed in by the program"
+    if SECRET_VARIABLE in os.environ:
+        return f"comes from {SECRET_VARIABLE}"
+    if named := os.environ.get(FILE_VARIABLE, "").strip():
+        return f"comes from {FILE_VARIABLE}, which is {named}"
+    return f"comes from {_default_file()}, since {SECRET_VARIABLE} is not set"
+
+
 def _clean(secret: bytes, source: str) -> bytes:
     """Drop what editors and shells add, so that the same words make the same key."""
     if secret.startswith((b"\xff\xfe", b"\xfe\xff")):
-        text = secret.decode("utf-16", errors="replace")
+        wide = secret.startswith(b"\xff\xfe\0\0")
+        text = secret.decode("utf-32" if wide else "utf-16", errors="replace")
         if "\ufffd" not in text:
             secret = text.encode()
-    secret = secret.removeprefix(b"\xef\xbb\xbf").strip()
+    text = secret.decode(errors="surrogateescape").lstrip("\ufeff").strip()
+    secret = "\n".join(line.strip() for line in text.splitlines()).encode(errors="surrogateescape")
     if not secret:
         raise StartupError(f"The secret in {source} is empty.")
     return secret
 
 
 def _default_file() -> Path:
-    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "rpcfast")
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "rpcfast")
+    if folder.parts[0] == "~":
+        raise FileNotFoundError("this user has no home folder")
     path = folder / "secret"
     if not path.exists():
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -143,7 +143,7 @@ class Transport:
                 by_coordinator,
             )
         self.loop.route(keys.badge("data", peer.uid, own), link)
-        _reserve_descriptors(len(self._links) * _DESCRIPTORS_PER_LINK + _SPARE_DESCRIPTORS)
+        reserve_descriptors(len(self._links))
         return link
 
     def close_link(self, link: Link, reason: str) -> None:
@@ -224,7 +224,8 @@ def _verdict(hub: Hub, judge: int, accused: int, by_coordinator: bool) -> bytes:
     return hub.keys.badge(f"verdict {by_coordinator}", judge, accused)
 
 
-def _reserve_descriptors(count: int) -> None:
+def reserve_descriptors(links: int) -> None:
+    count = links * _DESCRIPTORS_PER_LINK + _SPARE_DESCRIPTORS
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft < count:
         wanted = 2 * count if hard == resource.RLIM_INFINITY else min(2 * count, hard)
