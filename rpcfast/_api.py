@@ -83,7 +83,7 @@ def start_worker(
     options: Options,
     check: Callable[[], None] | None = None,
 ) -> None:
-    """`init_rpc` without a look at the launcher. While rank 0 waits, `check` may raise."""
+    """`init_rpc` without a look at the launcher. While it waits, `check` may raise."""
     global _worker
     if name is not None:
         check_name(name)

@@ -1,0 +1,67 @@
+"""`rpcfast worker`: serves in an elastic group until it is told to stop."""
+
+import argparse
+import contextlib
+import logging
+import os
+import signal
+import sys
+from types import FrameType
+
+from rpcfast import _api, _inspection
+from rpcfast._group.places import beside, host_and_port
+from rpcfast._group.visiting import NoGroup, visit_places
+from rpcfast._options import Options
+from rpcfast.cli._arguments import Exit
+from rpcfast.errors import CallTimeout, WorkerLost
+
+_SIGNAL_SECONDS = 0.2
+
+
+class _Stopped(Exception):
+    """A signal came before the worker had joined."""
+
+
+def main(arguments: argparse.Namespace) -> int:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())  # as `python -m rpcfast` does
+    options = Options(init_method=arguments.join, init_timeout=arguments.timeout)
+    signals: list[int] = []
+
+    def on_signal(number: int, _frame: FrameType | None) -> None:
+        signals.append(number)
+        if len(signals) == 2:
+            raise SystemExit(128 + number)
+
+    def check() -> None:
+        if signals:
+            raise _Stopped
+
+    signal.signal(signal.SIGTERM, on_signal)
+    signal.signal(signal.SIGINT, on_signal)
+    _prefer_group_started_with_env(options)
+    try:
+        _api.start_worker(arguments.name, None, None, options, check)
+    except _Stopped:
+        return Exit.OK
+    own, expelled = _api.get_worker_info(), _api.current_worker().group.ending.finished
+    print(f"{own.name} is serving as rank {own.id} of {arguments.join}", flush=True)
+    while not signals:
+        with contextlib.suppress(CallTimeout):
+            expelled.wait(_SIGNAL_SECONDS)
+            raise WorkerLost(f"The group has declared {own.name!r} lost.")
+    print(f"{own.name} is finishing its calls", flush=True)
+    _api.shutdown()
+    return Exit.OK
+
+
+def _prefer_group_started_with_env(options: Options) -> None:
+    """`tcp://HOST:MASTER_PORT` should join such a group, and not begin another beside it."""
+    if not options.init_method.startswith("tcp:"):
+        return
+    host, port = host_and_port(options.init_method)
+    with contextlib.suppress(NoGroup):
+        visit_places([beside(options, host, port)], _inspection.world_size, secret=None, timeout=15)
+        os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+        options.init_method = "env://"
