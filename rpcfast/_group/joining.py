@@ -95,6 +95,8 @@ class Applicant:
         if may_host and not ask_first and (outcome := self._host(spots)):
             return outcome
         for spot in spots:
+            if may_host and not ask_first and self._another_program_has(spot):
+                return None
             try:
                 welcome = self._knock(spot, self._card(spot.address))
             except NobodyThere:
@@ -185,18 +187,22 @@ class Applicant:
         if not may_pass or time.monotonic() > self._first_refusal + _PATIENCE_SECONDS:
             raise StartupError(f"Cannot join: {self._status}.")
 
+    def _another_program_has(self, spot: Spot) -> bool:
+        """Whether that is why the door could not be opened here."""
+        if not addresses.is_local(spot.address):
+            return False
+        if speaks_zeromq(spot.address, spot.port) is not False:
+            return False
+        self._status = f"another program has the port of {self.place}, or a frozen worker does"
+        self._fail_unless_it_passes(may_pass=True)
+        return True
+
     def _handshake_failed(self, spot: Spot) -> None:
-        greeting = speaks_zeromq(spot.address, spot.port)
-        if greeting:
-            self._failed_handshakes += 1
-            if self._failed_handshakes >= _WRONG_SECRET_TRIES:
-                raise wrong_secret(self.place, self.options.secret)
-            return
-        if greeting is not None:
-            self._status = f"another program has the port of {self.place}"
-            if self.rank == 0 and not isinstance(self.place, FilePlace):
-                self._fail_unless_it_passes(may_pass=True)
-        raise NobodyThere
+        if not speaks_zeromq(spot.address, spot.port):
+            raise NobodyThere
+        self._failed_handshakes += 1
+        if self._failed_handshakes >= _WRONG_SECRET_TRIES:
+            raise wrong_secret(self.place, self.options.secret)
 
     def _card(self, door_address: str, hosting: bool = False) -> Card:
         """Open this worker's own port, on the interface that reaches the door."""
