@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from rpcfast._api import rpc_async
 from rpcfast._core import record_function
@@ -21,6 +22,7 @@ from rpcfast._torch.finder import gradient_carrier
 __all__ = ["DistributedOptimizer"]
 
 _Group = dict[str, Any]
+_WRAPPER_CODE = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
 class DistributedOptimizer:
@@ -190,7 +192,7 @@ class _Shard:
                 for parameter, stand_in in pairs:
                     _follow(stand_in, parameter)  # the module may have been moved or converted
                     stand_in.grad = gradients.get(parameter)
-                self._optimizer.step()
+                _step(self._optimizer)
                 for parameter, stand_in in pairs:
                     _follow(parameter, stand_in)  # some optimizers assign to `.data`
             finally:
@@ -215,6 +217,21 @@ class _Shard:
             for group in groups:
                 group.pop("param_names", None)  # they list the whole group, not our part of it
             self._optimizer.load_state_dict(copy.deepcopy({"state": state, "param_groups": groups}))
+
+
+def _step(optimizer: Any) -> None:
+    """torch wraps `step` for hooks and its profiler, which can cost as much as a small step."""
+    step = optimizer.step
+    if getattr(step, "__code__", None) is _WRAPPER_CODE and not (
+        _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or torch.autograd._profiler_enabled()
+    ):
+        step.__wrapped__(optimizer)
+    else:
+        step()
 
 
 def _follow(follower: Any, leader: Any) -> None:

@@ -2,7 +2,7 @@ import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import eventually
+from support import eventually, is_set, set_event
 
 import rpcfast as rpc
 
@@ -158,3 +158,17 @@ def test_bad_input(workers):
         DistributedOptimizer(optim.SGD, spread(), lr=-1)
     with pytest.raises(rpc.RpcError, match="no autograd context"):
         DistributedOptimizer(optim.SGD, spread()).step(5)
+
+
+def test_step_hooks_run(workers):
+    parameter = make(0)
+
+    def hooked(parameters):
+        optimizer = optim.SGD(parameters)
+        optimizer.register_step_post_hook(lambda *_: set_event("stepped"))
+        return optimizer
+
+    optimizer = DistributedOptimizer(hooked, [rpc.RRef(parameter)])
+    with autograd.context() as context_id:
+        optimizer.step(context_id)
+    assert is_set("stepped")

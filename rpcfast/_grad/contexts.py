@@ -14,14 +14,14 @@ Any thread may use the table, under `lock`. Notices and losses come on the keepe
 import itertools
 import os
 import threading
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from typing import Any
 
 from rpcfast._rpc.agent import AUTOGRAD, Agent, current_agent
 from rpcfast._rpc.peer import Peer
 from rpcfast.errors import RpcError
 
-_BATCH_SECONDS = 0.005
+_PATIENCE_SECONDS = 0.05  # how long a release waits for a request that it can travel with
 _REMEMBERED = 4096
 
 
@@ -51,7 +51,7 @@ class Contexts:
         # Ranks are reused in an elastic group, so ids start at random. They fit in an int64.
         self.ids = itertools.count(int.from_bytes(os.urandom(8)) >> 2)
         self._ended: OrderedDict[int, None] = OrderedDict()
-        self._outbox: deque[tuple[Peer, int]] = deque()
+        self._outbox: dict[Peer, list[int]] = {}
         self._flush_is_due = False
 
     def create(self) -> Context:
@@ -102,11 +102,17 @@ class Contexts:
     def release_at(self, peer: Peer, context_id: int) -> None:
         if peer is self.agent.own:
             return
-        self._outbox.append((peer, context_id))
+        with self.lock:
+            self._outbox.setdefault(peer, []).append(context_id)
         if not self._flush_is_due:
             self._flush_is_due = True
             keeper = self.agent.keeper
-            keeper.post(keeper.after, _BATCH_SECONDS, self._flush)
+            keeper.post(keeper.after, _PATIENCE_SECONDS, self._flush)
+
+    def releases_for(self, peer: Peer) -> list[int] | None:
+        """Take the releases that are due to a peer. Riding on a request, they wake no thread."""
+        with self.lock:
+            return self._outbox.pop(peer, None)
 
     def close(self) -> None:
         for context in list(self.open.values()):
@@ -118,10 +124,8 @@ class Contexts:
 
     def _flush(self) -> None:
         self._flush_is_due = False
-        batches: dict[Peer, list[int]] = {}
-        for _ in range(len(self._outbox)):
-            peer, context_id = self._outbox.popleft()
-            batches.setdefault(peer, []).append(context_id)
+        with self.lock:
+            batches, self._outbox = self._outbox, {}
         for peer, ids in batches.items():
             self.agent.caller.notify(peer, AUTOGRAD, ("release", ids))
 

@@ -39,7 +39,8 @@ def _hide(_inputs: object, _outputs: object) -> None:
 
 def _own_copy(leaf: Any, gradient: Any) -> Any:
     """The engine may give one tensor, or a view, to several leaves."""
-    if gradient.layout is leaf.layout is torch.strided and not leaf.is_nested:
+    is_dense = gradient.layout is leaf.layout is torch.strided and not leaf.is_nested
+    if is_dense and gradient.stride() != leaf.stride():
         return torch.empty_like(leaf, dtype=gradient.dtype).copy_(gradient)
     return gradient.clone()
 

@@ -1,6 +1,7 @@
 """Makes an autograd context follow calls. Nothing here loads torch until a tensor is sent.
 
-A request's data is (context id, creator's uid, whether the caller records gradients).
+A request's data is (context id, creator's uid, whether the caller records gradients, ids of
+earlier contexts to release).
 """
 
 import sys
@@ -48,24 +49,27 @@ def _is_recording() -> bool:
 
 
 class _Outbound(Rider):
-    def __init__(self, contexts: Contexts, context: Context) -> None:
+    def __init__(self, contexts: Contexts, context: Context, peer: Peer) -> None:
         self.key, self.watches = AUTOGRAD, True
-        self.data = context.id, context.creator, _is_recording()
+        self.data = context.id, context.creator, _is_recording(), contexts.releases_for(peer)
         self._contexts, self._context = contexts, context
 
     def ended(self, trip: Trip, data: Any) -> None:
-        if self._context.ended and trip.peer.lost_because is None:
+        if trip.error is not None:  # the request may never have arrived
+            for context_id in self.data[3] or ():
+                self._contexts.release_at(trip.peer, context_id)
+        if self._context.ended:
             self._contexts.release_at(trip.peer, self._context.id)
 
 
 class _Inbound(Rider):
     _paused = False
 
-    def __init__(self, contexts: Contexts, data: tuple[int, int, bool]) -> None:
+    def __init__(self, contexts: Contexts, data: tuple[int, int, bool, Any]) -> None:
         self._contexts, self._data = contexts, data
 
     def enter(self, trip: Trip) -> None:
-        context_id, creator, records = self._data
+        context_id, creator, records, _ = self._data
         context = self._contexts.join(context_id, creator, trip.peer)
         if context is not None:
             gradient_carrier.set(Scope(context, records))
@@ -94,9 +98,12 @@ class AutogradService(Service):
         if context is None:
             return None
         context.callees.add(trip.peer)
-        return _Outbound(self.contexts, context)
+        return _Outbound(self.contexts, context, trip.peer)
 
     def serving(self, trip: Trip, data: Any) -> Rider:
+        for context_id in data[3] or ():
+            if (ended := self.contexts.end(context_id)) is not None:
+                ended.clear()
         return _Inbound(self.contexts, data)
 
     def notice(self, peer: Peer, data: Any) -> None:

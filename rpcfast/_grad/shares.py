@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import _engine_run_backward
 
 from rpcfast._future import Future, try_set_result
 from rpcfast._grad.checkpoints import take_over_checkpoint
@@ -32,6 +31,8 @@ from rpcfast._rpc.seams import Rider, Trip
 from rpcfast.errors import RpcError
 
 _Accumulator = torch._C._functions.AccumulateGrad
+# torch.autograd.backward, less its Python layer: our roots and gradients are already checked.
+_run_backward = torch.autograd.Variable._execution_engine.run_backward
 
 PassKey = tuple[int, int, int]  # the ids of the context and the pass, and the leader's uid
 
@@ -124,13 +125,15 @@ class Share:
     def run(self, roots: Sequence[Any], gradients: Sequence[Any], retain_graph: bool) -> None:
         self.check()
         self.harvest.borrow()
+        tensors = *roots, *self.tokens.values()
+        seeds = *gradients, *[NOTHING] * len(self.tokens)
         outer = running.set(self)
         try:
             # Device threads are shared by all passes, so a Send must never wait on one.
             with torch.autograd.set_multithreading_enabled(False):
-                _engine_run_backward(
-                    (*roots, *self.tokens.values()),
-                    (*gradients, *[NOTHING] * len(self.tokens)),
+                _run_backward(
+                    tensors,
+                    seeds,
                     retain_graph,
                     False,
                     (),
