@@ -5,7 +5,6 @@ Run as a script, this file is one worker.
 
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -34,8 +33,9 @@ def work():
 
 def run_group(size):
     """Each worker's figures, with times counted from the start of the first process."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+    from rpcfast.cli._run import free_port
+
+    port = str(free_port())
     env = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": str(size)}
     env["RPCFAST_SECRET"] = os.urandom(16).hex()
     command, began = [sys.executable, __file__], time.monotonic()
@@ -72,6 +72,13 @@ def test_large_groups(capsys):
 
 
 def test_four_workers_start_quickly(capsys):
+    import compileall
+
+    import rpcfast
+
+    # Installing compiles a package, as it has zmq; a checkout may have no bytecode yet.
+    assert compileall.compile_dir(os.path.dirname(rpcfast.__file__), quiet=1)
+
     def bare():
         began = time.monotonic()
         subprocess.run([sys.executable, "-c", "import zmq"], check=True)

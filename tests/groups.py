@@ -4,7 +4,6 @@ Run as a script, this is one such member: it evaluates each line of its input an
 """
 
 import ast
-import contextlib
 import os
 import socket
 import sys
@@ -13,19 +12,10 @@ from pathlib import Path
 import support
 
 import rpcfast as rpc
-from rpcfast._group.places import port_beside
-
-
-def master_port():
-    """A free port whose companion under env:// is free too."""
-    while True:
-        port = support.free_port()
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port_beside(port))):
-            return port
 
 
 def local_url():
-    return f"tcp://127.0.0.1:{master_port()}"
+    return f"tcp://127.0.0.1:{support.free_port()}"
 
 
 class Member:

@@ -6,8 +6,8 @@ import signal
 import sys
 
 import pytest
-from groups import Member, form, local_url, master_port
-from support import eventually, is_running
+from groups import Member, form, local_url
+from support import eventually, free_port, is_running
 
 from rpcfast import monitor
 
@@ -75,7 +75,7 @@ def test_run_leaves_no_process_behind(launch, rpcfast, number):
 
 
 def test_worker_finishes_its_calls_on_sigterm(launch, rpcfast):
-    port = master_port()
+    port = free_port()
     driver = Member(launch, env={"MASTER_PORT": port})
     driver.join("env://", "driver").result()
     worker = rpcfast("worker", "--join", f"tcp://127.0.0.1:{port}", "--name", "helper")
@@ -116,6 +116,7 @@ def test_status_shows_why_a_job_is_stuck(launch, rpcfast):
     watch.expect("A group of 4")
     watch.signal(signal.SIGINT)
     watch.finish(130)
+    assert list(monitor.profile(url, 0.01, timeout=2).missing) == ["w2"]
 
 
 def test_profile_attaches_to_a_running_job(launch, rpcfast, tmp_path):
@@ -130,7 +131,7 @@ def test_profile_attaches_to_a_running_job(launch, rpcfast, tmp_path):
         while True:
             rpc.rpc_sync(1 - rpc.get_worker_info().id, work)
     """)
-    port = master_port()
+    port = free_port()
     url = f"tcp://127.0.0.1:{port}"
     rpcfast("run", "-n", 2, "--port", port, script).expect("ready")
     assert "inner" in rpcfast("profile", "--join", url, "--seconds", 0.3, "-o", "t.json").finish()

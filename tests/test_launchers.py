@@ -6,9 +6,8 @@ import socket
 import sys
 
 import pytest
-from groups import master_port
 from hosts import network, require, run
-from support import TESTS, eventually
+from support import TESTS, eventually, free_port
 
 from rpcfast._group import launchers
 
@@ -22,7 +21,7 @@ def called(output):
 
 def test_torchrun(launch):
     pytest.importorskip("torch")
-    where = "--master-addr=127.0.0.1", f"--master-port={master_port()}"
+    where = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     command = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *where, PROGRAM
     with network(1) as hosts:  # torch's store listens on every interface
         assert called(launch.command(*hosts.on(0), *command).finish(seconds=90)) == ["0", "1"]

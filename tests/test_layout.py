@@ -19,6 +19,7 @@ ROWS = [
     "profiler _rref _group _grad",
     "_api _worker _local functions",
     "autograd optim nn __init__",
+    "monitor _inspection",
     "cli compat __main__",
 ]
 HEIGHT = {name: height for height, row in enumerate(ROWS) for name in row.split()}

@@ -3,11 +3,12 @@
 import socket
 
 import pytest
-from groups import Member, everyone, form, local_url, master_port
+from groups import Member, everyone, form, local_url
+from support import free_port
 
 
 def place(kind, tmp_path):
-    port = master_port()
+    port = free_port()
     urls = {"env": "env://", "tcp": f"tcp://localhost:{port}", "file": f"file://{tmp_path}/group"}
     return urls[kind], {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port} if kind == "env" else {}
 
@@ -87,14 +88,22 @@ def test_a_worker_that_does_not_fit_is_told_why_and_takes_no_seat(launch):
 
 
 def test_a_port_that_another_program_has(launch):
-    with socket.create_server(("127.0.0.1", master_port())) as other:
+    with socket.create_server(("127.0.0.1", free_port())) as other:
         url = f"tcp://127.0.0.1:{other.getsockname()[1]}"
         assert "another program has the port" in Member(launch).join(url, None, 0, 2).error()
 
 
 def test_a_loopback_group_listens_nowhere_else(launch):
-    members = form([Member(launch), Member(launch)], f"tcp://localhost:{master_port()}")
+    members = form([Member(launch), Member(launch)], f"tcp://localhost:{free_port()}")
     assert {host for each in everyone(members, "listening()") for host, _ in each} == {"127.0.0.1"}
+
+
+def test_connections_are_made_on_first_use(launch):
+    _, second, third = form([Member(launch) for _ in range(3)], local_url())
+    connected = "rpc._api.current_agent().find('w2').link.connected"
+    assert not second(connected)
+    second.reaches("w2", third)
+    assert second(connected)
 
 
 def test_ctrl_c_ends_the_wait_for_a_group(launch):

@@ -35,7 +35,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise ValueError("Name the script to run, as in: rpcfast run -n 2 train.py")
     if not arguments.module and not os.path.exists(words[0]):
         raise ValueError(f"There is no script at {words[0]!r}.")
-    port = arguments.port or launchers.given_port() or _free_port()
+    port = arguments.port or launchers.given_port() or free_port()
     command = [sys.executable, *(["-m"] if arguments.module else []), *words]
     group = {"WORLD_SIZE": arguments.n, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     reserve_descriptors(arguments.n)
@@ -46,7 +46,7 @@ def main(arguments: argparse.Namespace) -> int:
         return job.watch()
 
 
-def _free_port() -> int:
+def free_port() -> int:
     """A MASTER_PORT that is free for torch, and has the port beside it free for us."""
     for _ in range(100):
         with socket.create_server(("127.0.0.1", 0)) as probe, contextlib.suppress(OSError):
@@ -166,7 +166,7 @@ class Job:
             errors.drain()
             if not process.returncode or self._code is not None:
                 continue
-            if b"WorkerLost" not in errors.last_line:
+            if process.returncode != 1 or b"WorkerLost" not in errors.last_line:
                 self._fail(rank, process.returncode)
             elif self._bystander is None:
                 self._bystander = rank, process.returncode
