@@ -6,7 +6,8 @@ import sys
 
 import pytest
 from groups import Member, everyone, form
-from hosts import network, require
+from hosts import network, require, run
+from support import eventually
 
 URL = "tcp://10.77.0.1:7000"
 
@@ -86,6 +87,16 @@ def test_the_first_worker_restarts_on_its_host(launch, hosts, members, url, elas
     members[2] = Member(launch, *hosts.on(2))
     members[2].join(url, "w2", *(() if elastic else (2, 3))).result()
     all_reach_all(members)
+
+
+def test_a_worker_command_waits_for_a_group_that_starts_with_env(launch, hosts):
+    command = "-m", "rpcfast", "worker", "--join", "10.77.0.1:29500", "--name", "early"
+    worker = launch.command(*hosts.on(1), sys.executable, *command)
+    eventually(lambda: run(*hosts.on(1), "ss", "-Hltn"))
+    driver = Member(launch, *hosts.on(0), env={"MASTER_ADDR": "10.77.0.1"})
+    driver("rpc.init_rpc('driver')")
+    worker.expect("early is serving")
+    driver.reaches("early", worker)
 
 
 def test_a_partition(hosts, members):

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import time
 from types import FrameType
 
 from rpcfast import _api, _inspection
@@ -16,10 +17,15 @@ from rpcfast.cli._arguments import Exit
 from rpcfast.errors import CallTimeout, WorkerLost
 
 _SIGNAL_SECONDS = 0.2
+_LOOK_SECONDS = 1
 
 
 class _Stopped(Exception):
     """A signal came before the worker had joined."""
+
+
+class _StartedWithEnv(Exception):
+    """The URL's port is the MASTER_PORT of a group, whose door is beside it."""
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -34,15 +40,10 @@ def main(arguments: argparse.Namespace) -> int:
         if len(signals) == 2:
             raise SystemExit(128 + number)
 
-    def check() -> None:
-        if signals:
-            raise _Stopped
-
     signal.signal(signal.SIGTERM, on_signal)
     signal.signal(signal.SIGINT, on_signal)
-    _prefer_group_started_with_env(options)
     try:
-        _api.start_worker(arguments.name, None, None, options, check)
+        _join(arguments.name, options, signals)
     except _Stopped:
         return Exit.OK
     own, expelled = _api.get_worker_info(), _api.current_worker().group.ending.finished
@@ -56,12 +57,26 @@ def main(arguments: argparse.Namespace) -> int:
     return Exit.OK
 
 
-def _prefer_group_started_with_env(options: Options) -> None:
-    """`tcp://HOST:MASTER_PORT` should join such a group, and not begin another beside it."""
-    if not options.init_method.startswith("tcp:"):
-        return
-    host, port = host_and_port(options.init_method)
-    with contextlib.suppress(NoGroup):
-        visit_places([beside(options, host, port)], _inspection.world_size, secret=None, timeout=15)
+def _join(name: str | None, options: Options, signals: list[int]) -> None:
+    """`tcp://HOST:MASTER_PORT` also joins a group that has begun, or will begin, with env://."""
+    next_look = 0.0
+
+    def check() -> None:
+        nonlocal next_look
+        if signals:
+            raise _Stopped
+        if options.init_method.startswith("tcp:") and time.monotonic() > next_look:
+            place = beside(options, *host_and_port(options.init_method))
+            with contextlib.suppress(NoGroup):
+                visit_places([place], _inspection.world_size, secret=None, timeout=15)
+                raise _StartedWithEnv
+            next_look = time.monotonic() + _LOOK_SECONDS
+
+    try:
+        check()
+        _api.start_worker(name, None, None, options, check)
+    except _StartedWithEnv:
+        host, port = host_and_port(options.init_method)
         os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
         options.init_method = "env://"
+        _api.start_worker(name, None, None, options, check)
