@@ -16,6 +16,7 @@ $(VENV)/.built: $(SOURCES) setup.py pyproject.toml
 	$(PIP) 'setuptools>=70.1' 'cython>=3.1'
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	$(PIP) --no-build-isolation --editable .
+	$(BIN)/python -m compileall -q rpcfast
 	touch $@
 
 $(VENV)/.%-extra: pyproject.toml | build

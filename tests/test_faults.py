@@ -112,7 +112,7 @@ def test_survivors_agree_and_shut_down_and_a_sleeper_learns_its_fate(launch, vic
         process.expect(f"survivors {[rank for rank in range(4) if rank != victim]}")
     if fate == signal.SIGSTOP:
         lost.signal(signal.SIGCONT)
-        lost.expect(f"is gone: the group has declared this worker, 'worker{victim}', lost")
+        lost.expect(f": the group has declared this worker, 'worker{victim}', lost")
         processes.append(lost)
     for process in processes:
         process.tell()

@@ -109,7 +109,7 @@ class Group(Service):
 
     def _drop(self, peer: Peer, reason: str) -> None:
         self._transport.close_link(peer.link, reason)
-        self._agent.lose_peer(peer, reason)
+        self._agent.lose_peer(peer, reason, self.membership.own not in self.membership.live)
 
     def _changed(self, event: str, worker: WorkerInfo) -> None:
         self._watch()

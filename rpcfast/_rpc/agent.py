@@ -109,8 +109,8 @@ class Agent:
         self.peers[peer.uid] = self.directory[info.name] = self.directory[info.id] = peer
         return peer
 
-    def lose_peer(self, peer: Peer, reason: str) -> None:
-        peer.mark_lost(reason)
+    def lose_peer(self, peer: Peer, reason: str, by_us: bool) -> None:
+        peer.mark_lost(reason, by_us)
         peer.known_definitions = None
         self.caller.fail_calls_to(peer)
         for service in self.services.values():
@@ -127,7 +127,7 @@ class Agent:
     def close(self, patience: float) -> None:
         """Fail all calls. The keeper must have stopped."""
         for peer in self.live_peers():
-            peer.mark_lost("this worker has shut down")
+            peer.mark_lost("this worker has shut down", by_us=True)
             self.caller.fail_calls_to(peer)
         for service in self.services.values():
             service.close()
@@ -137,7 +137,7 @@ class Agent:
     def detach(self) -> None:
         """In a forked child: the replies that the parent awaits will never come here."""
         for peer in self.live_peers():
-            peer.mark_lost("this process is a fork, and the connection is its parent's")
+            peer.mark_lost("this process is a fork, and the link is its parent's", by_us=True)
         self.caller.orphan_calls()
 
     def _notice(self, peer: Peer, key: int, data: Any) -> None:

@@ -14,6 +14,7 @@ cdef class Peer:
     cdef readonly int rank
     cdef readonly object uid
     cdef readonly str lost_because
+    cdef bint is_cut_off
     cdef public bint leaving
     cdef public object known_definitions
     cdef readonly unsigned long long requests_sent

@@ -27,10 +27,14 @@ cdef class Peer:
         self.requests = {}
         self.unstarted = {}
 
-    def mark_lost(self, str reason not None):
+    def mark_lost(self, str reason not None, bint by_us=False):
+        """`by_us` is for when this worker is the one that has gone."""
+        self.is_cut_off = by_us
         self.lost_because = reason
 
     cpdef object lost_error(self, str what="The call"):
+        if self.is_cut_off:
+            return WorkerLost(f"{what} cannot reach worker {self.name!r}: {self.lost_because}.")
         reason = self.lost_because or "it is leaving the group"
         return WorkerLost(f"{what} failed because worker {self.name!r} is gone: {reason}.")
 

@@ -41,18 +41,24 @@ class Registry:
         if self.closed:
             raise RpcError("This RRef cannot be used: its group has shut down, or this is a fork.")
 
-    def slot(self, ref: RefId) -> Slot:
-        """Requests for a value can arrive before the one that creates it."""
+    def slot(self, ref: RefId, claim: bool = False) -> Slot:
+        """Requests for a value can arrive before the one that creates it, which claims it."""
         slot = self._slots.get(ref)
         if slot is None:
             with self._slots_lock:
                 slot = self._slots.setdefault(ref, Slot())
-            if ref[0] in self._dead:
-                self._orphan(ref, slot)
+        if claim:
+            slot.is_claimed = True
+        elif ref[0] in self._dead:
+            self._orphan(ref, slot)
         return slot
 
+    def _all_slots(self) -> list[tuple[RefId, Slot]]:
+        with self._slots_lock:
+            return list(self._slots.items())
+
     def _orphan(self, ref: RefId, slot: Slot) -> None:
-        if not slot.is_claimed and ref[0] != self.uid:
+        if not slot.is_claimed:
             slot.settle(None, self.agent.peers[ref[0]].lost_error("Creating the RRef's value"))
 
     def new_fork(self, holder: int) -> Fork:
@@ -86,7 +92,7 @@ class Registry:
 
     def close(self) -> None:
         self.closed = True
-        for slot in list(self._slots.values()):
+        for _, slot in self._all_slots():
             slot.settle(None, RpcError("The group shut down before this RRef had its value."))
         self._kept.clear()
         self._outbox.clear()
@@ -131,7 +137,7 @@ class Registry:
 
     def peer_lost(self, peer: Peer) -> None:
         self._dead.add(peer.uid)
-        for ref, slot in list(self._slots.items()):
+        for ref, slot in self._all_slots():
             if ref[0] == peer.uid and not slot.future.done():
                 self.agent.loop.fork(self._orphan, (ref, slot))
         self._ledger.worker_died(peer.uid)

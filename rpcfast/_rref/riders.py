@@ -46,8 +46,7 @@ class Serving(Rider):
         self._result: Slot | None = None
         if creation is not None:
             ref = creation[:2]
-            self._result = registry.slot(ref)
-            self._result.is_claimed = True
+            self._result = registry.slot(ref, claim=True)
             registry.announce(registry.uid, ref, creation, +1, self._result)
 
     def admit(self, trip: Trip, request: Any) -> bool:

@@ -36,9 +36,9 @@ class RRef(Generic[_T]):
     _known_methods: frozenset[str] = frozenset()
 
     def __init__(self, value: _T, type_hint: object = None) -> None:
-        registry = current_registry()
-        self._attach(registry, registry.agent.own, (registry.uid, next(registry.numbers)))
-        assert self._slot is not None
+        registry = self._registry = current_registry()
+        self._owner, self._id = registry.agent.own, (registry.uid, next(registry.numbers))
+        self._slot = registry.slot(self._id, claim=True)
         self._slot.settle(value, None)
 
     def _attach(self, registry: Registry, owner: Peer, ref: RefId) -> None:
