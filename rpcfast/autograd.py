@@ -8,7 +8,7 @@ import torch
 from rpcfast._grad import passes
 from rpcfast._grad.contexts import current_contexts
 from rpcfast._grad.service import Scope, current_context
-from rpcfast._torch.finder import gradient_carrier
+from rpcfast._torch.carrier import gradient_carrier
 from rpcfast.errors import RpcError
 
 __all__ = ["backward", "context", "get_gradients"]

@@ -11,7 +11,7 @@ from rpcfast._future import Future
 from rpcfast._info import WorkerInfo
 from rpcfast._rpc.agent import current_agent
 from rpcfast._rref.rref import RRef
-from rpcfast._torch.finder import gradient_carrier
+from rpcfast._torch.carrier import gradient_carrier
 
 __all__ = ["RemoteModule"]
 

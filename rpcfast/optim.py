@@ -17,7 +17,7 @@ from rpcfast._future import Future
 from rpcfast._grad.contexts import current_contexts
 from rpcfast._grad.harvest import grad_lock
 from rpcfast._rref.rref import RRef
-from rpcfast._torch.finder import gradient_carrier
+from rpcfast._torch.carrier import gradient_carrier
 
 __all__ = ["DistributedOptimizer"]
 

@@ -26,7 +26,7 @@ from rpcfast._grad.service import Scope
 from rpcfast._grad.shares import PassKey, Share, share_for
 from rpcfast._rpc.agent import AUTOGRAD
 from rpcfast._rpc.peer import Peer
-from rpcfast._torch.finder import gradient_carrier
+from rpcfast._torch.carrier import gradient_carrier
 from rpcfast.errors import RpcError
 
 _SCOPE_NAME = "autograd.backward"

@@ -14,7 +14,7 @@ from rpcfast._rpc.agent import AUTOGRAD, Agent
 from rpcfast._rpc.packing import Parcel
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.seams import Rider, Service, Trip
-from rpcfast._torch.finder import gradient_carrier
+from rpcfast._torch.carrier import gradient_carrier
 
 
 @cache

@@ -15,7 +15,7 @@ import torch
 from rpcfast._net.blocks import Block, memory_at, view_of
 from rpcfast._rpc.agent import Agent, Reducer, current_agent
 from rpcfast._rpc.packing import Parcel
-from rpcfast._torch.finder import gradient_carrier
+from rpcfast._torch.carrier import gradient_carrier
 from rpcfast.errors import RpcError
 
 # Smaller tensors are copied into torch's own memory, which costs little and can be resized.

@@ -1,17 +1,8 @@
 """Recognises torch's types without importing torch, and loads the codec on first need."""
 
 import sys
-from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any
 
 from rpcfast._rpc.agent import Agent, Reducer, ReducerFinder
-from rpcfast._rpc.packing import Parcel
-
-# While this is set, it is offered each tensor that requires grad, and may return its reduction.
-gradient_carrier: ContextVar[Callable[[Any, Parcel], Any] | None] = ContextVar(
-    "rpcfast.gradient_carrier", default=None
-)
 
 
 def tensor_reducer_finder(agent: Agent) -> ReducerFinder:
