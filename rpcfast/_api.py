@@ -15,7 +15,7 @@ from rpcfast._group.places import query_of
 from rpcfast._info import WorkerInfo, check_name
 from rpcfast._options import BackendType, Options
 from rpcfast._rpc.agent import current_agent, set_current_agent
-from rpcfast._rpc.caller import seconds_from
+from rpcfast._rpc.arguments import seconds_from
 from rpcfast._rref.rref import RRef, create
 from rpcfast._worker import Worker
 from rpcfast.errors import RpcError

@@ -43,6 +43,7 @@ cdef class Step:
 
 cdef class Future:
     cdef int state
+    cdef bint started  # whether the callback that will complete it has begun
     cdef object outcome
     cdef Waiter waiters
     cdef Step first
@@ -64,5 +65,6 @@ cdef class Future:
 
 
 cdef void set_thread_scheduler(Scheduler scheduler) noexcept
+cdef bint is_thread_of(Scheduler scheduler) noexcept
 cdef int run_steps(Step steps) except -1
 cpdef Future adopt(object future)

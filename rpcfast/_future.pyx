@@ -77,6 +77,10 @@ cdef void set_thread_scheduler(Scheduler scheduler) noexcept:
     thread_scheduler = NULL if scheduler is None else <void*>scheduler
 
 
+cdef bint is_thread_of(Scheduler scheduler) noexcept:
+    return thread_scheduler == <void*>scheduler
+
+
 cdef class Waiter:
     cdef int wake(self, Future future) except -1:
         return 0
@@ -188,8 +192,12 @@ cdef class Run:
         return 0
 
     cdef int perform(self, Step step) except -1:
+        if step.child is not None and step.child.state != PENDING:  # it was cancelled
+            return 0
         if step.kind == FORWARD:
             return self.extend(step.child.publish(step.source.state, step.source.outcome))
+        if step.child is not None:
+            step.child.started = True
         PyContext_Enter(step.context)
         try:
             result = step.function(step.source)
@@ -422,7 +430,7 @@ cdef class Future:
 
     def cancel(self):
         """Fail with CallCancelled unless the work has started, and say whether it did."""
-        return self.fail(CallCancelled("The future was cancelled."))
+        return not self.started and self.fail(CallCancelled("The future was cancelled."))
 
     def add_done_callback(self, callback):
         """Run `callback(self)` once done. An error in it is logged."""
@@ -491,11 +499,6 @@ def try_set_exception(Future future not None, error):
     return future.fail(error)
 
 
-def forward(Future source not None, Future target not None):
-    """Give `target` the outcome of `source`, unless it is done by then."""
-    source.add_step(FORWARD, None, target)
-
-
 def is_future(candidate):
     """Whether `adopt` takes this."""
     return hasattr(type(candidate), "add_done_callback")
@@ -528,43 +531,3 @@ cdef Future follow(foreign):
     else:
         foreign.add_done_callback(settle)
     return own
-
-
-@cython.final
-cdef class Tally(Future):
-    """Done when all of some futures have succeeded, or with the first that failed."""
-
-    cdef Py_ssize_t left
-
-
-@cython.final
-cdef class TallyMark(Waiter):
-    cdef Tally tally
-
-    cdef int wake(self, Future future) except -1:
-        self.tally.left -= 1
-        if future.state == FAILED:
-            self.tally.publish(SUCCEEDED, future)
-        elif self.tally.left == 0:
-            self.tally.publish(SUCCEEDED, None)
-        return 0
-
-
-def wait_all(futures):
-    """Return the values of all the futures, or raise the first error as soon as it is known."""
-    cdef list own = [adopt(each) for each in futures]
-    cdef Tally tally = Tally.__new__(Tally)
-    cdef TallyMark mark
-    cdef Future future
-    tally.left = len(own)
-    for future in own:
-        mark = TallyMark.__new__(TallyMark)
-        mark.tally = tally
-        if future.poller is not None:
-            tally.poller = future.poller
-        future.add_waiter(mark)
-    if own and tally.state == PENDING:
-        tally.block(INFINITY)
-    if tally.outcome is not None:
-        (<Future>tally.outcome).unwrap()
-    return [future.unwrap() for future in own]

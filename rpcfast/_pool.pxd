@@ -38,6 +38,7 @@ cdef class Pool(Scheduler):
     cdef set threads
     cdef bint closed
 
+    cpdef bint is_own_thread(self) noexcept
     cdef int enqueue(self, Task task) except -1
     cdef int submit(self, Task task) except -1
     cdef int settle(self, Future future, object value, object error) except -1
@@ -46,6 +47,3 @@ cdef class Pool(Scheduler):
     cdef int add_thread(self) except -1
     cdef int before_task(self, Task task) except -1
     cdef bint attend(self) except -1
-
-
-cdef int about_to_start() except -1

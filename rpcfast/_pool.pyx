@@ -15,6 +15,7 @@ from rpcfast._future cimport (
     PyContext_Enter,
     PyContext_Exit,
     Step,
+    is_thread_of,
     run_steps,
     set_thread_scheduler,
 )
@@ -41,17 +42,6 @@ cdef double IDLE_SECONDS = 5  # a spare thread ends after this long
 cdef double SLOW_SECONDS = 300e-6
 
 log = logging.getLogger("rpcfast")
-cdef object python_no_op = eval("lambda: None", {})
-
-
-cdef int about_to_start() except -1:
-    """Call this just before letting the next task of an ordered series go.
-
-    Entering any Python function hands over the GIL if another thread has asked for it. Settling
-    that debt here keeps the next task from overtaking ours at the first line of its function.
-    """
-    python_no_op()
-    return 0
 
 
 cdef class Pace:
@@ -151,8 +141,8 @@ cdef class Pool:
             self.running[lane] > 0 or self.firsts[lane] is not None for lane in (SERVICE, CALLBACK)
         )
 
-    def owns_this_thread(self):
-        return threading.current_thread() in self.threads
+    cpdef bint is_own_thread(self) noexcept:
+        return is_thread_of(self)
 
     def close(self, error, double patience):
         """Fail what is queued, and wait a while for the threads to end."""

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,7 @@ from rpcfast.errors import CallTimeout
 from rpcfast.profiler._service import profile_service
 
 log = logging.getLogger("rpcfast")
+_TRANSFER_SECONDS = 1
 _GOODBYE_SECONDS = 0.5
 _THREAD_SECONDS = 0.5  # a handler that is still running after this is left to end by itself
 
@@ -169,6 +171,7 @@ class Worker:
         try:
             self._keeper.ask(self._reception.close)
             if self._joined:
+                self._finish_transfers()
                 self._keeper.ask(self.group.say_goodbye).exception(_GOODBYE_SECONDS)
         except CallTimeout:
             log.debug("Not every worker acknowledged our goodbye")
@@ -177,6 +180,12 @@ class Worker:
             self.agent.close(_THREAD_SECONDS)
             self._transport.close(_THREAD_SECONDS)
             self._hub.close()
+
+    def _finish_transfers(self) -> None:
+        """A goodbye would overtake the chunks of replies that have been given already."""
+        peers, deadline = self.agent.live_peers(), time.monotonic() + _TRANSFER_SECONDS
+        while any(peer.link.is_sending() for peer in peers) and time.monotonic() < deadline:
+            time.sleep(0.002)
 
     def detach(self) -> None:
         """In a forked child."""

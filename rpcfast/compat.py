@@ -8,7 +8,7 @@ from typing import Any
 
 import rpcfast
 from rpcfast._rpc import agent
-from rpcfast._rpc.caller import seconds_from
+from rpcfast._rpc.arguments import seconds_from
 from rpcfast.errors import RpcError
 
 __all__ = ["install"]

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from rpcfast._future import Future, adopt, try_set_result, wait_all
+from rpcfast._future import Future, adopt, try_set_result
 from rpcfast._pool import Pool
+from rpcfast._tally import wait_all
 
 __all__ = ["Future", "as_completed", "collect_all", "fork", "wait_all"]
 

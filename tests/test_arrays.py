@@ -155,3 +155,9 @@ def test_a_forked_child_has_its_own_copy_of_a_received_array():
     assert (ours == 1).all()
     os.close(readable)
     os.close(writable)
+
+
+def test_a_memory_mapped_file_arrives_as_an_array(tmp_path):
+    np.save(tmp_path / "data.npy", np.arange(10))
+    returned = rpc.rpc_sync(1, echo, (np.load(tmp_path / "data.npy", mmap_mode="r")[2:5],))
+    assert (type(returned), returned.tolist()) == (np.ndarray, [2, 3, 4])

@@ -300,3 +300,23 @@ def test_a_barrier_that_timed_out_does_not_count_later(workers):
     ours = fork(rpc.all_gather, "ours", [0, 1])
     assert rpc.rpc_sync(1, rpc.all_gather, ("fresh", [0, 1]))["worker1"] == "fresh"
     assert ours.wait() == {"worker0": "ours", "worker1": "fresh"}
+
+
+class Unprintable(Exception):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+class NotAnErrorAfterAll(Exception):
+    def __reduce__(self):
+        return str, ("text",)
+
+
+def throw_new(kind):
+    raise kind
+
+
+@pytest.mark.parametrize("kind", [Unprintable, NotAnErrorAfterAll])
+def test_even_a_misbehaving_error_gets_a_reply(workers, kind):
+    error = rpc.rpc_async(1, throw_new, (kind,), timeout=30).exception()
+    assert kind.__name__ in str(error.__cause__)

@@ -1,5 +1,6 @@
 """Killed, frozen and forked processes, and every way of ending."""
 
+import asyncio
 import ctypes
 import os
 import queue
@@ -292,3 +293,31 @@ def test_an_idle_worker_hardly_wakes(cluster):
         return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before
 
     assert out_of_band(wakeups_in_a_second) < 100
+
+
+def save_slowly():
+    threading.Event().wait(0.5)
+    rpc.rpc_sync(0, set_event, ("saved",))
+
+
+async def start_saving_late():
+    await asyncio.sleep(0.3)
+    rpc.rpc_async(2, save_slowly)
+
+
+def test_shutdown_waits_for_what_a_deferred_handler_starts():
+    with rpc.LocalCluster(2):
+        rpc.rpc_async(1, start_saving_late)
+    assert is_set("saved")
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_the_leader_may_close_right_after_all_gather(launch, transport):
+    script = """
+        import rpcfast as rpc
+
+        rpc.init_rpc()
+        print(len(rpc.all_gather(bytes(4 << 20))), "gathered")
+    """
+    for process in launch.ranks(script, 3, env={"RPCFAST_TRANSPORT": transport}):
+        assert "3 gathered" in process.finish()

@@ -264,3 +264,12 @@ def test_await():
     slow, values = asyncio.run(main())
     slow.set_result("after the loop has closed")
     assert values == [8, 1]
+
+
+def test_a_cancelled_step_does_not_run_and_a_running_one_is_not_cancelled():
+    parent, ran = Future(), []
+    cancelled = parent.then(ran.append)
+    running = parent.then(lambda _: running.cancel())
+    assert cancelled.cancel()
+    parent.set_result(None)
+    assert (ran, running.value()) == ([], False)

@@ -10,7 +10,7 @@ import rpcfast
 PACKAGE = Path(rpcfast.__file__).parent
 ROWS = [
     "errors _info _options _clock _lifeline",
-    "_future _pool",
+    "_future _pool _tally",
     "_observer _record _resumable _core _overloads",
     "futures observers ops",
     "_net",

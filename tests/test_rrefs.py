@@ -279,3 +279,63 @@ def test_use_after_shutdown_even_in_a_new_group():
                 rref.to_here()
             with pytest.raises(rpc.RpcError, match="shut down"):
                 rpc.rpc_sync(1, echo, (rref,))
+
+
+@one_at_a_time
+class Weights:
+    def __init__(self):
+        self.memory = bytearray(8 << 20)
+
+    def get(self):
+        return self.memory
+
+    def step(self):
+        self.memory[-1] += 1
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_turn_lasts_until_the_result_has_been_copied(cluster, transport):
+    cluster(transport=transport)
+    proxy = rpc.remote(1, Weights).rpc_async()
+    calls = [(proxy.get(), proxy.step())[0] for _ in range(10)]
+    assert [memory[-1] for memory in wait_all(calls)] == list(range(10))
+
+
+async def fail_later(_rref):
+    raise ValueError("later")
+
+
+def test_failures_need_no_collector_to_let_values_go(cluster):
+    cluster(2)
+    for rank in 1, 2:
+        rpc.rpc_sync(rank, gc.disable)
+    thing = rpc.remote(1, Thing)
+    failed = rpc.remote(2, lambda _: 1 / 0, (thing,))
+    assert isinstance(failed.rpc_async().anything().exception(), ZeroDivisionError)
+    assert isinstance(rpc.rpc_async(2, fail_later, (thing,)).exception(), ValueError)
+    del thing
+    eventually(lambda: things() == 0)
+
+
+def test_interrupts_leak_no_value(launch):
+    script = """
+        import random, signal
+        import rpcfast as rpc
+        from support import echo, eventually
+        from test_rrefs import Thing, books_are_empty
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        chance = random.Random(1)
+        with rpc.LocalCluster(1):
+            for _ in range(500):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 1e-3))
+                    for _ in range(20):
+                        rpc.rpc_sync(1, echo, (rpc.remote(1, Thing),))
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+                except KeyboardInterrupt:
+                    pass
+            eventually(books_are_empty)
+        print("nothing leaked")
+    """
+    assert "nothing leaked" in launch.script(script).finish(seconds=60)

@@ -1,6 +1,8 @@
 """Order, timeouts, cancellation, interruption and the pool's limits."""
 
 import asyncio
+import contextlib
+import gc
 import os
 import signal
 import threading
@@ -229,3 +231,54 @@ def test_interrupts_at_random_moments_leave_the_runtime_whole(launch):
         print("whole")
     """
     assert "whole" in launch.script(script).finish()
+
+
+class InterruptsItsLoader:
+    def __reduce__(self):
+        return load_and_interrupt, ()
+
+
+def load_and_interrupt():
+    if threading.current_thread() is threading.main_thread():
+        raise KeyboardInterrupt
+    return "loaded"
+
+
+def test_an_interrupt_while_a_reply_loads_does_not_lose_it(cluster):
+    cluster()
+    for _ in range(200):
+        call = rpc.rpc_async(1, InterruptsItsLoader)
+        with contextlib.suppress(KeyboardInterrupt):
+            call.wait()
+        assert call.wait(30) == "loaded"
+
+
+class CallsWhenFreed:
+    def __call__(self):
+        pass
+
+    def __del__(self):
+        if rpc.get_worker_info().id == 0:
+            LOG.append(rpc.rpc_sync(1, echo, (1,)))
+
+
+def test_a_finalizer_may_make_a_call(cluster):
+    cluster()
+    LOG.clear()
+    for _ in range(300):
+        cycle = [CallsWhenFreed()]
+        cycle.append(cycle)
+        rpc.rpc_async(1, CallsWhenFreed()).wait()
+    del cycle
+    eventually(lambda: gc.collect() >= 0 and LOG == [1] * 600)
+
+
+def raise_cancelled():
+    raise rpc.CallCancelled("a nested call was")
+
+
+def test_cancel_is_false_for_a_call_that_ran(cluster):
+    cluster()
+    call = rpc.rpc_async(1, raise_cancelled)
+    call.exception()
+    assert not call.cancel()

@@ -142,9 +142,10 @@ class Member:
 
     def __init__(self, net, uid):
         self.net, self.uid = net, uid
-        self.work, self.timers = 0, []
+        self.awaited, self.timers = Counter(), []
+        self.running, self.deferred = [], []  # the callers of unanswered requests
         self.counts = [
-            SimpleNamespace(uid=each, requests_sent=0, requests_received=0) for each in range(SIZE)
+            SimpleNamespace(uid=each, messages_sent=0, messages_received=0) for each in range(SIZE)
         ]
         cards = [Card(each, f"w{each}", each, each, [], "", 0, "", []) for each in range(SIZE)]
         send = partial(net.send, uid)
@@ -156,23 +157,32 @@ class Member:
 
     def gone(self, card, _reason, _left):
         self.net.cut_off(self.uid, card.uid)
+        for handlers in self.running, self.deferred:  # nobody waits for a lost worker's calls
+            handlers[:] = [caller for caller in handlers if caller != card.uid]
         self.ending.members_changed()
 
     def is_idle(self):
-        return not self.work
+        return not (self.running or any(self.awaited[uid] for uid in self.membership.live))
 
     def live_peers(self):
         return [self.counts[uid] for uid in self.membership.live]
 
+    def post(self, target, kind):
+        self.counts[target].messages_sent += 1
+        self.net.send(self.uid, target, kind)
+
     def request(self):
         target = self.net.chance.choice(list(self.membership.live))
-        self.counts[target].requests_sent += 1
-        self.net.send(self.uid, target, "request")
+        self.awaited[target] += 1
+        self.post(target, "request")
 
     def receive(self, source, kind, *details):
+        if kind in ("request", "reply"):
+            self.counts[source].messages_received += 1
         if kind == "request":
-            self.counts[source].requests_received += 1
-            self.work += 1
+            self.net.chance.choice([self.running, self.deferred]).append(source)
+        elif kind == "reply":
+            self.awaited[source] -= 1
         elif kind == "facts":
             self.membership.learn(*details)
         else:
@@ -180,10 +190,11 @@ class Member:
 
     def act(self, may_spawn):
         chance = self.net.chance
-        if (self.work or not self.ending.begun) and may_spawn and chance.random() < 0.4:
+        handlers = chance.choice([self.running, self.deferred])
+        if (handlers or not self.ending.begun) and may_spawn and chance.random() < 0.4:
             self.request()
-        elif self.work:
-            self.work -= 1
+        elif handlers and chance.random() < 0.5:
+            self.post(handlers.pop(), "reply")
         elif not self.ending.begun:
             self.ending.begin()
         elif self.timers:
@@ -213,7 +224,7 @@ def test_a_group_ends_when_it_is_quiet_and_not_before(seeds):
         group = judge.membership.live.keys()
         assert all(members[uid].ending.begun for uid in group), seed
         if group == set(net.alive):  # else one died unnoticed, after its last report
-            assert not any(members[uid].work for uid in group), seed
+            assert not any(members[uid].running or members[uid].deferred for uid in group), seed
             between = [net.channels[pair] for pair in itertools.product(group, group)]
             assert not any(("request",) in channel for channel in between), seed
 

@@ -71,6 +71,7 @@ def test_dense_layouts_are_kept(side):
         lambda dense: dense.to_sparse_bsr((2, 2)),
         lambda dense: dense.to_sparse_bsc((2, 2)),
         lambda dense: dense.to_sparse().requires_grad_(),
+        lambda dense: torch.nn.Parameter(dense.to_sparse()),
     ],
 )
 def test_sparse_layouts(convert):
@@ -136,3 +137,15 @@ def with_torch_future(fail):
 def test_a_deferred_function_may_return_a_torch_future():
     with pytest.raises(KeyError, match="inner"):
         rpc.rpc_sync(1, with_torch_future, (True,))
+
+
+def test_results_are_not_inference_tensors():
+    with torch.inference_mode():
+        assert not any(rpc.rpc_sync(1, torch.ones, (1,)).is_inference() for _ in range(100))
+
+
+def test_a_tensor_without_storage_is_refused():
+    freed = torch.ones(4)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(rpc.RpcError, match="storage has been freed"):
+        round_trip(freed)

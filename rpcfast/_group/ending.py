@@ -92,8 +92,8 @@ class EndTogether(Ending):
         peers = self._agent.live_peers()
         return Report(
             frozenset(self._membership.live),
-            {peer.uid: peer.requests_sent for peer in peers if peer.requests_sent},
-            {peer.uid: peer.requests_received for peer in peers if peer.requests_received},
+            {peer.uid: peer.messages_sent for peer in peers if peer.messages_sent},
+            {peer.uid: peer.messages_received for peer in peers if peer.messages_received},
         )
 
     def on_report(self, sender: int, *report: Any) -> None:

@@ -90,8 +90,9 @@ class Gatherer(Service):
                 try_set_exception(arrival.answer, lost.lost_error("The barrier"))
         else:
             values = {name: arrival.value for name, arrival in present.items()}
-            for arrival in present.values():
-                try_set_result(arrival.answer, values)
+            # Our own last, since this worker may close as soon as it has it.
+            for name in sorted(present, key=lambda name: name == agent.own.name):
+                try_set_result(present[name].answer, values)
 
     def notice(self, peer: Peer, data: Any) -> None:
         """A participant timed out or was interrupted, so its arrival no longer counts."""

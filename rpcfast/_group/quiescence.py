@@ -1,9 +1,10 @@
 """Decides when a whole group has run out of work. No sockets, threads or clocks.
 
-A worker reports only while it is idle, and only a request can make it busy again. So if the
-latest reports agree on who is alive, and each pair agrees on how many requests passed between
-them, nobody is busy and nothing is on its way. Totals would not do: a request that one report
-missed can cancel out one that another counted.
+A worker reports only while it is idle. A request can make it busy again, and so can a deferred
+handler of its own, whose caller is not idle until the reply. So if the latest reports agree on who
+is alive, and each pair agrees on how many requests and replies passed between them, nobody is busy
+and nothing is on its way. Totals would not do: a message that one report missed can cancel out one
+that another counted.
 """
 
 from collections.abc import Collection
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 class Report(NamedTuple):
     members: frozenset[int]
-    sent: dict[int, int]  # requests, by live peer; zero counts are left out
+    sent: dict[int, int]  # requests and replies, by live peer; zero counts are left out
     received: dict[int, int]
 
 

@@ -41,6 +41,11 @@ from rpcfast._net.segments cimport Mapping, map_share
 
 from rpcfast.errors import CallCancelled, MessageTooLarge, WorkerLost
 
+
+cdef extern from "Python.h":
+    bint PyGC_Disable()
+    bint PyGC_Enable()
+
 cdef double RETRY_SHARING_SECONDS = 10
 
 FRAME_LIMIT = MAX_FRAME_BYTES
@@ -104,6 +109,10 @@ cdef class Link(Channel):
         self.outgoing = []
         self.incoming = {}
         self.mappings = {}
+
+    def is_sending(self):
+        """Whether chunks are still to go."""
+        return bool(self.outgoing)
 
     def close(self, str reason not None):
         if self.closed_because is not None:
@@ -238,6 +247,9 @@ cdef class Link(Channel):
         if self.closed_because is not None or self.garbled:
             return 0
         self.received_bytes += size
+        # Python 3.11 collects garbage inside any allocation, and a finalizer that waited for a
+        # reply here would stop the loop. Chunks allocate next to nothing, and release the GIL.
+        cdef bint collecting = False
         try:
             if size < sizeof(Header):
                 raise ValueError("the frame is cut short")
@@ -246,6 +258,7 @@ cdef class Link(Channel):
                 raise ValueError(f"frame {header.sequence} came after {self.last_received}")
             self.last_received += 1
             if header.kind >= FIRST_UPPER_KIND:
+                collecting = PyGC_Disable()
                 self.receive_message(decode(data, size))
             elif header.kind == CHUNK:
                 self.receive_chunk(header.id, data + sizeof(Header), size - sizeof(Header))
@@ -255,6 +268,9 @@ cdef class Link(Channel):
             # Going on after a gap would break the contract.
             self.garbled = True
             self.fault(f"a message from it could not be read ({error!r})")
+        finally:
+            if collecting:
+                PyGC_Enable()
         return 0
 
     cdef int receive_message(self, Message message) except -1:
@@ -304,8 +320,13 @@ cdef class Link(Channel):
         if error is not None:
             message.error = error
             message.parts = None
-        if self.inbox is not None:
-            self.inbox.completed(message)
+        cdef bint collecting = PyGC_Disable()
+        try:
+            if self.inbox is not None:
+                self.inbox.completed(message)
+        finally:
+            if collecting:
+                PyGC_Enable()
         return 0
 
     cdef int receive_signal(self, int kind, uint64_t subject) except -1:

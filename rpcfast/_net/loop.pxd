@@ -21,12 +21,15 @@ cdef class Loop(Pool):
     cdef bytes last_badge
     cdef Link last_link
     cdef bint pumping
+    cdef list trash
     cdef double pumped_at
 
+    cdef unsigned long long looks  # how often a pool thread has looked at the queue
     cdef Token tokens
     cdef Token driver
     cdef Token sleeper
     cdef int in_poll
+    cdef unsigned long polling_thread
     cdef Future awaited
     cdef Task errand
     cdef double shared_until
@@ -48,7 +51,8 @@ cdef class Loop(Pool):
                       const char* data, size_t size) except -1
     cdef int hand_over(self, Future future, Task task) except -1
     cpdef object dispatch_queued(self)
-    cdef int cover_for(self, Task task) except -1
+    cdef int cover_for(self, Task task, bint more_to_come) except -1
+    cdef bint clear_the_way(self, Task task) except -1
     cdef int drive(self) except -1
     cdef void depose(self) noexcept
     cdef bint may_spin(self, int who) noexcept

@@ -20,6 +20,7 @@ from cpython.pythread cimport (
     PyThread_acquire_lock,
     PyThread_allocate_lock,
     PyThread_free_lock,
+    PyThread_get_thread_ident,
     PyThread_release_lock,
 )
 from libc.string cimport memcmp
@@ -77,6 +78,8 @@ cdef double DRAIN_SECONDS = 0.05
 cdef double SHARED_SECONDS = 2e-3
 cdef double CROWDED_SECONDS = 1.5e-3  # a yield that takes this long went to someone's real work
 
+cdef object python_no_op = eval("lambda: None", {})
+
 
 @cython.final
 cdef class Loop(Pool):
@@ -96,6 +99,7 @@ cdef class Loop(Pool):
         self.socket = socket
         self.mailbox = mailbox
         self.senders = {}
+        self.trash = []
         self.signal_fd = socket.getsockopt(FD)
         self.kick_fds[0], self.kick_fds[1] = os.pipe()
         self.patience[0] = self.patience[1] = Patience(SPIN_CREDIT, 0)
@@ -137,6 +141,14 @@ cdef class Loop(Pool):
         """In a forked child: forget the socket and the threads, which are the parent's."""
         self.handle = NULL
         self.closed = True
+        self.driver = self.sleeper = NOBODY
+        self.close_kick_pipe()
+
+    def close_kick_pipe(self):
+        if self.kick_fds[0] >= 0:
+            close(self.kick_fds[0])
+            close(self.kick_fds[1])
+            self.kick_fds[0] = self.kick_fds[1] = -1
 
     def close(self, error, double patience):
         self.handle = NULL
@@ -148,10 +160,7 @@ cdef class Loop(Pool):
         while self.in_poll or self.pumping:
             with nogil:
                 sched_yield()
-        if self.kick_fds[0] >= 0:
-            close(self.kick_fds[0])
-            close(self.kick_fds[1])
-            self.kick_fds[0] = self.kick_fds[1] = -1
+        self.close_kick_pipe()
         self.senders.clear()
         self.last_link = self.last_badge = None
 
@@ -163,6 +172,7 @@ cdef class Loop(Pool):
         if self.pumping:  # another thread is in the middle of a large copy or a finalizer
             with nogil:
                 sched_yield()
+            self.pumped_at = now()
             return BATCH
         self.pumping = True
         zmq.msg_init(&badge)
@@ -186,6 +196,8 @@ cdef class Loop(Pool):
             zmq.msg_close(&frame)
             self.pumping = False
             self.pumped_at = now()
+            if self.trash:
+                self.trash = []  # a finalizer may wait for a reply, so it must not run sooner
         return count
 
     cdef int dispatch(self, const char* badge, size_t badge_size,
@@ -215,6 +227,7 @@ cdef class Loop(Pool):
     # Pool threads
 
     cdef bint attend(self) except -1:
+        self.looks += 1
         if self.driver == NOBODY:
             self.drive()
         elif not self.has_standby:
@@ -232,6 +245,7 @@ cdef class Loop(Pool):
         self.driver = token
         while self.driver == token and not self.closed:
             count = self.pump(None)
+            self.looks += 1
             if self.next_lane() >= 0:
                 break
             warm = (warm or count > 0) and self.may_spin(POOL_THREAD)
@@ -249,18 +263,31 @@ cdef class Loop(Pool):
         return 0
 
     cdef int before_task(self, Task task) except -1:
+        self.looks += 1
         self.last_pace = task.pace
         self.worked_at = now()
         if self.driver == NOBODY and self.worked_at - self.pumped_at > PUMP_SECONDS:
             self.pump(None)
-        return self.cover_for(task)
+        return self.cover_for(task, False)
 
-    cdef int cover_for(self, Task task) except -1:
+    cdef int cover_for(self, Task task, bint more_to_come) except -1:
         """See that the socket and the queue are looked after while this thread runs a task."""
         if self.driver != NOBODY or (task.pace is not None and task.pace.slow):
-            if self.driver == NOBODY or self.next_lane() >= 0:
+            if self.driver == NOBODY or more_to_come or self.next_lane() >= 0:
                 return self.summon()
         return self.keep_standby()
+
+    cdef bint clear_the_way(self, Task task) except -1:
+        """Call this, then queue the tasks that must start after `task`, then start it at once.
+
+        A Python function hands over the GIL at its first line if another thread has asked for it,
+        and a later task could then overtake. So wake that thread first, and settle any such debt
+        in an empty function. False if the thread came and went, and must be woken again.
+        """
+        self.cover_for(task, True)
+        cdef unsigned long long looks = self.looks
+        python_no_op()
+        return looks == self.looks
 
     cdef int will_block(self) except -1:
         Pool.will_block(self)
@@ -332,7 +359,7 @@ cdef class Loop(Pool):
     # Waiting threads
 
     cdef int poll_for(self, Future future) except -1:
-        if self.closed or self.driver & 1 == WAITING_THREAD or not self.may_spin(WAITING_THREAD):
+        if self.closed or self.awaited is not None or not self.may_spin(WAITING_THREAD):
             return self.expect_traffic()
         cdef double began = now()
         cdef double until = began + SPIN_SECONDS
@@ -343,6 +370,7 @@ cdef class Loop(Pool):
         self.tokens += 2
         cdef Token token = self.tokens + WAITING_THREAD
         self.driver = token
+        self.polling_thread = PyThread_get_thread_ident()
         self.awaited = future
         try:
             self.keep_standby()
@@ -380,6 +408,9 @@ cdef class Loop(Pool):
         return 0
 
     cdef int expect_traffic(self) except -1:
+        if self.driver & 1 == WAITING_THREAD and not self.pumping:
+            if self.polling_thread == <unsigned long>PyThread_get_thread_ident():
+                self.driver = NOBODY  # a finalizer is about to wait, inside `poll_for`
         if self.driver == NOBODY:
             self.summon()
         elif self.driver & 1 == WAITING_THREAD:

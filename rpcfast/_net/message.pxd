@@ -36,7 +36,7 @@ cdef class Message:
 
     cdef int expect_chunks(self) except -1
     cdef int use_segment(self, Channel channel, Mapping mapping) except -1
-    cdef list take_parts(self)
+    cdef list gather_parts(self)
 
 
 cdef Transfer transfer_of(unsigned long long transfer_id, list pieces)

@@ -101,13 +101,13 @@ cdef class Message:
         self.lease.forks = fork_count()
         return 0
 
-    cdef list take_parts(self):
-        """Hand over the parts, once. This may copy much, so the event loop does not call it."""
+    cdef list gather_parts(self):
+        """Return all the parts. This may copy much, so the event loop does not call it."""
         cdef list parts = self.parts
         cdef Lease lease = self.lease
         cdef char* data
         cdef size_t size
-        self.parts = self.lease = None
+        self.lease = None
         if self.error is not None:
             raise self.error
         if lease is None:

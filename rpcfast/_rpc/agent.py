@@ -117,12 +117,16 @@ class Agent:
             service.peer_lost(peer)
 
     def is_idle(self) -> bool:
-        return not self.loop.busy() and not any(p.awaited or p.busy for p in self.live_peers())
+        # Calls are looked at on both sides of callbacks, since each can turn into the other.
+        return not (self._has_calls() or self.loop.busy() or self._has_calls())
+
+    def _has_calls(self) -> bool:
+        return any(peer.awaited or peer.busy for peer in self.live_peers())
 
     def runs_this_thread(self) -> bool:
         """Whether this is a thread for handlers and callbacks."""
         coroutines = self._coroutines
-        return self.loop.owns_this_thread() or bool(coroutines and coroutines.is_current())
+        return self.loop.is_own_thread() or bool(coroutines and coroutines.is_current())
 
     def close(self, patience: float) -> None:
         """Fail all calls. The keeper must have stopped."""

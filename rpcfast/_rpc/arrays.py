@@ -12,6 +12,8 @@ _HOOKS = "__reduce__", "__reduce_ex__", "__setstate__"  # a subclass with its ow
 
 def reduce_array(array: Any, _parcel: object) -> Any:
     dtype = array.dtype
+    if isinstance(array, numpy.memmap):  # its file stays behind
+        array = numpy.asarray(array)
     if type(array) is not numpy.ndarray:
         if any(getattr(type(array), hook) is not getattr(numpy.ndarray, hook) for hook in _HOOKS):
             return NotImplemented

@@ -15,7 +15,7 @@ from libc.string cimport memset
 from rpcfast._clock cimport now
 from rpcfast._future cimport Future, PyContext_Copy, PyContext_Enter, PyContext_Exit, adopt
 from rpcfast._net.frames cimport Header
-from rpcfast._pool cimport NESTED, OUTER, SERVICE, Pool, Task, about_to_start
+from rpcfast._pool cimport NESTED, OUTER, SERVICE, Pool, Task
 from rpcfast._rpc.caller cimport nesting
 from rpcfast._rpc.packing cimport Parcel, meta_of
 from rpcfast._rpc.seams cimport (
@@ -25,6 +25,7 @@ from rpcfast._rpc.seams cimport (
     REPLY,
     TOO_LATE,
     URGENT,
+    WITHDRAWN,
     Rider,
     Service,
     Trip,
@@ -129,16 +130,19 @@ cdef class Request(Task):
         self.obstacles -= 1
         return 0 if self.obstacles else self.callee.loop.enqueue(self)
 
-    cdef int let_successor_go(self) except -1:
+    cdef bint queue_successor(self) except -1:
         if self.series is None:
-            return 0
+            return False
         cdef Request successor = self.successor
         series, self.series, self.successor = self.series, None, None
         if successor is None:
             del self.trip.peer.unstarted[series]
-            return 0
+            return False
         successor.clear_obstacle()
-        return self.callee.loop.cover_for(self)
+        return True
+
+    cdef int let_successor_go(self) except -1:
+        return self.callee.loop.cover_for(self, False) if self.queue_successor() else 0
 
     cdef void set_state(self, int state) noexcept:
         self.state = state
@@ -148,11 +152,16 @@ cdef class Request(Task):
 
     def resume(self):
         """Let a held request go on."""
+        self.requeue()
+        self.callee.loop.dispatch_queued()
+
+    cdef int requeue(self) except -1:
         if self.state == HELD:
             self.set_state(QUEUED)
-            self.callee.loop.submit(self)
+            self.callee.loop.enqueue(self)
         elif self.state == OPENING:  # the rider's `admit` has not returned yet
             self.obstacles = -1
+        return 0
 
     cdef int run(self, Pool pool) except -1:
         if self.state != QUEUED:  # dismissed while it waited
@@ -238,8 +247,6 @@ cdef class Request(Task):
             value = self.callee.run_coroutine(function(*body[0], **body[1] or no_keywords))
             self.announce_start()
         else:
-            if self.successor is not None or riders is not None:
-                about_to_start()
             self.announce_start()
             if body[1] is None:
                 value = PyObject_Call(function, body[0], no_keywords)
@@ -259,11 +266,18 @@ cdef class Request(Task):
         return value
 
     cdef int announce_start(self) except -1:
+        cdef Loop loop = self.callee.loop
         cdef Rider rider
-        if self.trip.riders is not None:
-            for rider in self.trip.riders:
-                rider.started(self.trip)
-        return self.let_successor_go()
+        cdef Request held = None
+        cdef bint covered = True
+        for rider in self.trip.riders or ():
+            held = rider.started(self.trip) or held
+        if held is not None or self.successor is not None:
+            covered = loop.clear_the_way(self) or loop.clear_the_way(self)
+        if held is not None:
+            held.requeue()
+        self.queue_successor()
+        return 0 if covered else loop.cover_for(self, False)
 
     cdef tuple load(self):
         cdef Trip trip = self.trip
@@ -301,7 +315,7 @@ cdef class Request(Task):
         trip.value, trip.error, trip.finished = value, error, now()
         try:
             if not self.loaded and peer.lost_because is None:
-                self.callee.packer.adopt_plain(peer, self.meta)
+                self.callee.packer.adopt(peer, self.meta)
             self.message = self.meta = None
             if error is not None and not isinstance(error, CallCancelled) and not trip.is_errand:
                 self.callee.failed += 1
@@ -312,8 +326,7 @@ cdef class Request(Task):
             if trip.error is None:
                 parcel = self.callee.packer.pack(peer, trip.value, True)
         except BaseException as problem:
-            problem.add_note(f"Raised while packing the result of {trip.name()}.")
-            trip.error = problem
+            trip.error = failures.noted(problem, f"Raised while packing the result of {trip.name()}.")
         try:
             if parcel is None:
                 parcel = pack_error(self.callee.packer, peer, trip.error)
@@ -322,16 +335,21 @@ cdef class Request(Task):
             self.gather_reply_data(parcel)
             memset(&header, 0, sizeof(Header))
             header.kind, header.id, header.flags = REPLY, self.id, parcel.flags
+            if self.cancelled and not trip.started:
+                header.flags |= WITHDRAWN
             try:
                 transfer = peer.link.send(&header, parcel.meta_bytes(), None, parcel.parts, False)
             except Exception as problem:
-                parcel.retract()
                 parcel = pack_error(self.callee.packer, peer, problem)
                 header.flags = parcel.flags
                 transfer = peer.link.send(&header, parcel.meta_bytes(), None, parcel.parts, False)
+            peer.messages_sent += 1
+            parcel.confirm()
             if transfer is not None:
                 self.callee.loop.expect_traffic()
         finally:
+            for rider in trip.riders or ():
+                rider.replied(trip)
             self.set_state(DONE)
             self.callee.served += not trip.is_errand
             peer.requests.pop(self.id, None)
@@ -428,7 +446,7 @@ cdef class Callee:
         trip.arrived, trip.request_bytes = message.arrived, message.size
         request.obstacles = 1
         request.set_state(QUEUED)
-        peer.requests_received += 1
+        peer.messages_received += 1
         peer.requests[request.id] = request
         if message.transfer is not None:
             message.recipient = request

@@ -19,6 +19,7 @@ cdef class Call(Future):
     cdef double timeout
     cdef double deadline
     cdef bint ended
+    cdef bint withdrawn
     cdef Transfer transfer
     cdef Future verdict
 

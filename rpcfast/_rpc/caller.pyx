@@ -14,26 +14,28 @@ from rpcfast._clock cimport now
 from rpcfast._future cimport PENDING, SUCCEEDED, Latch, Waiter
 from rpcfast._net.frames cimport Header
 from rpcfast._pool cimport SERVICE, Pool, Task
+from rpcfast._rpc.arguments cimport as_arguments, as_keywords, seconds_from
 from rpcfast._rpc.packing cimport meta_of, to_marshal
 from rpcfast._rpc.seams cimport (
     BODY_HAS_FUNCTION,
     CANCEL,
     ERROR,
     ERROR_REPORT,
+    HAS_ATTACHMENTS,
     NOTICE,
     PICKLED,
     REQUEST,
     URGENT,
+    WITHDRAWN,
     Service,
 )
 
 import logging
-import numbers
 from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType
 
 from rpcfast._rpc import definitions, failures
-from rpcfast.errors import CallCancelled, CallTimeout
+from rpcfast.errors import CallCancelled, CallTimeout, RpcError
 
 
 cdef extern from *:
@@ -49,19 +51,6 @@ cdef unsigned int threads_seen = 0
 
 log = logging.getLogger("rpcfast")
 nesting = ContextVar("rpcfast.nesting")  # how many calls led to the code that is running
-
-
-cpdef double seconds_from(timeout, double default) except -1:
-    """A call's timeout as a positive number: -1 is the default, and 0 is infinity."""
-    if type(timeout) is not float and type(timeout) is not int:
-        if not isinstance(timeout, numbers.Real):
-            raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
-    cdef double seconds = timeout
-    if seconds == -1:
-        seconds = default
-    if not seconds >= 0:
-        raise ValueError(f"timeout must be positive, 0 for none or -1 for the default: {timeout}")
-    return seconds or INFINITY
 
 
 @cython.final
@@ -122,7 +111,7 @@ cdef class Call(Future):
                 self.withdraw()
             if self.state == PENDING:
                 self.verdict.block(INFINITY)
-        return isinstance(self.error(False), CallCancelled)
+        return self.withdrawn and isinstance(self.error(False), CallCancelled)
 
 
 cdef object timeout_error(Call call, str what):
@@ -150,19 +139,23 @@ cdef class Ending(Task):
         if call.ended:
             call.trip.riders = None
             if peer.lost_because is None:
-                call.caller.packer.adopt_plain(peer, meta)
+                call.caller.packer.adopt(peer, meta)
             return 0
         value = error = None
         try:
-            value = call.caller.packer.unpack(peer, message, meta)
-        except Exception as problem:
-            error = problem
-            error.add_note(f"Raised while loading the reply of {peer.name!r}.")
+            try:
+                value = call.caller.packer.unpack(peer, message, meta)
+            except Exception as problem:
+                error = failures.noted(problem, f"Raised while loading the reply of {peer.name!r}.")
+            if message.header.flags & ERROR:
+                value, error = None, failures.arrive(value, meta[ERROR_REPORT], peer.name)
         except BaseException as interrupt:
-            call.end(None, CallCancelled("Loading the reply was interrupted."), meta)
-            raise interrupt
-        if message.header.flags & ERROR:
-            value, error = None, failures.arrive(value, meta[ERROR_REPORT], peer.name)
+            if pool.is_own_thread():
+                return call.end(None, RpcError(f"Loading the reply raised {interrupt!r}"), meta)
+            pool.submit(self)  # Ctrl-C on the waiting thread must not cost the result
+            raise
+        self.message = None  # its segment is free again before the caller goes on
+        message = None
         return call.end(value, error, meta)
 
     cdef int discard(self, object error) except -1:
@@ -264,40 +257,39 @@ cdef class Caller:
             body = (args, kwargs)
         cdef Parcel parcel = self.packer.pack(peer, body, False)
         call.charge = parcel.size + CALL_OVERHEAD
-        try:
-            if not peer.has_room(call.depth, call.charge, self.window) and not trip.is_errand:
-                self.wait_for_room(call)
-                if call.ended:
-                    return parcel.retract()
-            if trip.riders is not None:
-                for rider in trip.riders:
-                    if rider.data is not None:
-                        parcel.put_meta(rider.key, rider.data)
-            meta = parcel.meta_bytes()
-            if ordered and not thread_number:
-                threads_seen += 1
-                thread_number = threads_seen
-            self.last_id += 1
-            header.id = self.last_id
-            call.id = header.id
-            header.kind = REQUEST
-            header.flags |= parcel.flags | (URGENT if trip.mode is None else 0)
-            header.thread = thread_number if ordered else 0
-            header.depth = call.depth
-            trip.request_bytes = parcel.size
-            peer.charge(call.depth, call.charge)
-            self.pending[call.id] = call
-            if peer.lost_because is not None:  # it was lost while we packed
-                if self.pending.pop(call.id, None) is not None:
-                    self.release(call)
-                parcel.retract()
-                return call.end(None, peer.lost_error(trip.name()), None)
-            trip.sent = now()
-            call.transfer = peer.link.send(&header, meta, target, parcel.parts, waited_for)
-        except BaseException:
-            parcel.retract()
-            raise
-        peer.requests_sent += 1
+        if not peer.has_room(call.depth, call.charge, self.window) and not trip.is_errand:
+            self.wait_for_room(call)
+            if call.ended:
+                return 0
+        for rider in trip.riders or ():
+            if rider.data is not None:
+                parcel.put_meta(rider.key, rider.data)
+        meta = parcel.meta_bytes()
+        if ordered and not thread_number:
+            threads_seen += 1
+            thread_number = threads_seen
+        self.last_id += 1
+        call.id = header.id = self.last_id
+        header.kind = REQUEST
+        header.flags |= parcel.flags | (URGENT if trip.is_errand else 0)
+        header.thread = thread_number if ordered else 0
+        header.depth = call.depth
+        trip.request_bytes = parcel.size
+        peer.charge(call.depth, call.charge)
+        self.pending[call.id] = call
+        if peer.lost_because is not None:  # it was lost while we packed
+            if self.pending.pop(call.id, None) is not None:
+                self.release(call)
+            return call.end(None, peer.lost_error(trip.name()), None)
+        riders = trip.riders
+        trip.sent = now()
+        call.transfer = peer.link.send(&header, meta, target, parcel.parts, waited_for)
+        peer.messages_sent += 1
+        parcel.confirm()
+        for rider in riders or ():
+            if rider.on_sent is not None:
+                rider.on_sent()
+                rider.on_sent = None
         if call.deadline < self.next_sweep and not waited_for:
             self.next_sweep = call.deadline
             self.loop.mailbox.post(self._sweep, (call.deadline,))
@@ -355,6 +347,7 @@ cdef class Caller:
 
     cdef int reply_arrived(self, Peer peer, Message message) except -1:
         cdef Call call = self.pending.get(message.header.id)
+        peer.messages_received += 1
         if call is None or call.trip.peer is not peer or message.error is not None and (
             peer.link.closed_because is not None
         ):
@@ -363,15 +356,21 @@ cdef class Caller:
         if call.transfer is not None:
             peer.link.abort(call.transfer)
         self.release(call)
+        call.withdrawn = message.header.flags & WITHDRAWN
         call.trip.arrived = message.arrived
         call.trip.reply_bytes = message.size
         if self.loop.awaited is not call and type(call.waiters) is Latch:
             self.loop.expect_traffic()
         if not message.header.flags & (PICKLED | ERROR) and is_unwatched(call.trip):
             if message.outside is None:
-                return call.end(self.packer.unpack(peer, message, None), None, meta_of(message))
+                self.loop.trash.append((call.trip.function, call.trip.riders))
+                call.end(self.packer.unpack(peer, message, None), None, meta_of(message))
+                call.trip.riders = None
+                return 0
         cdef Ending task = Ending.__new__(Ending)
         task.call, task.message, task.lane = call, message, SERVICE
+        if message.header.flags & HAS_ATTACHMENTS:  # adopting them must not be interrupted
+            return self.loop.enqueue(task)
         return self.loop.hand_over(call, task)
 
     cdef int too_late(self, Peer peer, object call_id) except -1:
@@ -470,9 +469,8 @@ def wait_or_give_up(Call call not None):
 
 
 def detach(Call call not None):
-    """Keep a call's error out of the log, as it is raised elsewhere. Says whether it was sent."""
+    """Keep a call's error out of the log, as it is raised elsewhere."""
     call.add_waiter(Witness.__new__(Witness))
-    return call.trip.sent > 0
 
 
 @cython.final
@@ -522,20 +520,3 @@ cdef tuple describe(function):
         return f"__main__:{function.__qualname__}".encode(), definitions.digest(function)
     path = definitions.import_path(function)
     return None if path is None else (":".join(path).encode(), None)
-
-
-cdef tuple as_arguments(args):
-    if args is None:
-        return ()
-    if not isinstance(args, (tuple, list)):
-        raise TypeError(
-            f"args must be a tuple or a list, not {type(args).__name__}. "
-            "For one argument, write args=(value,)."
-        )
-    return tuple(args)
-
-
-cdef dict as_keywords(kwargs):
-    if not hasattr(kwargs, "keys"):
-        raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
-    return dict(kwargs)

@@ -49,3 +49,5 @@ async def _settle(coroutine: Coroutine[Any, Any, Any], outcome: Future[Any]) -> 
         outcome.set_exception(error)
     else:
         outcome.set_result(value)
+    finally:
+        del outcome  # an error's traceback holds this frame, and that would close a cycle

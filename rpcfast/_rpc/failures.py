@@ -19,13 +19,23 @@ def report(error: BaseException) -> Report:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.endswith(_OWN_FRAMES):
         frames = frames.tb_next
-    formatted = traceback.TracebackException(type(error), error, frames)
-    summary = "".join(formatted.format_exception_only()).strip()
-    text = "".join(formatted.format())
+    try:
+        formatted = traceback.TracebackException(type(error), error, frames)
+        summary = "".join(formatted.format_exception_only()).strip()
+        text = "".join(formatted.format())
+    except Exception as problem:  # its own __getattr__, say
+        summary = f"{type(error).__qualname__}, which raised {problem!r} when it was printed"
+        text = "".join(traceback.format_tb(frames)) + summary
     if len(text) > _LONGEST_TRACEBACK:
         half = _LONGEST_TRACEBACK // 2
         text = f"{text[:half]}\n[...]\n{text[-half:]}"
     return summary[:_LONGEST_TRACEBACK], text
+
+
+def noted(error: BaseException, note: str) -> BaseException:
+    """`add_note`, without the attribute hooks of the error's class."""
+    vars(error).setdefault("__notes__", []).append(note)
+    return error
 
 
 def can_travel(error: BaseException) -> bool:
@@ -33,10 +43,10 @@ def can_travel(error: BaseException) -> bool:
     return isinstance(error, Exception)
 
 
-def arrive(error: BaseException | None, details: Report, worker: str) -> BaseException:
-    """Give an error its remote traceback. None stands for one that could not travel."""
+def arrive(error: object, details: Report, worker: str) -> BaseException:
+    """Give an error its remote traceback. Anything else stands for one that could not travel."""
     summary, text = details
-    if error is None:
+    if not isinstance(error, BaseException):
         error = RemoteError(f"{summary} (raised on {worker!r})")
     cause = RemoteTraceback(f"on worker {worker!r}:\n{text.rstrip()}")
     BaseException.__setattr__(error, "__cause__", cause)

@@ -12,7 +12,7 @@ cdef class Packer:
 
     cdef Parcel pack(self, Peer peer, object value, bint is_reply)
     cdef object unpack(self, Peer peer, Message message, dict meta)
-    cdef dict adopt_plain(self, Peer peer, dict meta)
+    cdef dict adopt(self, Peer peer, dict meta)
     cdef object reducer_for(self, object cls)
 
 
@@ -24,15 +24,13 @@ cdef class Parcel:
     cdef int flags
     cdef size_t size
     cdef dict attachments
-    cdef list exported
     cdef dict meta
 
     cdef int add_pickle(self, object value) except -1
-    cdef int export_attachments(self) except -1
     cdef int measure(self) except -1
     cdef int put_meta(self, int key, object data) except -1
     cdef bytes meta_bytes(self)
-    cdef int retract(self) except -1
+    cdef int confirm(self) except -1
 
 
 cdef dict meta_of(Message message)

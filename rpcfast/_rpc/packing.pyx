@@ -1,15 +1,14 @@
 """Turns a value into the parts of a message, and back.
 
 Small plain data goes through marshal, which is faster than pickle and runs no user code. All else
-is pickled: the first part is the pickle, and the rest are the buffers that it refers to. The
-attachments of each service go in the meta, or follow as a pickle of their own that is loaded first.
+is pickled: the first part is the pickle, and the rest are the buffers that it refers to.
 """
 
 cimport cython
 from cpython.bytes cimport PyBytes_GET_SIZE
 
 from rpcfast._net.blocks cimport data_of, size_of, view_of
-from rpcfast._rpc.seams cimport ATTACHMENTS, PICKLED, Service
+from rpcfast._rpc.seams cimport ATTACHMENTS, HAS_ATTACHMENTS, PICKLED, Service
 
 import copyreg
 import pickle
@@ -211,23 +210,6 @@ cdef class Parcel:
             spare.append(writer)
         return 0
 
-    cdef int export_attachments(self) except -1:
-        cdef Service service
-        attachments, self.attachments = self.attachments, None
-        self.exported = []
-        body_end, plain, pickled = len(self.parts), {}, []
-        for key in sorted(attachments):
-            service = self.packer.services[key]
-            data = service.export(self.peer, attachments[key])
-            self.exported.append((service, data))
-            if service.exports_plain_data:
-                plain[key] = data
-            else:
-                start = len(self.parts)
-                self.add_pickle(data)
-                pickled.append((key, start, len(self.parts)))
-        return self.put_meta(ATTACHMENTS, (body_end, plain, pickled))
-
     cdef int measure(self) except -1:
         self.size = 0
         for part in self.parts:
@@ -248,10 +230,11 @@ cdef class Parcel:
     cdef bytes meta_bytes(self):
         return None if self.meta is None else to_marshal(self.meta)
 
-    cdef int retract(self) except -1:
-        while self.exported:
-            service, data = self.exported.pop()
-            service.retract(self.peer, data)
+    cdef int confirm(self) except -1:
+        """The message has been sent."""
+        if self.attachments is not None:
+            for key, exported in self.meta[ATTACHMENTS].items():
+                (<Service>self.packer.services[key]).on_exported(self.attachments[key], exported)
         return 0
 
 
@@ -292,14 +275,12 @@ def _either_definition(path, digest, by_value):
     return loads(by_value)
 
 
-cdef object load_pickle(Load load, list parts, Py_ssize_t start, Py_ssize_t end):
+cdef object load_pickle(Load load, list parts):
     global current_load
     cdef void* outer = current_load
     current_load = <void*>load
     try:
-        if end - start == 1:
-            return loads(parts[start])
-        return loads(parts[start], buffers=parts[start + 1:end])
+        return loads(parts[0]) if len(parts) == 1 else loads(parts[0], buffers=parts[1:])
     finally:
         current_load = outer
 
@@ -337,33 +318,25 @@ cdef class Packer:
         parcel.add_pickle(value)
         parcel.measure()
         if parcel.attachments is not None:
-            try:
-                parcel.export_attachments()
-                parcel.measure()
-            except BaseException:
-                parcel.retract()
-                raise
+            exported = {
+                key: self.services[key].export(peer, items)
+                for key, items in parcel.attachments.items()
+            }
+            parcel.put_meta(ATTACHMENTS, exported)
+            parcel.flags |= HAS_ATTACHMENTS
         return parcel
 
-    cdef dict adopt_plain(self, Peer peer, dict meta):
-        """Take the attachments that are in the meta, which arrives even if the parts do not."""
-        adopted = {}
-        if meta is not None and ATTACHMENTS in meta:
-            for key, data in meta[ATTACHMENTS][1].items():
-                adopted[key] = self.services[key].adopt(peer, data)
-        return adopted
+    cdef dict adopt(self, Peer peer, dict meta):
+        """Take the attachments. They are in the meta, which arrives even if the parts do not."""
+        if meta is None or ATTACHMENTS not in meta:
+            return None
+        return {key: self.services[key].adopt(peer, each) for key, each in meta[ATTACHMENTS].items()}
 
     cdef object unpack(self, Peer peer, Message message, dict meta):
+        """Without attachments this can be repeated."""
         if not message.header.flags & PICKLED:
-            return from_marshal(message.take_parts()[0])
+            return from_marshal(message.gather_parts()[0])
         cdef Load load = Load.__new__(Load)
         load.packer, load.peer = self, peer
-        load.attachments = self.adopt_plain(peer, meta)
-        cdef list parts = message.take_parts()
-        if meta is None or ATTACHMENTS not in meta:
-            return load_pickle(load, parts, 0, len(parts))
-        body_end, _, pickled = meta[ATTACHMENTS]
-        for key, start, end in pickled:
-            data = load_pickle(load, parts, start, end)
-            load.attachments[key] = self.services[key].adopt(peer, data)
-        return load_pickle(load, parts, 0, body_end)
+        load.attachments = self.adopt(peer, meta)
+        return load_pickle(load, message.gather_parts())

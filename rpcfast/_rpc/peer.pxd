@@ -17,8 +17,8 @@ cdef class Peer:
     cdef bint is_cut_off
     cdef public bint leaving
     cdef public object known_definitions
-    cdef readonly unsigned long long requests_sent
-    cdef readonly unsigned long long requests_received
+    cdef readonly unsigned long long messages_sent
+    cdef readonly unsigned long long messages_received
     cdef readonly long awaited
     cdef readonly long busy
     cdef Account outer_account

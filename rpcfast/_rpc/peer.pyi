@@ -11,8 +11,8 @@ class Peer:
     lost_because: str | None
     leaving: bool
     known_definitions: set[int] | None
-    requests_sent: int
-    requests_received: int
+    messages_sent: int
+    messages_received: int
     awaited: int
     busy: int
     def __init__(

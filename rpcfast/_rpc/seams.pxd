@@ -14,6 +14,8 @@ cdef enum:
     ERROR = 2
     URGENT = 4
     BODY_HAS_FUNCTION = 8
+    WITHDRAWN = 16  # the call was stopped before it started
+    HAS_ATTACHMENTS = 32
 
 cdef enum:
     # Keys in a message's meta that no service may use
@@ -46,6 +48,7 @@ cdef class Rider:
     cdef public int key
     cdef public object data
     cdef public bint watches
+    cdef public object on_sent
     cdef public bint is_brief
     cpdef object ended(self, Trip trip, object data)
     cpdef bint admit(self, Trip trip, object request) except -1
@@ -55,12 +58,13 @@ cdef class Rider:
     cpdef object leave(self, Trip trip)
     cpdef object conclude(self, Trip trip)
     cpdef object reply_data(self, Trip trip)
+    cpdef object replied(self, Trip trip)
 
 
 cdef class Service:
     cdef public int key
     cdef public object follows
-    cdef public bint exports_plain_data
+    cdef public object on_exported
     cdef public bint sees_every_request
     cpdef Rider calling(self, Trip trip)
     cpdef Rider serving(self, Trip trip, object data)

@@ -6,7 +6,7 @@ A Service has a small positive `key`, and three ways to take part:
 - *Attachments* are objects that leave the pickle and travel as the service sees fit.
 - *Notices* are one-way messages, handled on the keeper thread in the order sent.
 
-Rider data and notices must be values that `marshal` takes. Services may be Python or Cython.
+Rider data, exported attachments and notices must be values that `marshal` takes. Services may be Python or Cython.
 """
 
 cimport cython
@@ -51,7 +51,10 @@ cdef class Trip:
 
 
 cdef class Rider:
-    """One service's part in one call. `data`, unless None, travels with the request."""
+    """One service's part in one call. `data`, unless None, travels with the request.
+
+    `on_sent()`, if set, is called once the request has gone.
+    """
 
     # At the caller, which keeps the rider until the callee has answered or is lost.
 
@@ -77,7 +80,7 @@ cdef class Rider:
         return function
 
     cpdef object started(self, Trip trip):
-        """The last thing before the function is called."""
+        """The last thing before the function is called. May return a held request to resume."""
 
     cpdef object leave(self, Trip trip):
         """On the handler's thread if `enter` ran, once the function has returned or raised."""
@@ -89,11 +92,18 @@ cdef class Rider:
         """Always runs, after the outcome is packed."""
         return None
 
+    cpdef object replied(self, Trip trip):
+        """Always runs, last, when the outcome's memory has been copied and may change."""
+
 
 cdef class Service:
     """`follows` says when `calling` is asked: never (None), always (True), or while a ContextVar
     has a value other than None. `serving` is asked for each request that carries this service's
-    data, and with None for all others if `sees_every_request` is set."""
+    data, and with None for all others if `sees_every_request` is set.
+
+    `on_exported(items, exported)` is called once a message with attachments has been sent. Like a
+    rider's `on_sent`, it must be compiled: Ctrl-C could fall before a Python function's first line.
+    """
 
     cpdef Rider calling(self, Trip trip):
         """On the calling thread, before the arguments are packed."""
@@ -104,18 +114,14 @@ cdef class Service:
         return None
 
     def export(self, Peer peer, list items):
-        """Turn the attachments of one message into something that can be pickled.
-
-        With `exports_plain_data` it must suit marshal, and `adopt` is then called even for a
-        message that is cancelled, late or cut short.
-        """
+        """Describe the attachments of one message. It may yet fail to go, so change nothing."""
         raise NotImplementedError
 
-    def retract(self, Peer peer, exported):
-        """The message was not sent after all."""
-
     def adopt(self, Peer peer, exported):
-        """Return the objects for the other side's `export`, in the same order."""
+        """Return the objects for the other side's `export`, in the same order.
+
+        This runs once on a pool thread, even for a message that is cancelled, late or cut short.
+        """
         raise NotImplementedError
 
     def notice(self, Peer peer, data):

@@ -1,18 +1,19 @@
 """One worker's books: the values that it owns, and the forks that it holds.
 
-Any thread, and any finalizer, may append to the outbox. The keeper alone empties it and touches
-the ledger, so that ADDs, DROPs and census answers reach each owner in the order they were made.
+The keeper alone empties the outbox and touches the ledger, so that ADDs, DROPs and census
+answers reach each owner in the order they were made.
 """
 
 import itertools
 import threading
 import weakref
-from collections import deque
+from functools import partial
 from typing import Any
 
 from rpcfast._rpc.agent import RREF, Agent
 from rpcfast._rpc.peer import Peer
 from rpcfast._rref.ledger import MAKER, Fork, Ledger, RefId
+from rpcfast._rref.outbox import Outbox
 from rpcfast._rref.slot import Slot
 from rpcfast.errors import CallTimeout, RpcError
 
@@ -30,9 +31,9 @@ class Registry:
         self._slots_lock = threading.RLock()
         self._kept: dict[RefId, Slot] = {}
         self._freed: list[Slot] = []
-        self._held: dict[Fork, tuple[int, RefId]] = {}
-        self._outbox: deque[tuple[int, RefId, Fork, int, Slot | None]] = deque()
-        self._flush_is_due = False
+        self.outbox = Outbox(
+            agent.keeper.mailbox, partial(agent.keeper.after, _BATCH_SECONDS, self._flush)
+        )
         self._dead: set[int] = set()
         self._questions: dict[int, tuple[int, frozenset[int]]] = {}
         self._ledger = Ledger(self._keep, self._free, self._ask, self._members)
@@ -64,21 +65,6 @@ class Registry:
     def new_fork(self, holder: int) -> Fork:
         return self.uid, next(self.numbers), holder
 
-    def hold(self, owner: int, ref: RefId, fork: Fork) -> None:
-        self._held[fork] = owner, ref
-
-    def announce(
-        self, owner: int, ref: RefId, fork: Fork, step: int, slot: Slot | None = None
-    ) -> None:
-        """Queue an ADD (+1) or a DROP (-1). A slot given here lives until that is counted."""
-        if self.closed:
-            return
-        self._outbox.append((owner, ref, fork, step, slot))
-        if not self._flush_is_due:
-            self._flush_is_due = True
-            keeper = self.agent.keeper
-            keeper.post(keeper.after, _BATCH_SECONDS, self._flush)
-
     def fail(self, owner: Peer, ref: RefId, error: BaseException) -> None:
         """Tell the owner that the creation timed out, so that every user sees the same error."""
         self.agent.caller.notify(owner, RREF, ("timed_out", ref, str(error)))
@@ -86,7 +72,7 @@ class Registry:
     def counts(self) -> dict[str, int]:
         return {
             "num_owner_rrefs": len(self._slots),
-            "num_user_rrefs": len(self._held),
+            "num_user_rrefs": len(self.outbox.held),
             "num_forks": sum(map(len, list(self._ledger.forks.values()))),
         }
 
@@ -95,27 +81,27 @@ class Registry:
         for _, slot in self._all_slots():
             slot.settle(None, RpcError("The group shut down before this RRef had its value."))
         self._kept.clear()
-        self._outbox.clear()
+        self.outbox.close()
 
     # The rest runs on the keeper.
 
     def _flush(self) -> None:
-        self._flush_is_due = False
         batches: dict[int, list[tuple[RefId, Fork, int]]] = {}
-        for _ in range(len(self._outbox)):
-            owner, ref, fork, step, slot = self._outbox.popleft()
+        for owner, ref, fork, step in self._take_changes():
             if step < 0:
-                self._held.pop(fork, None)
+                self.outbox.held.pop(fork, None)
             if owner == self.uid:
                 self._ledger.change(ref, fork, step)
             else:
                 batches.setdefault(owner, []).append((ref, fork, step))
-            if slot is not None:
-                self._freed.append(slot)
-                del slot
-        for owner, changes in batches.items():
-            self._tell(owner, "changes", changes)
+        for owner, batch in batches.items():
+            self._tell(owner, "changes", batch)
         self._let_go()
+
+    def _take_changes(self) -> list[tuple[int, RefId, Fork, int]]:
+        changes = self.outbox.take()
+        self._freed += [change[4] for change in changes if change[4] is not None]
+        return [change[:4] for change in changes]
 
     def _tell(self, uid: int, *message: Any) -> None:
         if uid in self.agent.peers:
@@ -151,7 +137,7 @@ class Registry:
                 self._flush()
                 held = [
                     (ref, fork)
-                    for fork, (its_owner, ref) in self._held.copy().items()
+                    for fork, (its_owner, ref) in self.outbox.held.copy().items()
                     if its_owner == owner and fork[MAKER] in dead
                 ]
                 self._tell(owner, "answer", census, held)

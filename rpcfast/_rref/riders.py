@@ -47,10 +47,10 @@ class Serving(Rider):
         if creation is not None:
             ref = creation[:2]
             self._result = registry.slot(ref, claim=True)
-            registry.announce(registry.uid, ref, creation, +1, self._result)
+            registry.outbox.announce(registry.uid, ref, creation, +1, self._result)
 
     def admit(self, trip: Trip, request: Any) -> bool:
-        return self._subject is None or self._subject.take_turn(self, request.resume)
+        return self._subject is None or self._subject.take_turn(self, request)
 
     def target(self, trip: Trip, function: Any) -> Callable[..., Any]:
         if self._subject is None:
@@ -60,10 +60,11 @@ class Serving(Rider):
             return lambda: value
         return partial(function, value) if self._action == APPLY else getattr(value, self._action)
 
-    def started(self, trip: Trip) -> None:
-        if self._subject is not None and not self._subject.is_serial():
-            self._subject.leave(self)
-            self._subject = None
+    def started(self, trip: Trip) -> object:
+        if self._subject is None or self._subject.is_serial():
+            return None
+        subject, self._subject = self._subject, None
+        return subject.pass_turn(self)
 
     def conclude(self, trip: Trip) -> None:
         if self._result is None:
@@ -77,7 +78,7 @@ class Serving(Rider):
         self._result.settle(trip.value, error)
         self._result = trip.value = None
 
-    def reply_data(self, trip: Trip) -> None:
+    def replied(self, trip: Trip) -> None:
         if self._subject is not None:
             self._subject.leave(self)
             self._subject = None

@@ -9,11 +9,13 @@ from typing import Any, Generic, NoReturn, TypeVar
 from rpcfast._future import Future
 from rpcfast._info import WorkerInfo
 from rpcfast._rpc.agent import RREF, Agent, Reducer, current_agent
-from rpcfast._rpc.caller import detach, seconds_from, tie, wait_or_give_up
+from rpcfast._rpc.arguments import seconds_from
+from rpcfast._rpc.caller import detach, tie, wait_or_give_up
 from rpcfast._rpc.packing import Parcel
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.seams import Rider, Service, Trip, name_of
-from rpcfast._rref.ledger import Fork, RefId
+from rpcfast._rref.ledger import RefId
+from rpcfast._rref.outbox import Claim
 from rpcfast._rref.registry import Registry
 from rpcfast._rref.riders import APPLY, FETCH, Asking, Serving
 from rpcfast._rref.slot import Slot
@@ -29,7 +31,7 @@ class RRef(Generic[_T]):
     _owner: Peer
     _id: RefId
     _slot: Slot | None = None  # on the owner
-    _fork: Fork | None = None  # elsewhere, and wherever `remote` was called
+    _claim: Claim | None = None  # elsewhere, and wherever `remote` was called
     _creation: Future[None] | None = None  # where `remote` was called
     _failure: BaseException | None = None  # what the sender knew of a failed creation
     _confirmed = False
@@ -45,10 +47,6 @@ class RRef(Generic[_T]):
         self._registry, self._owner, self._id = registry, owner, ref
         if owner.uid == registry.uid:
             self._slot = registry.slot(ref)
-
-    def __del__(self) -> None:
-        if self._fork is not None:
-            self._registry.announce(self._owner.uid, self._id, self._fork, -1)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise RpcError(
@@ -121,12 +119,11 @@ class RRef(Generic[_T]):
 
     def to_here(self, timeout: float = -1) -> _T:
         """Wait for the value and return a copy, or on the owner the value itself."""
-        future = self._value(timeout)
+        # No local names a future here: with an error's traceback that would close a cycle.
         if self._slot is not None:
-            if future.done():
-                return future.value()
-            return future.wait(seconds_from(timeout, self._registry.agent.caller.default_timeout))
-        value = wait_or_give_up(future)
+            limit = seconds_from(timeout, self._registry.agent.caller.default_timeout)
+            return self._value(timeout).wait(limit)
+        value = wait_or_give_up(self._value(timeout))
         self._confirmed = True
         return value
 
@@ -243,15 +240,15 @@ def create(
     rref: RRef[Any] = RRef.__new__(RRef)
     rref._attach(registry, owner, fork[:2])
     rider = Asking(registry, subject, (subject and subject._id, method, fork))
+    rref._claim = Claim(registry.outbox, owner.uid, rref._id, fork)
+    rider.on_sent = rref._claim.hold
     creation = registry.agent.caller.call(
         owner, "remote", function, args, kwargs, timeout, rider, method
     )
     rref._creation = creation
     if subject is not None and subject._creation is not None:
         tie(creation, subject._creation)
-    if detach(creation):
-        registry.hold(owner.uid, rref._id, fork)
-        rref._fork = fork
+    detach(creation)
     return rref
 
 
@@ -260,8 +257,8 @@ class RRefService(Service):
 
     def __init__(self, agent: Agent) -> None:
         self.key = RREF
-        self.exports_plain_data = True
         self.registry = Registry(agent)
+        self.on_exported = self.registry.outbox.announce_exported
         agent.reducer_finders.append(self._find_reducer)
 
     def _find_reducer(self, cls: type) -> Reducer | None:
@@ -275,29 +272,24 @@ class RRefService(Service):
         exported = []
         for rref in items:
             owner, fork = rref._owner, self.registry.new_fork(peer.uid)
-            self.registry.announce(owner.uid, rref._id, fork, +1, rref._slot)
             # The owner knows of any other failure, but may not have heard of a timeout.
             error = rref._known_failure()
             timeout = str(error) if isinstance(error, CallTimeout) else None
-            exported.append((owner.uid, owner.name, owner.rank, rref._id, fork, timeout))
+            exported.append(((owner.uid, owner.name, owner.rank), rref._id, fork, timeout))
         return exported
-
-    def retract(self, peer: Peer, exported: list[tuple[Any, ...]]) -> None:
-        for owner, _, _, ref, fork, _ in exported:
-            self.registry.announce(owner, ref, fork, -1)
 
     def adopt(self, peer: Peer, exported: list[tuple[Any, ...]]) -> list[RRef[Any]]:
         registry, adopted = self.registry, []
-        for owner, name, rank, ref, fork, timeout in exported:
+        for owner, ref, fork, timeout in exported:
             rref: RRef[Any] = RRef.__new__(RRef)
-            rref._attach(registry, registry.agent.peer_or_ghost(owner, name, rank), ref)
+            rref._attach(registry, registry.agent.peer_or_ghost(*owner), ref)
             if timeout is not None:
                 rref._failure = CallTimeout(timeout)
-            if rref._slot is not None:
-                registry.announce(owner, ref, fork, -1)  # the slot itself now keeps the value
+            if rref._slot is not None:  # the slot itself now keeps the value
+                registry.outbox.announce(registry.uid, ref, fork, -1)
             else:
-                registry.hold(owner, ref, fork)
-                rref._fork = fork
+                rref._claim = Claim(registry.outbox, rref._owner.uid, ref, fork)
+                rref._claim.hold()
             adopted.append(rref)
         # Tested last: a census either lists these forks, or comes after the sender's loss.
         if peer.lost_because is not None:

@@ -1,8 +1,8 @@
 """An RRef's value at its owner, and the queue of requests that wait their turn at it."""
 
 import threading
+import traceback
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 from rpcfast._future import Future, try_set_exception, try_set_result
@@ -26,7 +26,7 @@ class Slot:
         self.is_claimed = False  # whether the request that creates the value has arrived
         self._lock = threading.Lock()
         self._turn: object = _CREATION  # the value's creation has the first turn
-        self._queue: OrderedDict[object, Callable[[], None]] = OrderedDict()
+        self._queue: OrderedDict[object, Any] = OrderedDict()
 
     def settle(self, value: Any, error: BaseException | None) -> None:
         """The first outcome stands."""
@@ -34,6 +34,7 @@ class Slot:
             finish_device_work()
             first = try_set_result(self.future, value)
         else:
+            traceback.clear_frames(error.__traceback__)  # or it would keep the arguments alive
             first = try_set_exception(self.future, error)
             self.future.exception()  # it is raised at each use, so it need not be logged too
         if first:
@@ -42,21 +43,23 @@ class Slot:
     def is_serial(self) -> bool:
         return hasattr(type(self.future.value()), SERIAL_MARK)
 
-    def take_turn(self, visitor: object, resume: Callable[[], None]) -> bool:
+    def take_turn(self, visitor: object, request: Any) -> bool:
         with self._lock:
             if self._turn is None:
                 self._turn = visitor
                 return True
-            self._queue[visitor] = resume
+            self._queue[visitor] = request
             return False
 
-    def leave(self, visitor: object) -> None:
-        """Give up the turn, or the place in the queue."""
+    def pass_turn(self, visitor: object) -> Any:
+        """Give up the turn, or the place in the queue. Returns the request to resume, if any."""
         with self._lock:
             if self._turn is not visitor:
                 self._queue.pop(visitor, None)
-                return
+                return None
             self._turn = next(iter(self._queue), None)
-            resume = self._queue.pop(self._turn, None)
-        if resume is not None:
-            resume()
+            return self._queue.pop(self._turn, None)
+
+    def leave(self, visitor: object) -> None:
+        if (request := self.pass_turn(visitor)) is not None:
+            request.resume()

@@ -65,7 +65,9 @@ class Codec:
         if (carried := _offer(tensor, parcel)) is not NotImplemented:
             return carried
         with torch._C.DisableTorchFunctionSubclass():
-            data, requires_grad = tensor.detach().as_subclass(torch.Tensor), tensor.requires_grad
+            data, requires_grad = tensor.detach(), tensor.requires_grad
+            if type(data) is not torch.Tensor:
+                data = data.as_subclass(torch.Tensor)
         arguments = type(tensor), data, requires_grad
         return _subclass, arguments, tensor.__getstate__(), None, None, _set_state
 
@@ -135,7 +137,9 @@ def _reduce_dense(tensor: Any, requires_grad: bool) -> Any:
         else:
             tensor = tensor.contiguous()
     size, address = tensor.nbytes, tensor.data_ptr()
-    if size and not address:  # autograd's zero tensors have no memory
+    if size and not address:
+        if not tensor._is_zerotensor():  # autograd's, which have no memory
+            raise RpcError("A tensor whose storage has been freed cannot be sent.")
         tensor = torch.zeros_like(tensor)
         address = tensor.data_ptr()
     memory = PickleBuffer(memory_at(tensor, address, size))
@@ -145,6 +149,9 @@ def _reduce_dense(tensor: Any, requires_grad: bool) -> Any:
 def _dense(
     memory: Any, dtype_name: str, shape: tuple[int, ...], strides: Any, requires_grad: bool
 ) -> Any:
+    if torch.is_inference_mode_enabled():  # the result must not depend on which thread loads it
+        with torch.inference_mode(False):
+            return _dense(memory, dtype_name, shape, strides, requires_grad)
     dtype, block = _DTYPES[dtype_name], view_of(memory)
     if len(block) >= _ADOPT_BYTES and type(memory) is Block:
         storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage()

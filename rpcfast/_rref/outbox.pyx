@@ -1,0 +1,69 @@
+"""The queue of ADDs and DROPs, and the claim that stands for a held fork.
+
+These steps are compiled so that neither Ctrl-C nor another thread can fall between their halves.
+Any thread and any finalizer may add to the outbox. Only the keeper empties it.
+"""
+
+cimport cython
+
+from rpcfast._net.mailbox cimport Mailbox
+
+
+@cython.final
+cdef class Outbox:
+    """`on_first()` is posted to the mailbox when the outbox stops being empty."""
+
+    cdef Mailbox mailbox
+    cdef object on_first
+    cdef list changes
+    cdef readonly dict held
+
+    def __init__(self, Mailbox mailbox not None, on_first):
+        self.mailbox = mailbox
+        self.on_first = on_first
+        self.changes = []
+        self.held = {}
+
+    cpdef int announce(self, owner, ref, fork, int step, slot=None) except -1:
+        """Queue an ADD (+1) or a DROP (-1). A slot given here lives until that is counted."""
+        change = owner, ref, fork, step, slot
+        if self.changes is not None:
+            self.changes.append(change)
+            if len(self.changes) == 1:
+                self.mailbox.post(self.on_first, ())
+        return 0
+
+    def announce_exported(self, list rrefs, list exported):
+        for rref, (owner, ref, fork, _) in zip(rrefs, exported):
+            self.announce(owner[0], ref, fork, 1, rref._slot)
+
+    def take(self):
+        fresh = []
+        changes, self.changes = self.changes, fresh
+        return changes
+
+    def close(self):
+        self.changes = self.on_first = None
+
+
+@cython.final
+@cython.no_gc
+cdef class Claim:
+    """Once `hold` has been called, freeing this drops the fork."""
+
+    cdef Outbox outbox
+    cdef object owner
+    cdef object ref
+    cdef object fork
+    cdef bint is_held
+
+    def __init__(self, Outbox outbox not None, owner, ref, fork):
+        self.outbox, self.owner, self.ref, self.fork = outbox, owner, ref, fork
+
+    def hold(self):
+        self.outbox.held[self.fork] = self.owner, self.ref
+        self.is_held = True
+
+    def __dealloc__(self):
+        if self.is_held:
+            self.outbox.announce(self.owner, self.ref, self.fork, -1)
