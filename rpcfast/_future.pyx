@@ -46,7 +46,7 @@ cdef enum:
     # Callbacks that complete other futures nest this deep on the stack, and queue after that.
     MAX_NESTING = 32
 
-# A signal that lands on another thread does not end our sleep, so we look for one this often.
+# A signal that lands on another thread does not end our sleep, so users' threads look this often.
 cdef double SIGNAL_CHECK_SECONDS = 0.1
 
 log = logging.getLogger("rpcfast")
@@ -380,7 +380,7 @@ cdef class Future:
                 left = deadline - now()
                 if left <= 0:
                     break
-                latch.pass_through(min(left, SIGNAL_CHECK_SECONDS))
+                latch.pass_through(min(left, SIGNAL_CHECK_SECONDS if pool == NULL else 3600))
         finally:
             self.remove_waiter(latch)
             if pool != NULL:

@@ -48,7 +48,9 @@ def _is_free(port):
 
 def is_running(pid):
     """False for a zombie too."""
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    env = {"PATH": os.environ["PATH"]}  # ps hangs under a preloaded sanitizer
+    command = ["ps", "-o", "stat=", "-p", str(pid)]
+    state = subprocess.run(command, capture_output=True, text=True, env=env)
     return state.stdout.strip()[:1] not in ("", "Z")
 
 

@@ -326,7 +326,7 @@ cdef class Request(Task):
             if trip.error is None:
                 parcel = self.callee.packer.pack(peer, trip.value, True)
         except BaseException as problem:
-            trip.error = failures.noted(problem, f"Raised while packing the result of {trip.name()}.")
+            trip.error = failures.noted(problem, f"Raised in packing the result of {trip.name()}.")
         try:
             if parcel is None:
                 parcel = pack_error(self.callee.packer, peer, trip.error)

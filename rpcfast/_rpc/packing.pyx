@@ -330,7 +330,8 @@ cdef class Packer:
         """Take the attachments. They are in the meta, which arrives even if the parts do not."""
         if meta is None or ATTACHMENTS not in meta:
             return None
-        return {key: self.services[key].adopt(peer, each) for key, each in meta[ATTACHMENTS].items()}
+        exported = meta[ATTACHMENTS]
+        return {key: self.services[key].adopt(peer, exported[key]) for key in exported}
 
     cdef object unpack(self, Peer peer, Message message, dict meta):
         """Without attachments this can be repeated."""

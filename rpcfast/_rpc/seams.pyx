@@ -6,7 +6,8 @@ A Service has a small positive `key`, and three ways to take part:
 - *Attachments* are objects that leave the pickle and travel as the service sees fit.
 - *Notices* are one-way messages, handled on the keeper thread in the order sent.
 
-Rider data, exported attachments and notices must be values that `marshal` takes. Services may be Python or Cython.
+Rider data, exported attachments and notices must be values that `marshal` takes. Services may
+be Python or Cython.
 """
 
 cimport cython
