@@ -44,7 +44,7 @@ lint: $(VENV)/.lint-extra
 BENCH_NEEDS := build $(VENV)/.test-extra $(VENV)/.bench-extra $(WITH_TORCH)
 
 bench: $(BENCH_NEEDS)
-	$(BIN)/python -m pytest bench $(ARGS)
+	$(BIN)/python -m pytest bench --capture=no $(ARGS)
 
 bench-baseline: $(BENCH_NEEDS)
 	$(BIN)/python -m pytest bench/test_overhead.py --benchmark-save=baseline

@@ -40,6 +40,11 @@ def current_worker() -> Worker:
     return worker
 
 
+def is_available() -> bool:
+    """Always True. Programs written for torch ask, since some of its builds have no RPC."""
+    return True
+
+
 def init_rpc(
     name: str | None = None,
     backend: BackendType | None = None,

@@ -28,7 +28,7 @@ cdef class Latch(Waiter):
 cdef class Scheduler:
     cdef int will_block(self) except -1
     cdef int did_block(self) except -1
-    cdef int poll_for(self, Future future) except -1
+    cdef int poll_for(self, Future future, double deadline) except -1
     cdef int expect_traffic(self) except -1
 
 

@@ -62,7 +62,7 @@ cdef class Scheduler:
     cdef int did_block(self) except -1:
         return 0
 
-    cdef int poll_for(self, Future future) except -1:
+    cdef int poll_for(self, Future future, double deadline) except -1:
         """Receive on the calling thread for a moment, in the hope of completing `future`."""
         return 0
 
@@ -367,7 +367,7 @@ cdef class Future:
             # What we wait for may hang on steps that were put off to spare the stack.
             (<Run>current_run).drain()
         if self.state == PENDING and self.poller is not None:
-            self.poller.poll_for(self)
+            self.poller.poll_for(self, deadline)
         if self.state != PENDING:
             return True
         cdef Latch latch = Latch.__new__(Latch)

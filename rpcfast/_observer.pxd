@@ -27,10 +27,10 @@ cdef inline bint maybe_due(int scope) noexcept:
 
 
 cdef class Observer:
-    cdef readonly int wants
+    cdef int wants
     cdef readonly bint enabled
     cdef readonly double sampling_prob
-    cdef readonly uint64_t key
+    cdef uint64_t key
     cdef int scopes
     cdef bint is_sink
     cdef bint is_local

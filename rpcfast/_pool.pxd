@@ -30,6 +30,7 @@ cdef class Pool(Scheduler):
     cdef list lasts
     cdef int running[4]
     cdef int handler_limit
+    cdef int queued
     cdef int blocked
     cdef int waking
     cdef unsigned long long tickets

@@ -167,6 +167,7 @@ cdef class Pool:
         if self.closed:
             return task.discard(RpcError("This worker has shut down."))
         self.tickets += 1
+        self.queued += 1
         task.ticket = self.tickets
         if self.firsts[task.lane] is None:
             self.firsts[task.lane] = task
@@ -198,6 +199,8 @@ cdef class Pool:
     cdef int next_lane(self) noexcept:
         """The lane whose first task may run and has waited longest, or -1."""
         cdef int lane, best = -1
+        if not self.queued:
+            return -1
         cdef bint handlers_full = self.running[OUTER] + self.running[NESTED] >= self.handler_limit
         for lane in range(LANES):
             if self.firsts[lane] is None:
@@ -303,6 +306,7 @@ cdef int run_first(Pool pool, int lane) except -1:
         pool.lasts[lane] = None
     task.next = None
     thread_lane = lane
+    pool.queued -= 1
     pool.running[lane] += 1
     pool.turns += 1
     try:

@@ -20,4 +20,3 @@ cdef object new_part(int form, size_t size)
 cdef char* data_of(object part) noexcept
 cdef size_t size_of(object part) noexcept
 cdef int form_of(object part) noexcept
-cdef void copy(char* target, const char* source, size_t size) noexcept

@@ -11,11 +11,11 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from cpython.object cimport Py_SIZE
 from libc.stdlib cimport free
-from libc.string cimport memcpy
 from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.stdlib cimport posix_memalign
 
 from rpcfast._clock cimport now
+from rpcfast._net.copying cimport copy
 
 from pickle import PickleBuffer
 
@@ -31,9 +31,19 @@ cdef extern from *:
     void want_huge_pages(void* start, size_t size) nogil
 
 cdef size_t HUGE_PAGE = 2 << 20
-cdef size_t COPY_WITHOUT_GIL = 512 << 10
-cdef double TURN_SECONDS = 0.005  # Python's default switch interval
-cdef double keep_gil_until = 0
+
+# Large blocks that were freed a moment ago, since fresh pages must be zeroed before use.
+cdef enum:
+    SPARES = 4
+
+cdef struct Spare:
+    char* data
+    size_t size
+    double since
+
+cdef Spare spares[SPARES]
+cdef size_t SPARE_BYTES = 128 << 20  # the largest that is kept
+cdef double spares_until = 0
 
 
 @cython.final
@@ -41,7 +51,8 @@ cdef double keep_gil_until = 0
 cdef class Block:
     def __dealloc__(self):
         if self.mapped:
-            munmap(self.data, self.mapped)
+            if not keep_spare(self.data, self.mapped):
+                munmap(self.data, self.mapped)
         elif self.owner is None:
             free(self.data)
 
@@ -63,10 +74,36 @@ cdef void prefer_huge_pages(char* data, size_t size) noexcept:
         want_huge_pages(<void*>start, end - start)
 
 
+cdef bint keep_spare(char* data, size_t size) noexcept:
+    cdef int i
+    for i in range(SPARES):
+        if spares[i].data == NULL and size <= SPARE_BYTES and now() < spares_until:
+            spares[i] = Spare(data, size, now())
+            return True
+    return False
+
+
+def keep_spares(double seconds):
+    """Keep freed blocks for this long from now, and release those that are older than that."""
+    global spares_until
+    cdef int i
+    spares_until = now() + seconds
+    for i in range(SPARES):
+        if spares[i].data != NULL and spares[i].since <= now() - seconds:
+            munmap(spares[i].data, spares[i].size)
+            spares[i].data = NULL
+
+
 cdef Block allocate(size_t size):
     cdef Block block = Block.__new__(Block)
     cdef void* data = NULL
+    cdef int i
     if size >= 2 * HUGE_PAGE:
+        for i in range(SPARES):
+            if spares[i].data != NULL and size <= spares[i].size <= size + size // 8:
+                block.data, block.mapped, block.size = spares[i].data, spares[i].size, size
+                spares[i].data = NULL
+                return block
         data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0)
         if data == MAP_FAILED:
             raise MemoryError(f"No room for a buffer of {size} bytes")
@@ -142,18 +179,3 @@ def pin(bytearray array not None):
     cdef Pinned pinned = Pinned.__new__(Pinned)
     pinned.block = view_of(array)
     return window(pinned, pinned.block.data, pinned.block.size)
-
-
-cdef void copy(char* target, const char* source, size_t size) noexcept:
-    global keep_gil_until
-    cdef double copied
-    if size >= COPY_WITHOUT_GIL and (size > 2 * HUGE_PAGE or now() > keep_gil_until):
-        with nogil:
-            memcpy(target, source, size)
-            copied = now()
-        if now() - copied > TURN_SECONDS / 2:
-            # Busy Python code kept the GIL for a whole turn. Paying that for each chunk would
-            # starve the transfer, so take a turn of our own.
-            keep_gil_until = now() + TURN_SECONDS
-    elif size:
-        memcpy(target, source, size)

@@ -13,8 +13,9 @@ from libc.math cimport INFINITY
 from libc.string cimport memcpy, memset
 
 from rpcfast._clock cimport now
-from rpcfast._net.blocks cimport Block, allocate, copy, data_of, form_of, size_of, window
+from rpcfast._net.blocks cimport Block, allocate, data_of, form_of, size_of, window
 from rpcfast._net.channel cimport Outlet
+from rpcfast._net.copying cimport copy
 from rpcfast._net.frames cimport (
     CHUNK,
     CHUNK_BYTES,

@@ -21,6 +21,7 @@ cdef class Loop(Pool):
     cdef bytes last_badge
     cdef Link last_link
     cdef bint pumping
+    cdef int is_armed  # the socket was read to its end, so it will signal the next message
     cdef list trash
     cdef double pumped_at
 
@@ -57,7 +58,9 @@ cdef class Loop(Pool):
     cdef void depose(self) noexcept
     cdef bint may_spin(self, int who) noexcept
     cdef bint spin(self, Token token, double until, int* state) noexcept nogil
-    cdef void sleep(self, Token token) noexcept nogil
+    cdef void sleep(self, Token token, int milliseconds) noexcept nogil
+    cdef Task drive_for(self, Future future, Token token, double until)
+    cdef int sleep_for(self, Future future, Token token, double until) except -1
     cdef int stand_by(self) except -1
     cdef bint watch(self) noexcept nogil
     cdef void ring(self) noexcept

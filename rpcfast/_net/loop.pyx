@@ -5,13 +5,13 @@ that reads it wherever that is safe:
 
 - The *driver* reads the socket. A pool thread drives until there is a task, then gives up the
   role and runs the task itself. It spins briefly after work, and otherwise sleeps in poll().
-- A thread that waits for a reply takes the role for one spin. It runs nobody else's tasks, since
-  it may hold locks; for those it summons a pool thread.
-- The *standby* looks in every TICK, without the GIL, and takes over if the role is vacant and
-  nothing has moved. It dozes while the driver sleeps.
+- A thread that waits for a reply takes the role for a few milliseconds. It runs nobody else's
+  tasks, since it may hold locks; for those it summons a pool thread.
+- The *standby* looks in every TICK, without the GIL, and takes over if the role is vacant,
+  nothing has moved and there is work. It dozes while the driver sleeps.
 
 The GIL guards the socket and all state. Fields that are also read without it (`driver`, `turns`,
-`sleeper`, `rung`, `called`, `dozing`) go through atomic operations there.
+`sleeper`, `rung`, `called`, `dozing`, `queued`, `is_armed`) go through atomic operations there.
 """
 
 cimport cython
@@ -27,7 +27,7 @@ from libc.string cimport memcmp
 from posix.unistd cimport close, read, write
 
 from rpcfast._clock cimport now
-from rpcfast._future cimport PENDING
+from rpcfast._future cimport PENDING, Waiter
 from rpcfast._net.libzmq cimport DONTWAIT, SNDMORE, handle_of, receive, send_bytes, zmq, zmq_msg
 
 import os
@@ -66,19 +66,33 @@ cdef enum:
     POOL_THREAD = 0
     WAITING_THREAD = 1
     BATCH = 64  # messages read before tasks get their turn
-    TICK_MICROSECONDS = 400
+    TICK_MICROSECONDS = 300
+    QUIET_TICKS = 10
     # Spinning stops after this many misses in a row, and is then tried once in PROBE_EVERY times.
     SPIN_CREDIT = 8
     PROBE_EVERY = 8
 
-cdef double SPIN_SECONDS = 250e-6
-cdef double LONGEST_POLL_SECONDS = 10e-3  # while replies keep coming
+cdef double SPIN_SECONDS = 500e-6
+cdef double LONGEST_POLL_SECONDS = 10e-3  # then a pool thread drives for the waiting one
 cdef double PUMP_SECONDS = 200e-6  # reading, and working through the queue, take turns this often
 cdef double DRAIN_SECONDS = 0.05
 cdef double SHARED_SECONDS = 2e-3
 cdef double CROWDED_SECONDS = 1.5e-3  # a yield that takes this long went to someone's real work
 
 cdef object python_no_op = eval("lambda: None", {})
+
+
+@cython.final
+cdef class Kick(Waiter):
+    """Wakes a thread that sleeps on the socket, when its future is completed some other way."""
+
+    cdef Loop loop
+    cdef Token token
+
+    cdef int wake(self, Future future) except -1:
+        if self.loop.driver == self.token:
+            self.loop.depose()
+        return 0
 
 
 @cython.final
@@ -175,11 +189,13 @@ cdef class Loop(Pool):
             self.pumped_at = now()
             return BATCH
         self.pumping = True
+        self.is_armed = False
         zmq.msg_init(&badge)
         zmq.msg_init(&frame)
         try:
             while count < BATCH and self.handle != NULL:
                 if receive(self.handle, &badge, DONTWAIT) < 0:
+                    self.is_armed = True
                     break
                 count += 1
                 receive(self.handle, &frame, DONTWAIT)
@@ -239,7 +255,7 @@ cdef class Loop(Pool):
     cdef int drive(self) except -1:
         self.tokens += 2
         cdef Token token = self.tokens + POOL_THREAD
-        cdef bint warm = self.worked_at > 0, found
+        cdef bint warm = self.worked_at > 0
         cdef int count
         self.worked_at = 0
         self.driver = token
@@ -252,9 +268,8 @@ cdef class Loop(Pool):
             self.in_poll += 1
             with nogil:
                 if count < BATCH:
-                    found = warm and self.spin(token, now() + SPIN_SECONDS, NULL)
-                    if not found:
-                        self.sleep(token)
+                    if not (warm and self.spin(token, now() + SPIN_SECONDS, NULL)):
+                        self.sleep(token, -1)
             self.in_poll -= 1
             warm = False
         if self.driver == token:
@@ -273,7 +288,7 @@ cdef class Loop(Pool):
     cdef int cover_for(self, Task task, bint more_to_come) except -1:
         """See that the socket and the queue are looked after while this thread runs a task."""
         if self.driver != NOBODY or (task.pace is not None and task.pace.slow):
-            if self.driver == NOBODY or more_to_come or self.next_lane() >= 0:
+            if more_to_come or self.next_lane() >= 0:
                 return self.summon()
         return self.keep_standby()
 
@@ -308,7 +323,7 @@ cdef class Loop(Pool):
         if swap(&self.sleeper, NOBODY):
             write(self.kick_fds[1], b"!", 1)
 
-    cdef void sleep(self, Token token) noexcept nogil:
+    cdef void sleep(self, Token token, int milliseconds) noexcept nogil:
         cdef pollfd fds[2]
         cdef char byte
         fds[0] = pollfd(self.signal_fd, POLLIN, 0)
@@ -317,7 +332,7 @@ cdef class Loop(Pool):
             return
         # `depose` writes `driver` and then reads `sleeper`, so one of us sees the other.
         if load(&self.driver) == token:
-            poll(fds, 2, -1)
+            poll(fds, 2, milliseconds)
         if not replace(&self.sleeper, token, NOBODY):
             while read(self.kick_fds[0], &byte, 1) < 0:
                 pass
@@ -358,46 +373,24 @@ cdef class Loop(Pool):
 
     # Waiting threads
 
-    cdef int poll_for(self, Future future) except -1:
-        if self.closed or self.awaited is not None or not self.may_spin(WAITING_THREAD):
+    cdef int poll_for(self, Future future, double deadline) except -1:
+        if self.closed or self.awaited is not None:
             return self.expect_traffic()
-        cdef double began = now()
-        cdef double until = began + SPIN_SECONDS
-        cdef bint found = True
-        cdef int count
-        cdef Task errand
+        cdef Task errand = None
         self.depose()
         self.tokens += 2
         cdef Token token = self.tokens + WAITING_THREAD
         self.driver = token
         self.polling_thread = PyThread_get_thread_ident()
-        self.awaited = future
         try:
             self.keep_standby()
-            while found and self.driver == token:
-                count = self.pump(future)
-                if self.next_lane() >= 0:
-                    self.shared_until = self.pumped_at + SHARED_SECONDS
-                    self.summon()
-                    break
-                if future.state != PENDING or self.errand is not None:
-                    break
-                if count:
-                    until = min(self.pumped_at + SPIN_SECONDS, began + LONGEST_POLL_SECONDS)
-                if self.pumped_at > until:
-                    break
-                self.in_poll += 1
-                with nogil:
-                    found = count >= BATCH or self.spin(token, until, &future.state)
-                self.in_poll -= 1
+            errand = self.drive_for(future, token, min(deadline, now() + LONGEST_POLL_SECONDS))
         finally:
-            errand = self.errand
-            self.awaited = self.errand = None
             if self.driver == token:
                 self.driver = NOBODY
             self.turns += 1
         if (future.state == PENDING and errand is None) or self.pumped_at < self.shared_until:
-            self.summon()
+            self.expect_traffic()
         else:
             self.keep_standby()
         if errand is not None:
@@ -406,6 +399,46 @@ cdef class Loop(Pool):
             finally:
                 self.dispatch_queued()
         return 0
+
+    cdef Task drive_for(self, Future future, Token token, double until):
+        """Read until the future is done, or return the task that will complete it."""
+        cdef bint warm = self.may_spin(WAITING_THREAD), found
+        cdef Task errand
+        cdef int count
+        while self.driver == token:
+            self.awaited = future
+            try:
+                count = self.pump(future)
+                errand = self.errand
+                if self.queued:
+                    self.shared_until = self.pumped_at + SHARED_SECONDS
+                    self.dispatch_queued()
+                    return errand
+                if future.state != PENDING or errand is not None or self.pumped_at > until:
+                    return errand
+                self.in_poll += 1
+                with nogil:
+                    found = count >= BATCH or (
+                        warm and self.spin(token, now() + SPIN_SECONDS, &future.state)
+                    )
+                self.in_poll -= 1
+            finally:
+                self.awaited = self.errand = None
+            if not found:
+                warm = False
+                self.sleep_for(future, token, until)
+        return None
+
+    cdef int sleep_for(self, Future future, Token token, double until) except -1:
+        """Sleep on the socket as its driver. Another waiting thread may take the role meanwhile."""
+        cdef Kick kick = Kick.__new__(Kick)
+        kick.loop, kick.token = self, token
+        future.add_waiter(kick)
+        self.in_poll += 1
+        with nogil:
+            self.sleep(token, <int>(max(0.0, until - now()) * 1000) + 1)
+        self.in_poll -= 1
+        return future.remove_waiter(kick)
 
     cdef int expect_traffic(self) except -1:
         if self.driver & 1 == WAITING_THREAD and not self.pumping:
@@ -445,9 +478,11 @@ cdef class Loop(Pool):
         return 0
 
     cdef bint watch(self) noexcept nogil:
-        """Return when called (False), or when the loop has stood still for a tick (True)."""
+        """Return when called (False), or when the loop has stood still and is needed (True)."""
+        cdef pollfd fd = pollfd(self.signal_fd, POLLIN, 0)
         cdef Token seen
         cdef long long wait
+        cdef int still = 0
         while not load(&self.called):
             seen = load(&self.turns)
             # Whoever ends the driver's sleep reads `dozing` afterwards, in `keep_standby`.
@@ -459,6 +494,13 @@ cdef class Loop(Pool):
                 swap(&self.dozing, 0)
             if PyThread_acquire_lock_timed(self.bell, wait, 0) == PY_LOCK_ACQUIRED:
                 swap(&self.rung, 0)
-            elif load(&self.driver) == NOBODY and load(&self.turns) == seen:
-                return True
+            elif load(&self.driver) != NOBODY or load(&self.turns) != seen:
+                still = 0
+            else:
+                # With nothing to do, taking over would only take the GIL from a short handler.
+                still += 1
+                if still > QUIET_TICKS or load(&self.queued) or not load(&self.is_armed):
+                    return True
+                if poll(&fd, 1, 0):
+                    return True
         return False

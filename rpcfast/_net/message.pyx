@@ -8,12 +8,12 @@ from rpcfast._net.blocks cimport (
     ALIGNMENT,
     AS_BLOCK,
     AS_BYTEARRAY,
-    copy,
     data_of,
     new_part,
     size_of,
     window,
 )
+from rpcfast._net.copying cimport copy, keep_heap_warm
 from rpcfast._net.frames cimport IN_SEGMENT, INLINE, SEGMENT_KEPT, SEGMENT_RELEASED, Part
 from rpcfast._net.segments cimport fork_count
 
@@ -48,6 +48,7 @@ cdef class Transfer:
 
 cdef Transfer transfer_of(unsigned long long transfer_id, list pieces):
     cdef Transfer transfer = Transfer.__new__(Transfer)
+    keep_heap_warm()
     transfer.id = transfer_id
     transfer.pieces = pieces
     for piece in pieces:

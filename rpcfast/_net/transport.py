@@ -15,6 +15,7 @@ from typing import NamedTuple
 import zmq
 
 from rpcfast._net import addresses
+from rpcfast._net.blocks import keep_spares
 from rpcfast._net.channel import Outlet
 from rpcfast._net.folder import SocketFolder, remove_if_abandoned
 from rpcfast._net.hub import Hub, SocketOptions, monitor_events
@@ -27,6 +28,7 @@ from rpcfast.errors import RpcError
 # What a peer sent just before its connection closed may still be on the way in.
 _GRACE_SECONDS = 0.05
 _TICK_SECONDS = 0.25
+_SPARE_SECONDS = 1
 _LINGER_MILLISECONDS = 500
 _DESCRIPTORS_PER_LINK = 4
 _SPARE_DESCRIPTORS = 768
@@ -93,6 +95,7 @@ class Transport:
         if self._folder:
             hub.listen_ipc(self._incoming, self._folder.socket_path)
         keeper.watch(self._monitor, self._read_monitor)
+        keep_spares(_SPARE_SECONDS)
         keeper.every(_TICK_SECONDS, self._tick)
 
     def listen(self, address: str, ports: Iterable[int]) -> None:
@@ -200,6 +203,7 @@ class Transport:
     def _tick(self) -> None:
         self._read_verdicts()
         drop_idle_segments(self.segments)
+        keep_spares(_SPARE_SECONDS)
 
     def close(self, patience: float) -> None:
         """Stop the pool and forget the sockets. The keeper must have stopped."""
@@ -208,6 +212,7 @@ class Transport:
         self._links.clear()
         self._verdicts.clear()
         self._outlet.detach()
+        keep_spares(0)
         self.loop.close(RpcError("This worker has shut down."), patience)
         if self._folder:
             self._folder.remove()

@@ -1,0 +1,2 @@
+cdef void copy(char* target, const char* source, size_t size) noexcept
+cdef void keep_heap_warm() noexcept
