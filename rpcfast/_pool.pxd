@@ -34,7 +34,6 @@ cdef class Pool(Scheduler):
     cdef int blocked
     cdef int waking
     cdef unsigned long long tickets
-    cdef unsigned long long turns
     cdef list parked
     cdef set threads
     cdef bint closed

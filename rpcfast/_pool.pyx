@@ -308,7 +308,6 @@ cdef int run_first(Pool pool, int lane) except -1:
     thread_lane = lane
     pool.queued -= 1
     pool.running[lane] += 1
-    pool.turns += 1
     try:
         pool.before_task(task)
         task.run(pool)

@@ -105,9 +105,10 @@ class Contexts:
         with self.lock:
             self._outbox.setdefault(peer, []).append(context_id)
         if not self._flush_is_due:
-            self._flush_is_due = True
             keeper = self.agent.keeper
-            keeper.post(keeper.after, _PATIENCE_SECONDS, self._flush)
+            self._flush_is_due = True
+            # The mailbox is compiled, so Ctrl-C cannot fall between the flag and the post.
+            keeper.mailbox.post(keeper.after, (_PATIENCE_SECONDS, self._flush))
 
     def releases_for(self, peer: Peer) -> list[int] | None:
         """Take the releases that are due to a peer. Riding on a request, they wake no thread."""

@@ -67,6 +67,7 @@ class _Inbound(Rider):
 
     def __init__(self, contexts: Contexts, data: tuple[int, int, bool, Any]) -> None:
         self._contexts, self._data = contexts, data
+        self._ended = [contexts.end(context_id) for context_id in data[3] or ()]
 
     def enter(self, trip: Trip) -> None:
         context_id, creator, records, _ = self._data
@@ -86,6 +87,11 @@ class _Inbound(Rider):
         if self._paused:
             sys.modules["torch"].set_grad_enabled(True)
 
+    def replied(self, trip: Trip) -> None:
+        for context in self._ended:  # freeing their graphs need not delay the reply
+            if context is not None:
+                context.clear()
+
 
 class AutogradService(Service):
     def __init__(self, agent: Agent) -> None:
@@ -101,9 +107,6 @@ class AutogradService(Service):
         return _Outbound(self.contexts, context, trip.peer)
 
     def serving(self, trip: Trip, data: Any) -> Rider:
-        for context_id in data[3] or ():
-            if (ended := self.contexts.end(context_id)) is not None:
-                ended.clear()
         return _Inbound(self.contexts, data)
 
     def notice(self, peer: Peer, data: Any) -> None:

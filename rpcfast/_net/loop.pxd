@@ -35,6 +35,7 @@ cdef class Loop(Pool):
     cdef Task errand
     cdef double shared_until
     cdef double worked_at
+    cdef long long moved_at
     cdef Pace last_pace
 
     cdef bint has_standby

@@ -10,8 +10,8 @@ that reads it wherever that is safe:
 - The *standby* looks in every TICK, without the GIL, and takes over if the role is vacant,
   nothing has moved and there is work. It dozes while the driver sleeps.
 
-The GIL guards the socket and all state. Fields that are also read without it (`driver`, `turns`,
-`sleeper`, `rung`, `called`, `dozing`, `queued`, `is_armed`) go through atomic operations there.
+The GIL guards the socket and all state. Fields that are also read without it go through atomic
+operations there.
 """
 
 cimport cython
@@ -66,8 +66,9 @@ cdef enum:
     POOL_THREAD = 0
     WAITING_THREAD = 1
     BATCH = 64  # messages read before tasks get their turn
-    TICK_MICROSECONDS = 300
-    QUIET_TICKS = 10
+    TICK_MICROSECONDS = 700
+    STALL_MICROSECONDS = 100
+    QUIET_MICROSECONDS = 3000
     # Spinning stops after this many misses in a row, and is then tried once in PROBE_EVERY times.
     SPIN_CREDIT = 8
     PROBE_EVERY = 8
@@ -80,6 +81,10 @@ cdef double SHARED_SECONDS = 2e-3
 cdef double CROWDED_SECONDS = 1.5e-3  # a yield that takes this long went to someone's real work
 
 cdef object python_no_op = eval("lambda: None", {})
+
+
+cdef inline long long in_microseconds(double seconds) noexcept nogil:
+    return <long long>(seconds * 1e6)
 
 
 @cython.final
@@ -274,13 +279,14 @@ cdef class Loop(Pool):
             warm = False
         if self.driver == token:
             self.driver = NOBODY
-        self.turns += 1
+        self.moved_at = in_microseconds(self.pumped_at)
         return 0
 
     cdef int before_task(self, Task task) except -1:
         self.looks += 1
         self.last_pace = task.pace
         self.worked_at = now()
+        self.moved_at = in_microseconds(self.worked_at)
         if self.driver == NOBODY and self.worked_at - self.pumped_at > PUMP_SECONDS:
             self.pump(None)
         return self.cover_for(task, False)
@@ -388,7 +394,7 @@ cdef class Loop(Pool):
         finally:
             if self.driver == token:
                 self.driver = NOBODY
-            self.turns += 1
+            self.moved_at = in_microseconds(self.pumped_at)
         if (future.state == PENDING and errand is None) or self.pumped_at < self.shared_until:
             self.expect_traffic()
         else:
@@ -465,14 +471,14 @@ cdef class Loop(Pool):
 
     cdef int stand_by(self) except -1:
         cdef bint stalled
-        cdef Token turns
+        cdef Token looks
         self.has_standby = True
         with nogil:
             stalled = self.watch()
-            turns = load(&self.turns)
+            looks = load(&self.looks)
         self.has_standby = False
         self.called = self.dozing = 0
-        if stalled and turns == self.turns and self.last_pace is not None:
+        if stalled and looks == self.looks and self.last_pace is not None:
             if self.running[0] + self.running[1]:
                 self.last_pace.slow = True
         return 0
@@ -480,11 +486,8 @@ cdef class Loop(Pool):
     cdef bint watch(self) noexcept nogil:
         """Return when called (False), or when the loop has stood still and is needed (True)."""
         cdef pollfd fd = pollfd(self.signal_fd, POLLIN, 0)
-        cdef Token seen
-        cdef long long wait
-        cdef int still = 0
+        cdef long long wait, still
         while not load(&self.called):
-            seen = load(&self.turns)
             # Whoever ends the driver's sleep reads `dozing` afterwards, in `keep_standby`.
             swap(&self.dozing, 1)
             if load(&self.sleeper):
@@ -494,13 +497,13 @@ cdef class Loop(Pool):
                 swap(&self.dozing, 0)
             if PyThread_acquire_lock_timed(self.bell, wait, 0) == PY_LOCK_ACQUIRED:
                 swap(&self.rung, 0)
-            elif load(&self.driver) != NOBODY or load(&self.turns) != seen:
-                still = 0
-            else:
-                # With nothing to do, taking over would only take the GIL from a short handler.
-                still += 1
-                if still > QUIET_TICKS or load(&self.queued) or not load(&self.is_armed):
-                    return True
-                if poll(&fd, 1, 0):
-                    return True
+                continue
+            still = in_microseconds(now()) - <long long>load(&self.moved_at)
+            if load(&self.driver) != NOBODY or still < STALL_MICROSECONDS:
+                continue
+            # With nothing to do, taking over would only take the GIL from a short handler.
+            if load(&self.queued) or not load(&self.is_armed) or poll(&fd, 1, 0):
+                return True
+            if still > QUIET_MICROSECONDS:
+                return True
         return False
