@@ -18,7 +18,8 @@ GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"CURVE".ljust(52, b"\0")
 
 
 def frame(meta=b"", target=b"", parts=(), sequence=1, kind=16):
-    header = struct.pack("<QQ5IBB", sequence, 1, 0, 0, len(meta), len(target), len(parts), kind, 0)
+    sizes = len(meta), len(target), len(parts)
+    header = struct.pack("<QQQ5IBB", sequence, 1, 0, 0, 0, *sizes, kind, 0)
     table = b"".join(struct.pack("<QBB", len(part), 0, 0) for part in parts)
     return header + meta + target + table + b"".join(parts)
 

@@ -30,6 +30,9 @@ cdef extern from *:
     """
     void want_huge_pages(void* start, size_t size) nogil
 
+cdef extern from "Python.h":
+    const Py_buffer* PyPickleBuffer_GetBuffer(object buffer) except NULL
+
 cdef size_t HUGE_PAGE = 2 << 20
 
 # Large blocks that were freed a moment ago, since fresh pages must be zeroed before use.
@@ -133,6 +136,11 @@ cpdef Block view_of(object exporter):
     """A Block over a contiguous buffer, which cannot be resized while the Block lives."""
     if type(exporter) is Block:
         return <Block>exporter
+    cdef const Py_buffer* wrapped
+    if type(exporter) is PickleBuffer:
+        wrapped = PyPickleBuffer_GetBuffer(exporter)
+        if type(<object>wrapped.obj) is Block:
+            return <Block>wrapped.obj
     view = PickleBuffer(exporter).raw()
     cdef Py_buffer* buffer = PyMemoryView_GET_BUFFER(view)
     return window(view, <char*>buffer.buf, buffer.len)

@@ -30,6 +30,7 @@ cdef enum:
 cdef packed struct Header:
     uint64_t sequence
     uint64_t id
+    uint64_t released  # a segment, to save a SEGMENT_RELEASED frame; or 0
     uint32_t thread
     uint32_t depth
     uint32_t meta_size

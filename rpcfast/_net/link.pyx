@@ -258,6 +258,8 @@ cdef class Link(Channel):
             if header.sequence != self.last_received + 1:
                 raise ValueError(f"frame {header.sequence} came after {self.last_received}")
             self.last_received += 1
+            if header.released:
+                self.receive_signal(SEGMENT_RELEASED, header.released)
             if header.kind >= FIRST_UPPER_KIND:
                 collecting = PyGC_Disable()
                 self.receive_message(decode(data, size))

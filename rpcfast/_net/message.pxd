@@ -17,6 +17,7 @@ cdef class Lease:
     cdef Mapping mapping
     cdef unsigned long long segment_id
     cdef long forks
+    cdef unsigned long long hand_back(self) noexcept
 
 
 cdef class Message:

@@ -1,6 +1,8 @@
 """A received message: decoding its frame, and gathering the parts that come another way."""
 
 cimport cython
+from cpython.object cimport PyObject
+from cpython.ref cimport _Py_REFCNT
 from libc.string cimport memcpy
 
 from rpcfast._clock cimport now
@@ -62,9 +64,17 @@ cdef class Lease:
     """Keeps the writer off a segment for as long as any array points into it."""
 
     def __dealloc__(self):
-        self.channel.signal(
-            SEGMENT_RELEASED if self.forks == fork_count() else SEGMENT_KEPT, self.segment_id
-        )
+        if self.segment_id:
+            kind = SEGMENT_RELEASED if self.forks == fork_count() else SEGMENT_KEPT
+            self.channel.signal(kind, self.segment_id)
+
+    cdef unsigned long long hand_back(self) noexcept:
+        """If the one reference left is the caller's, the id for its next header's `released`."""
+        cdef unsigned long long segment_id = self.segment_id
+        if _Py_REFCNT(<PyObject*>self) > 1 or self.forks != fork_count():
+            return 0
+        self.segment_id = 0
+        return segment_id
 
 
 cdef size_t padded(size_t size) noexcept:

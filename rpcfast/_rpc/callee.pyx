@@ -15,6 +15,7 @@ from libc.string cimport memset
 from rpcfast._clock cimport now
 from rpcfast._future cimport Future, PyContext_Copy, PyContext_Enter, PyContext_Exit, adopt
 from rpcfast._net.frames cimport Header
+from rpcfast._net.message cimport Lease
 from rpcfast._pool cimport NESTED, OUTER, SERVICE, Pool, Task
 from rpcfast._rpc.caller cimport nesting
 from rpcfast._rpc.packing cimport Parcel, meta_of
@@ -113,6 +114,7 @@ cdef class Request(Task):
     cdef Callee callee
     cdef Trip trip
     cdef Message message
+    cdef Lease lease  # kept until the reply, which can then release it
     cdef Target target
     cdef dict meta
     cdef object id
@@ -262,6 +264,7 @@ cdef class Request(Task):
                     f"returned {type(value).__name__}."
                 )
         value = adopt(value)
+        self.lease = None
         self.set_state(DEFERRED)
         return value
 
@@ -282,6 +285,7 @@ cdef class Request(Task):
     cdef tuple load(self):
         cdef Trip trip = self.trip
         self.loaded = True
+        self.lease = self.message.lease
         try:
             body = self.callee.packer.unpack(trip.peer, self.message, self.meta)
         except (ImportError, AttributeError) as error:
@@ -337,6 +341,8 @@ cdef class Request(Task):
             header.kind, header.id, header.flags = REPLY, self.id, parcel.flags
             if self.cancelled and not trip.started:
                 header.flags |= WITHDRAWN
+            if self.lease is not None:
+                header.released = self.lease.hand_back()
             try:
                 transfer = peer.link.send(&header, parcel.meta_bytes(), None, parcel.parts, False)
             except Exception as problem:
@@ -350,6 +356,7 @@ cdef class Request(Task):
         finally:
             for rider in trip.riders or ():
                 rider.replied(trip)
+            self.lease = None
             self.set_state(DONE)
             self.callee.served += not trip.is_errand
             peer.requests.pop(self.id, None)

@@ -36,6 +36,7 @@ cdef enum:
     UNFRAMED_BYTES = 65536  # pickle hands larger strings of bytes to its file uncopied
     CACHED_TYPES = 1024
 
+cdef object dump = pickle.Pickler.dump
 cdef object loads = pickle.loads
 cdef dict copyreg_table = copyreg.dispatch_table
 cdef object cloud_override = cloudpickle.Pickler.reducer_override
@@ -133,7 +134,7 @@ cdef class Writer:
     cdef bytes dump(self, Parcel parcel, object value, list buffers):
         self.parcel, self.stream, self.buffers = parcel, [], buffers
         try:
-            self.pickler.dump(value)
+            dump(self.pickler, value)
             if len(self.stream) == 1:
                 return self.stream[0]
             return b"".join(self.stream)
@@ -158,7 +159,9 @@ cdef class Writer:
 
     cdef object reduce_definition(self, value):
         module = getattr(value, "__module__", None)
-        if type(module) is str and module.startswith("rpcfast.") and "<" not in value.__qualname__:
+        if type(module) is str and (<str>module).startswith("rpcfast.") and (
+            "<" not in <str>value.__qualname__
+        ):
             return NotImplemented
         if not definitions.is_main_definition(value):
             return cloud_override(self.pickler, value)

@@ -154,8 +154,12 @@ def _dense(
             return _dense(memory, dtype_name, shape, strides, requires_grad)
     dtype, block = _DTYPES[dtype_name], view_of(memory)
     if len(block) >= _ADOPT_BYTES and type(memory) is Block:
-        storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
-        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides or ())
+        tensor = torch.frombuffer(block, dtype=dtype)
+        # In place, since a view could not be detached or restrided in place later.
+        if strides is not None:
+            tensor.as_strided_(shape, strides)
+        elif len(shape) != 1:
+            tensor.resize_(shape)
     else:
         if strides is None:
             tensor = torch.empty(shape, dtype=dtype, device="cpu")
