@@ -142,20 +142,19 @@ def crowd(lib):
 
 
 def compute(loops):
-    start = time.perf_counter()
-    sum(i * i for i in range(loops))
-    return time.perf_counter() - start
+    return sum(i * i for i in range(loops))
 
 
 BUSY = threading.Event()
 
 
 def stay_busy():
+    """Returns how long a millisecond of its own processor time took."""
     BUSY.set()
-    pieces = []
+    wall, own = time.perf_counter(), time.thread_time()
     while BUSY.is_set():
-        pieces.append(compute(20_000))
-    return statistics.mean(pieces)
+        compute(20_000)
+    return (time.perf_counter() - wall) / (time.thread_time() - own) / 1000
 
 
 def relax():
@@ -166,7 +165,7 @@ def busy_callee(lib):
     busy = lib.rpc.rpc_async("w1", stay_busy)
     seconds = median(small_call(lib), 150)
     lib.rpc.rpc_sync("w1", relax)
-    return {"call to a CPU-bound callee": seconds, "that callee's own work": busy.wait()}
+    return {"call to a CPU-bound callee": seconds, "1 ms of that callee's own work": busy.wait()}
 
 
 def sparse(lib):
@@ -183,7 +182,7 @@ def sparse(lib):
 
 def one_core(lib):
     figures = {"small call on one core": median(small_call(lib), 300)}
-    figures["5 ms of work on one core"] = median(
+    figures["CPU-bound call on one core"] = median(
         lambda: lib.rpc.rpc_sync("w1", compute, args=(100_000,)), 50
     )
     return figures

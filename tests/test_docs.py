@@ -23,6 +23,29 @@ def test_program(launch, name):
     assert "Traceback" not in launch.script(PROGRAMS[name]).finish(seconds=90)
 
 
+def test_the_readme_runs_in_a_jupyter_kernel(launch):
+    pytest.importorskip("ipykernel")
+    notebook = """
+        import sys
+        from jupyter_client.manager import start_new_kernel
+
+        manager, client = start_new_kernel()
+        try:
+            for cell in sys.argv[1:]:
+                assert client.execute_interactive(cell, timeout=60)["content"]["status"] == "ok"
+        finally:
+            client.stop_channels()
+            manager.shutdown_kernel(now=True)
+    """
+    program = PROGRAMS["README.md-0"]
+    redefined = program.replace("sum(range(limit))", "-limit")
+    awaited = "with rpc.LocalCluster(1):\n    print('awaited', await rpc.rpc_async(1, total, (3,)))"
+    env = {"IPYTHONDIR": launch.folder, "JUPYTER_DATA_DIR": launch.folder}
+    output = launch.script(notebook, program, redefined, awaited, env=env).finish(seconds=90)
+    for expected in "499999500000", "['hello']", "#remote_op: sum", "-1000000", "awaited -3":
+        assert expected in output
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
