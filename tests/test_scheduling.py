@@ -5,6 +5,7 @@ import contextlib
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -282,3 +283,21 @@ def test_cancel_is_false_for_a_call_that_ran(cluster):
     call = rpc.rpc_async(1, raise_cancelled)
     call.exception()
     assert not call.cancel()
+
+
+def scheduling():
+    """The policy and the cores of each thread that is still there."""
+    found = set()
+    for thread in map(int, os.listdir("/proc/self/task")):
+        with contextlib.suppress(ProcessLookupError):
+            found.add((os.sched_getscheduler(thread), frozenset(os.sched_getaffinity(thread))))
+    return found
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems' scheduling is not touched")
+def test_a_quick_exchange_leaves_every_thread_scheduled_as_before(cluster):
+    before = scheduling()
+    cluster()
+    for number in range(3000):
+        assert rpc.rpc_sync(1, echo, (number,)) == number
+    eventually(lambda: scheduling() == before == rpc.rpc_sync(1, scheduling))

@@ -1,14 +1,9 @@
 from rpcfast._future cimport Future
 from rpcfast._net.link cimport Link
 from rpcfast._net.mailbox cimport Mailbox
+from rpcfast._net.polling cimport Token
+from rpcfast._net.spinner cimport Spinner
 from rpcfast._pool cimport Pace, Pool, Task
-
-ctypedef unsigned long long Token
-
-
-cdef struct Patience:
-    int credit
-    int skipped
 
 
 cdef class Loop(Pool):
@@ -16,6 +11,7 @@ cdef class Loop(Pool):
     cdef void* handle
     cdef int signal_fd
     cdef int kick_fds[2]
+    cdef readonly Spinner spinner
     cdef Mailbox mailbox
     cdef dict senders
     cdef bytes last_badge
@@ -44,10 +40,6 @@ cdef class Loop(Pool):
     cdef int called
     cdef int dozing
 
-    cdef Patience patience[2]
-    cdef double calm_until
-    cdef double calm_seconds
-
     cdef int pump(self, Future until) except -1
     cdef int dispatch(self, const char* badge, size_t badge_size,
                       const char* data, size_t size) except -1
@@ -57,8 +49,6 @@ cdef class Loop(Pool):
     cdef bint clear_the_way(self, Task task) except -1
     cdef int drive(self) except -1
     cdef void depose(self) noexcept
-    cdef bint may_spin(self, int who) noexcept
-    cdef bint spin(self, Token token, double until, int* state) noexcept nogil
     cdef void sleep(self, Token token, int milliseconds) noexcept nogil
     cdef Task drive_for(self, Future future, Token token, double until)
     cdef int sleep_for(self, Future future, Token token, double until) except -1

@@ -4,9 +4,11 @@ import zmq
 
 from rpcfast._net.link import Link
 from rpcfast._net.mailbox import Mailbox
+from rpcfast._net.spinner import Spinner
 from rpcfast._pool import Pool
 
 class Loop(Pool):
+    spinner: Spinner
     def __init__(self, socket: zmq.Socket[bytes], mailbox: Mailbox, handler_limit: int) -> None: ...
     def start(self) -> None: ...
     def drain(self) -> None: ...

@@ -29,6 +29,8 @@ from posix.unistd cimport close, read, write
 from rpcfast._clock cimport now
 from rpcfast._future cimport PENDING, Waiter
 from rpcfast._net.libzmq cimport DONTWAIT, SNDMORE, handle_of, receive, send_bytes, zmq, zmq_msg
+from rpcfast._net.polling cimport POLLIN, load, poll, pollfd, replace, sched_yield, swap
+from rpcfast._net.spinner cimport POOL_THREAD, WAITING_THREAD
 
 import os
 
@@ -39,46 +41,17 @@ cdef extern from "pythread.h":
     int PyThread_acquire_lock_timed(void* lock, long long microseconds, int interruptible) nogil
     int PY_LOCK_ACQUIRED
 
-cdef extern from "<poll.h>" nogil:
-    struct pollfd:
-        int fd
-        short events
-        short revents
-    int poll(pollfd* fds, unsigned long count, int milliseconds)
-    short POLLIN
-
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
-
-cdef extern from * nogil:
-    """
-    #define load(place) __atomic_load_n(place, __ATOMIC_SEQ_CST)
-    #define swap(place, value) __atomic_exchange_n(place, value, __ATOMIC_SEQ_CST)
-    #define replace(place, old, value) __sync_bool_compare_and_swap(place, old, value)
-    """
-    Token load(void* place)
-    Token swap(void* place, Token value)
-    bint replace(void* place, Token old, Token value)
-
 cdef enum:
     NOBODY = 0
-    # The low bit of a token tells which kind of thread holds it.
-    POOL_THREAD = 0
-    WAITING_THREAD = 1
     BATCH = 64  # messages read before tasks get their turn
     TICK_MICROSECONDS = 700
     STALL_MICROSECONDS = 100
     QUIET_MICROSECONDS = 3000
-    # Spinning stops after this many misses in a row, and is then tried once in PROBE_EVERY times.
-    SPIN_CREDIT = 8
-    PROBE_EVERY = 8
 
-cdef double SPIN_SECONDS = 500e-6
 cdef double LONGEST_POLL_SECONDS = 10e-3  # then a pool thread drives for the waiting one
 cdef double PUMP_SECONDS = 200e-6  # reading, and working through the queue, take turns this often
 cdef double DRAIN_SECONDS = 0.05
 cdef double SHARED_SECONDS = 2e-3
-cdef double CROWDED_SECONDS = 1.5e-3  # a yield that takes this long went to someone's real work
 
 cdef object python_no_op = eval("lambda: None", {})
 
@@ -121,7 +94,7 @@ cdef class Loop(Pool):
         self.trash = []
         self.signal_fd = socket.getsockopt(FD)
         self.kick_fds[0], self.kick_fds[1] = os.pipe()
-        self.patience[0] = self.patience[1] = Patience(SPIN_CREDIT, 0)
+        self.spinner = Spinner(self.signal_fd)
 
     def start(self):
         """Begin to read. From now on only the loop may touch the socket."""
@@ -160,6 +133,7 @@ cdef class Loop(Pool):
         """In a forked child: forget the socket and the threads, which are the parent's."""
         self.handle = NULL
         self.closed = True
+        self.spinner.io_thread = 0
         self.driver = self.sleeper = NOBODY
         self.close_kick_pipe()
 
@@ -179,6 +153,7 @@ cdef class Loop(Pool):
         while self.in_poll or self.pumping:
             with nogil:
                 sched_yield()
+        self.spinner.io_thread = 0
         self.close_kick_pipe()
         self.senders.clear()
         self.last_link = self.last_badge = None
@@ -269,11 +244,11 @@ cdef class Loop(Pool):
             self.looks += 1
             if self.next_lane() >= 0:
                 break
-            warm = (warm or count > 0) and self.may_spin(POOL_THREAD)
+            warm = (warm or count > 0) and self.spinner.may_spin(token, self.pumped_at)
             self.in_poll += 1
             with nogil:
                 if count < BATCH:
-                    if not (warm and self.spin(token, now() + SPIN_SECONDS, NULL)):
+                    if not (warm and self.spinner.spin(&self.driver, token, NULL)):
                         self.sleep(token, -1)
             self.in_poll -= 1
             warm = False
@@ -334,6 +309,7 @@ cdef class Loop(Pool):
         cdef char byte
         fds[0] = pollfd(self.signal_fd, POLLIN, 0)
         fds[1] = pollfd(self.kick_fds[0], POLLIN, 0)
+        self.spinner.end_rally()
         if not replace(&self.sleeper, NOBODY, token):
             return
         # `depose` writes `driver` and then reads `sleeper`, so one of us sees the other.
@@ -342,40 +318,6 @@ cdef class Loop(Pool):
         if not replace(&self.sleeper, token, NOBODY):
             while read(self.kick_fds[0], &byte, 1) < 0:
                 pass
-
-    # Spinning
-
-    cdef bint may_spin(self, int who) noexcept:
-        cdef Patience* patience = &self.patience[who]
-        if self.pumped_at < self.calm_until and now() < self.calm_until:
-            return False
-        if patience.credit > 0:
-            return True
-        patience.skipped += 1
-        return patience.skipped % PROBE_EVERY == 0
-
-    cdef bint spin(self, Token token, double until, int* state) noexcept nogil:
-        """Poll until there is something to look at. False if the time ran out."""
-        cdef pollfd fd = pollfd(self.signal_fd, POLLIN, 0)
-        cdef Patience* patience = &self.patience[token & 1]
-        cdef double before, after = now()
-        while after < until:
-            before = after
-            sched_yield()
-            after = now()
-            if after - before > CROWDED_SECONDS:
-                # A sleeper would have been woken ahead of that work, so sleep for a while.
-                if after - self.calm_until > 0.05:
-                    self.calm_seconds = 0.001
-                self.calm_seconds = min(1.0, self.calm_seconds * 4)
-                self.calm_until = after + self.calm_seconds
-            if poll(&fd, 1, 0) > 0:
-                patience.credit = SPIN_CREDIT
-                return True
-            if load(&self.driver) != token or (state != NULL and load(state) != PENDING):
-                return True
-        patience.credit = max(0, patience.credit - 1)
-        return False
 
     # Waiting threads
 
@@ -408,7 +350,7 @@ cdef class Loop(Pool):
 
     cdef Task drive_for(self, Future future, Token token, double until):
         """Read until the future is done, or return the task that will complete it."""
-        cdef bint warm = self.may_spin(WAITING_THREAD), found
+        cdef bint warm = self.spinner.may_spin(token, self.pumped_at), found
         cdef Task errand
         cdef int count
         while self.driver == token:
@@ -425,7 +367,7 @@ cdef class Loop(Pool):
                 self.in_poll += 1
                 with nogil:
                     found = count >= BATCH or (
-                        warm and self.spin(token, now() + SPIN_SECONDS, &future.state)
+                        warm and self.spinner.spin(&self.driver, token, &future.state)
                     )
                 self.in_poll -= 1
             finally:
@@ -498,6 +440,7 @@ cdef class Loop(Pool):
             if PyThread_acquire_lock_timed(self.bell, wait, 0) == PY_LOCK_ACQUIRED:
                 swap(&self.rung, 0)
                 continue
+            self.spinner.check_rally(now())
             still = in_microseconds(now()) - <long long>load(&self.moved_at)
             if load(&self.driver) != NOBODY or still < STALL_MICROSECONDS:
                 continue

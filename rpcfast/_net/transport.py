@@ -134,6 +134,8 @@ class Transport:
         ]
         if peer.uid == own:
             endpoint, connections = _OWN_ENDPOINT, connections[:1]
+        else:
+            self.loop.spinner.io_thread = self._hub.io_thread
         segments = self.segments if nearby else None
         link = Link(self._outlet, endpoint, connections, peer.uid, segments)
         self._read_monitor()  # old events must not be taken for this link's

@@ -1,0 +1,32 @@
+from rpcfast._net.polling cimport Token
+
+
+cdef enum:
+    # The low bit of a token tells which kind of thread holds it.
+    POOL_THREAD = 0
+    WAITING_THREAD = 1
+
+cdef struct Patience:
+    int credit
+    int skipped
+
+
+cdef class Spinner:
+    cdef int signal_fd
+    cdef public int io_thread
+    cdef Patience patience[2]  # by kind of thread
+    cdef double calm_until
+    cdef double calm_seconds
+    cdef double spun_at
+    cdef int rally
+    cdef int is_batch
+    cdef unsigned int spins
+    cdef double changed_at
+    cdef double settle_seconds
+
+    cdef bint may_spin(self, Token token, double time) noexcept
+    cdef bint spin(self, Token* driver, Token token, int* state) noexcept nogil
+    cdef void avoid_other_spinners(self, double time) noexcept nogil
+    cdef void check_rally(self, double time) noexcept nogil
+    cdef void end_rally(self) noexcept nogil
+    cdef void set_batch(self, bint wanted) noexcept nogil

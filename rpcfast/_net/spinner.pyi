@@ -1,0 +1,3 @@
+class Spinner:
+    io_thread: int
+    def __init__(self, signal_fd: int) -> None: ...

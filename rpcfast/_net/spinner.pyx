@@ -1,0 +1,117 @@
+"""Polls the socket's descriptor in place of sleeping on it, for as long as that pays.
+
+Every message also wakes libzmq's I/O thread, twice. To run at once on a busy core, that thread has
+the kernel interrupt the core, which in a virtual machine can cost a third of a round trip. A
+spinning thread gives its core up anyway. So during a *rally*, a long run of spins in quick
+succession, the I/O thread is scheduled as SCHED_BATCH, which interrupts nobody. It would then
+wait behind real work, so the rally ends as soon as any thread sees that the spinning has paused.
+
+The kernel also lets two workers spin on one core, in turns, while another core has only their I/O
+threads and must be woken for each message. A pool thread that sees this moves to another core. The
+user's own threads are never moved.
+
+Threads call in without the GIL, and may overlap. A lost update can only misjudge one spin, except
+for `is_batch`, which is atomic.
+"""
+
+cimport cython
+
+from rpcfast._clock cimport now
+from rpcfast._future cimport PENDING
+from rpcfast._net.polling cimport POLLIN, load, poll, pollfd, sched_yield, swap
+from rpcfast._net.scheduler cimport change_core, schedule_as_batch, take_displacements
+
+
+cdef enum:
+    # Spinning stops after this many misses in a row, and is then tried once in PROBE_EVERY times.
+    SPIN_CREDIT = 8
+    PROBE_EVERY = 8
+    RALLY_SPINS = 16
+    SPINS_PER_COUNT = 8
+    DISPLACEMENTS_PER_SPIN = 4  # one round trip's I/O threads cause no more
+
+cdef double SPIN_SECONDS = 500e-6
+cdef double CROWDED_SECONDS = 1.5e-3  # a yield that takes this long went to someone's real work
+cdef double PAUSE_SECONDS = 150e-6  # between the starts of two spins
+cdef double SETTLE_SECONDS = 2e-3
+
+
+@cython.final
+cdef class Spinner:
+    """`io_thread` is the id of libzmq's thread, or 0 to leave its scheduling alone."""
+
+    def __init__(self, int signal_fd):
+        self.signal_fd = signal_fd
+        self.patience[0] = self.patience[1] = Patience(SPIN_CREDIT, 0)
+        self.settle_seconds = SETTLE_SECONDS
+
+    cdef bint may_spin(self, Token token, double time) noexcept:
+        """`time` is any recent one."""
+        cdef Patience* patience = &self.patience[token & 1]
+        if time < self.calm_until and now() < self.calm_until:
+            return False
+        if patience.credit > 0:
+            return True
+        patience.skipped += 1
+        return patience.skipped % PROBE_EVERY == 0
+
+    cdef bint spin(self, Token* driver, Token token, int* state) noexcept nogil:
+        """Poll for a message, a new driver or a future's end. False if the time ran out."""
+        cdef pollfd fd = pollfd(self.signal_fd, POLLIN, 0)
+        cdef Patience* patience = &self.patience[token & 1]
+        cdef double before, after = now(), until = after + SPIN_SECONDS
+        self.check_rally(after)
+        self.spun_at = after
+        if self.rally < RALLY_SPINS:
+            self.rally += 1
+        else:
+            self.set_batch(True)
+        if token & 1 == POOL_THREAD:
+            self.avoid_other_spinners(after)
+        while after < until:
+            before = after
+            sched_yield()
+            after = now()
+            if after - before > CROWDED_SECONDS:
+                # A sleeper would have been woken ahead of that work, so sleep for a while.
+                if after - self.calm_until > 0.05:
+                    self.calm_seconds = 0.001
+                self.calm_seconds = min(1.0, self.calm_seconds * 4)
+                self.calm_until = after + self.calm_seconds
+            if poll(&fd, 1, 0) > 0:
+                patience.credit = SPIN_CREDIT
+                return True
+            if load(driver) != token or (state != NULL and load(state) != PENDING):
+                return True
+        patience.credit = max(0, patience.credit - 1)
+        return False
+
+    cdef void avoid_other_spinners(self, double time) noexcept nogil:
+        self.spins += 1
+        if self.spins % SPINS_PER_COUNT:
+            return
+        if take_displacements() <= SPINS_PER_COUNT * DISPLACEMENTS_PER_SPIN:
+            self.settle_seconds = SETTLE_SECONDS
+        elif time > self.changed_at + self.settle_seconds:
+            change_core()
+            self.changed_at = time
+            self.settle_seconds = min(1.0, self.settle_seconds * 4)  # all cores may be as full
+
+    cdef void check_rally(self, double time) noexcept nogil:
+        if time - self.spun_at > PAUSE_SECONDS:
+            self.end_rally()
+
+    cdef void end_rally(self) noexcept nogil:
+        self.rally = 0
+        self.set_batch(False)
+
+    cdef void set_batch(self, bint wanted) noexcept nogil:
+        cdef int thread = self.io_thread
+        if thread == 0 or <bint>swap(&self.is_batch, wanted) == wanted:
+            return
+        # Two threads' system calls can land in either order, so the later one checks its work.
+        while schedule_as_batch(thread, wanted) == 0:
+            if <bint>load(&self.is_batch) == wanted:
+                return
+            wanted = not wanted
+        self.io_thread = 0  # a sandbox forbids it, which costs only speed
