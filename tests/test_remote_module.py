@@ -82,3 +82,18 @@ def test_bad_input(workers):
     for method in module.parameters, module.state_dict, module.cuda:
         with pytest.raises(ValueError, match="get_module_rref"):
             method()
+
+
+def test_handlers_use_the_number_of_threads_that_torch_was_given(launch):
+    program = """
+        import ctypes, os, torch, rpcfast as rpc
+
+        def openmp_threads():  # torch.get_num_threads() would itself set this thread up
+            return ctypes.CDLL(None).omp_get_max_threads()
+
+        if __name__ == "__main__":
+            with rpc.LocalCluster(0):
+                torch.set_num_threads(os.cpu_count() + 1)
+                print(rpc.rpc_sync(0, openmp_threads) == openmp_threads())
+    """
+    assert launch.script(program).finish() == "True\n"

@@ -51,6 +51,10 @@ cdef extern from "Python.h":
     void* PyFunction_GET_CODE(object function)
     int CO_COROUTINE
 
+cdef extern from *:
+    "static _Thread_local int thread_follows_torch;"
+    bint thread_follows_torch
+
 cdef enum:
     QUEUED, OPENING, HELD, RUNNING, DEFERRED, DONE
 
@@ -107,6 +111,17 @@ cdef bint is_coroutine(result) except -1:
     if result is None or kind is int or kind is float or kind is str or kind is tuple:
         return False
     return kind is CoroutineType or (hasattr(kind, "throw") and isinstance(result, Coroutine))
+
+
+cdef int follow_torch_settings() except -1:
+    """Until it is told, a new thread multiplies matrices on every core, whatever the user set."""
+    global thread_follows_torch
+    if not thread_follows_torch and "torch" in modules:
+        tell = getattr(modules.get("torch"), "init_num_threads", None)  # None while it is imported
+        if tell is not None:
+            thread_follows_torch = True
+            tell()
+    return 0
 
 
 @cython.final
@@ -235,6 +250,7 @@ cdef class Request(Task):
                 rider.enter(trip)
                 self.entered += 1
         cdef tuple body = self.load()
+        follow_torch_settings()
         function = trip.function
         if riders is not None:
             for rider in riders:
