@@ -22,11 +22,12 @@ cdef class Spinner:
     cdef int is_batch
     cdef unsigned int spins
     cdef double changed_at
-    cdef double settle_seconds
 
     cdef bint may_spin(self, Token token, double time) noexcept
     cdef bint spin(self, Token* driver, Token token, int* state) noexcept nogil
+    cdef void give_way(self, Token token, double time) noexcept nogil
     cdef void avoid_other_spinners(self, double time) noexcept nogil
+    cdef void score_rally(self, double time) noexcept nogil
     cdef void check_rally(self, double time) noexcept nogil
     cdef void end_rally(self) noexcept nogil
     cdef void set_batch(self, bint wanted) noexcept nogil

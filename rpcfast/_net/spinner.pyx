@@ -7,8 +7,8 @@ succession, the I/O thread is scheduled as SCHED_BATCH, which interrupts nobody.
 wait behind real work, so the rally ends as soon as any thread sees that the spinning has paused.
 
 The kernel also lets two workers spin on one core, in turns, while another core has only their I/O
-threads and must be woken for each message. A pool thread that sees this moves to another core. The
-user's own threads are never moved.
+threads and must be woken for each message. A pool thread that sees this, or finds real work on its
+core, moves to another. The user's own threads are never moved.
 
 Threads call in without the GIL, and may overlap. A lost update can only misjudge one spin, except
 for `is_batch`, which is atomic.
@@ -26,14 +26,16 @@ cdef enum:
     # Spinning stops after this many misses in a row, and is then tried once in PROBE_EVERY times.
     SPIN_CREDIT = 8
     PROBE_EVERY = 8
-    RALLY_SPINS = 16
+    # A rally lasts from when its score is full until it is empty. A quick spin scores one.
+    RALLY_SCORE = 12
+    SLOW_PENALTY = 4
     SPINS_PER_COUNT = 8
     DISPLACEMENTS_PER_SPIN = 4  # one round trip's I/O threads cause no more
 
 cdef double SPIN_SECONDS = 500e-6
 cdef double CROWDED_SECONDS = 1.5e-3  # a yield that takes this long went to someone's real work
-cdef double PAUSE_SECONDS = 150e-6  # between the starts of two spins
-cdef double SETTLE_SECONDS = 2e-3
+cdef double QUICK_SECONDS = 200e-6  # from the start of one spin to the next
+cdef double SETTLE_SECONDS = 2e-3  # between moves, since every core may be as full
 
 
 @cython.final
@@ -43,7 +45,6 @@ cdef class Spinner:
     def __init__(self, int signal_fd):
         self.signal_fd = signal_fd
         self.patience[0] = self.patience[1] = Patience(SPIN_CREDIT, 0)
-        self.settle_seconds = SETTLE_SECONDS
 
     cdef bint may_spin(self, Token token, double time) noexcept:
         """`time` is any recent one."""
@@ -60,12 +61,7 @@ cdef class Spinner:
         cdef pollfd fd = pollfd(self.signal_fd, POLLIN, 0)
         cdef Patience* patience = &self.patience[token & 1]
         cdef double before, after = now(), until = after + SPIN_SECONDS
-        self.check_rally(after)
-        self.spun_at = after
-        if self.rally < RALLY_SPINS:
-            self.rally += 1
-        else:
-            self.set_batch(True)
+        self.score_rally(after)
         if token & 1 == POOL_THREAD:
             self.avoid_other_spinners(after)
         while after < until:
@@ -73,11 +69,7 @@ cdef class Spinner:
             sched_yield()
             after = now()
             if after - before > CROWDED_SECONDS:
-                # A sleeper would have been woken ahead of that work, so sleep for a while.
-                if after - self.calm_until > 0.05:
-                    self.calm_seconds = 0.001
-                self.calm_seconds = min(1.0, self.calm_seconds * 4)
-                self.calm_until = after + self.calm_seconds
+                self.give_way(token, after)
             if poll(&fd, 1, 0) > 0:
                 patience.credit = SPIN_CREDIT
                 return True
@@ -86,19 +78,38 @@ cdef class Spinner:
         patience.credit = max(0, patience.credit - 1)
         return False
 
+    cdef void give_way(self, Token token, double time) noexcept nogil:
+        """Real work took the core. A sleeper would be woken ahead of it, so sleep for a while."""
+        if time - self.calm_until > 0.05:
+            self.calm_seconds = 0.001
+        self.calm_seconds = min(1.0, self.calm_seconds * 2)
+        self.calm_until = time + self.calm_seconds
+        if token & 1 == POOL_THREAD:
+            change_core()
+
     cdef void avoid_other_spinners(self, double time) noexcept nogil:
         self.spins += 1
         if self.spins % SPINS_PER_COUNT:
             return
-        if take_displacements() <= SPINS_PER_COUNT * DISPLACEMENTS_PER_SPIN:
-            self.settle_seconds = SETTLE_SECONDS
-        elif time > self.changed_at + self.settle_seconds:
-            change_core()
-            self.changed_at = time
-            self.settle_seconds = min(1.0, self.settle_seconds * 4)  # all cores may be as full
+        if take_displacements() > SPINS_PER_COUNT * DISPLACEMENTS_PER_SPIN:
+            if time - self.changed_at > SETTLE_SECONDS:
+                change_core()
+                self.changed_at = time
+
+    cdef void score_rally(self, double time) noexcept nogil:
+        self.check_rally(time)
+        if time - self.spun_at < QUICK_SECONDS:
+            self.rally = min(self.rally + 1, <int>RALLY_SCORE)
+        else:
+            self.rally -= SLOW_PENALTY
+        self.spun_at = time
+        if self.rally <= 0:
+            self.end_rally()
+        elif self.rally == RALLY_SCORE:
+            self.set_batch(True)
 
     cdef void check_rally(self, double time) noexcept nogil:
-        if time - self.spun_at > PAUSE_SECONDS:
+        if time - self.spun_at > SPIN_SECONDS:
             self.end_rally()
 
     cdef void end_rally(self) noexcept nogil:
