@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from rpcfast._core import observe_operator
+from rpcfast._dispatch import Dispatcher
 from rpcfast._overloads import Overload, choose
 from rpcfast.errors import RpcError
 
@@ -17,7 +18,6 @@ __all__ = ["DispatchError", "Operator", "get", "register", "unregister"]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _NAME = re.compile(r"(\w+::\w+)(?:\.(\w+))?")
-_CACHE_LIMIT = 256
 
 _lock = threading.RLock()
 _registry: dict[str, tuple[tuple[Overload, ...], dict[Any, Callable[..., Any]]]] = {}
@@ -27,11 +27,11 @@ class DispatchError(RpcError, TypeError):
     """No overload of an operator fits the arguments, or several fit equally well."""
 
 
-class Operator:
+class Operator(Dispatcher):
     """An operator by name. It is looked up at each call, so it can be a remote call's target."""
 
     def __init__(self, name: str) -> None:
-        self._base, self._overload = _split(name)
+        super().__init__(_registry, *_split(name))
         self.name = self.__name__ = self.__qualname__ = name
 
     def __repr__(self) -> str:
@@ -39,17 +39,6 @@ class Operator:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return get, (self.name,)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        overloads, cache = _registry.get(self._base) or ((), {})
-        key = (self._overload, *map(type, args), *kwargs, *map(type, kwargs.values()))
-        function = cache.get(key)
-        if function is None:
-            function = self._choose(overloads, args, kwargs)
-            if len(cache) < _CACHE_LIMIT and not any(each.reads_values for each in overloads):
-                cache[key] = function
-        # The choice is made by now, so an error in the function cannot pass for a mismatch.
-        return function(*args, **kwargs)
 
     def _choose(
         self, overloads: tuple[Overload, ...], args: tuple[Any, ...], kwargs: dict[str, Any]

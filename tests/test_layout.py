@@ -11,7 +11,7 @@ PACKAGE = Path(rpcfast.__file__).parent
 ROWS = [
     "errors _info _options _clock _lifeline",
     "_future _pool _tally",
-    "_observer _record _resumable _core _overloads",
+    "_observer _record _resumable _core _overloads _dispatch",
     "futures observers ops",
     "_net",
     "_rpc",
