@@ -35,10 +35,11 @@ demo: build
 test: build $(VENV)/.test-extra $(WITH_TORCH)
 	$(BIN)/python -m pytest $(ARGS)
 
+# cython-lint looks for pycodestyle on the PATH.
 lint: $(VENV)/.lint-extra
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(SOURCES) $$(find tests bench -name '*.pyx')
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(SOURCES) $$(find tests bench -name '*.pyx')
 	$(BIN)/mypy
 
 BENCH_NEEDS := build $(VENV)/.test-extra $(VENV)/.bench-extra $(WITH_TORCH)
