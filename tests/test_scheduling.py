@@ -10,9 +10,10 @@ import threading
 import time
 
 import pytest
-from support import echo, eventually, out_of_band, set_event, wait_event
+from support import PATIENCE, echo, eventually, out_of_band, set_event, wait_event
 
 import rpcfast as rpc
+from rpcfast._rpc.agent import current_agent
 from rpcfast.functions import async_execution
 from rpcfast.futures import Future, fork, wait_all
 
@@ -301,3 +302,22 @@ def test_a_quick_exchange_leaves_every_thread_scheduled_as_before(cluster):
     for number in range(3000):
         assert rpc.rpc_sync(1, echo, (number,)) == number
     eventually(lambda: scheduling() == before == rpc.rpc_sync(1, scheduling))
+
+
+def test_a_reply_that_another_thread_reads_reaches_the_thread_that_polls_for_it(cluster):
+    cluster()
+    loop, done = current_agent().loop, threading.Event()
+
+    def read_like_the_keeper():  # which does so when a worker joins or is lost
+        while not done.is_set():
+            loop.drain()
+            time.sleep(0)
+
+    reader = threading.Thread(target=read_like_the_keeper)
+    reader.start()
+    try:
+        for number in range(1000):  # a set must be unpickled, so its reply needs a thread
+            assert rpc.rpc_async(1, echo, ({number},)).wait(PATIENCE) == {number}
+    finally:
+        done.set()
+        reader.join()

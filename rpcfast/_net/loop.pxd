@@ -17,6 +17,7 @@ cdef class Loop(Pool):
     cdef bytes last_badge
     cdef Link last_link
     cdef bint pumping
+    cdef Future pumping_for
     cdef int is_armed  # the socket was read to its end, so it will signal the next message
     cdef list trash
     cdef double pumped_at

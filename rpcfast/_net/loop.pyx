@@ -106,6 +106,7 @@ cdef class Loop(Pool):
         cdef double until = now() + DRAIN_SECONDS
         while self.pump(None) == BATCH:
             if now() > until:
+                self.depose()  # the socket will not signal what is left, so no driver may sleep on
                 self.expect_traffic()
                 break
         self.dispatch_queued()
@@ -168,7 +169,7 @@ cdef class Loop(Pool):
                 sched_yield()
             self.pumped_at = now()
             return BATCH
-        self.pumping = True
+        self.pumping, self.pumping_for = True, until
         self.is_armed = False
         zmq.msg_init(&badge)
         zmq.msg_init(&frame)
@@ -190,7 +191,7 @@ cdef class Loop(Pool):
         finally:
             zmq.msg_close(&badge)
             zmq.msg_close(&frame)
-            self.pumping = False
+            self.pumping, self.pumping_for = False, None
             self.pumped_at = now()
             if self.trash:
                 self.trash = []  # a finalizer may wait for a reply, so it must not run sooner
@@ -214,8 +215,8 @@ cdef class Loop(Pool):
         return self.last_link.receive(data, size)
 
     cdef int hand_over(self, Future future, Task task) except -1:
-        """Queue the task that will complete a future, or give it to the thread that polls."""
-        if future is self.awaited and self.errand is None:
+        """Queue the task that will complete a future, or keep it if this thread waits for that."""
+        if future is self.pumping_for and self.errand is None:
             self.errand = task
             return 0
         return self.enqueue(task)
