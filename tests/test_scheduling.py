@@ -275,6 +275,34 @@ def test_a_finalizer_may_make_a_call(cluster):
     eventually(lambda: gc.collect() >= 0 and LOG == [1] * 600)
 
 
+class WaitsWhenFreed:
+    def __call__(self):
+        wait_event("go")
+
+    def __del__(self):
+        if rpc.get_worker_info().id == 0:
+            LOG.append(rpc.rpc_async(1, echo, (1,)).then(Future.value).wait(PATIENCE))
+
+
+def call_and_forget():
+    rpc.rpc_async(1, WaitsWhenFreed())
+
+
+def time_out_beside_a_local():
+    _local = WaitsWhenFreed()
+    with contextlib.suppress(rpc.CallTimeout):
+        rpc.rpc_sync(1, wait_event, ("go",), timeout=0.2)
+
+
+@pytest.mark.parametrize("start", [call_and_forget, time_out_beside_a_local])
+def test_a_finalizer_that_a_reply_sets_off_may_wait(cluster, start):
+    cluster()
+    LOG.clear()
+    start()
+    rpc.rpc_async(1, set_event, ("go",))
+    eventually(lambda: LOG == [1])
+
+
 def raise_cancelled():
     raise rpc.CallCancelled("a nested call was")
 

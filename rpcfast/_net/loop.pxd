@@ -27,7 +27,7 @@ cdef class Loop(Pool):
     cdef Token driver
     cdef Token sleeper
     cdef int in_poll
-    cdef unsigned long polling_thread
+    cdef unsigned long driver_thread
     cdef Future awaited
     cdef Task errand
     cdef double shared_until

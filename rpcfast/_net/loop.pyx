@@ -239,7 +239,7 @@ cdef class Loop(Pool):
         cdef bint warm = self.worked_at > 0
         cdef int count
         self.worked_at = 0
-        self.driver = token
+        self.driver, self.driver_thread = token, PyThread_get_thread_ident()
         while self.driver == token and not self.closed:
             count = self.pump(None)
             self.looks += 1
@@ -329,8 +329,7 @@ cdef class Loop(Pool):
         self.depose()
         self.tokens += 2
         cdef Token token = self.tokens + WAITING_THREAD
-        self.driver = token
-        self.polling_thread = PyThread_get_thread_ident()
+        self.driver, self.driver_thread = token, PyThread_get_thread_ident()
         try:
             self.keep_standby()
             errand = self.drive_for(future, token, min(deadline, now() + LONGEST_POLL_SECONDS))
@@ -390,9 +389,9 @@ cdef class Loop(Pool):
         return future.remove_waiter(kick)
 
     cdef int expect_traffic(self) except -1:
-        if self.driver & 1 == WAITING_THREAD and not self.pumping:
-            if self.polling_thread == <unsigned long>PyThread_get_thread_ident():
-                self.driver = NOBODY  # a finalizer is about to wait, inside `poll_for`
+        if self.driver != NOBODY and not self.pumping:
+            if self.driver_thread == <unsigned long>PyThread_get_thread_ident():
+                self.driver = NOBODY  # a finalizer is about to wait, on the thread that drives
         if self.driver == NOBODY:
             self.summon()
         elif self.driver & 1 == WAITING_THREAD:

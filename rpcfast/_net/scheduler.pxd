@@ -7,6 +7,8 @@ cdef extern from * nogil:
     #ifdef __linux__
     static inline int schedule_as_batch(int thread, int batch) {
         struct sched_param none = {0};
+        int policy = sched_getscheduler(thread);
+        if (policy != SCHED_OTHER && policy != SCHED_BATCH) return -1;
         return sched_setscheduler(thread, batch ? SCHED_BATCH : SCHED_OTHER, &none);
     }
     static inline long take_displacements(void) {
@@ -30,7 +32,7 @@ cdef extern from * nogil:
     #define change_core()
     #endif
     """
-    # Between SCHED_BATCH and SCHED_OTHER, which needs no privilege. Returns 0 on success.
+    # Between SCHED_BATCH and SCHED_OTHER, which needs no privilege. Fails under any other policy.
     int schedule_as_batch(int thread, bint batch)
     # How often this thread has lost its core to another since it last asked.
     long take_displacements()

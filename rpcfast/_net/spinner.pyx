@@ -125,4 +125,4 @@ cdef class Spinner:
             if <bint>load(&self.is_batch) == wanted:
                 return
             wanted = not wanted
-        self.io_thread = 0  # a sandbox forbids it, which costs only speed
+        self.io_thread = 0  # a sandbox forbids it, or the user has chosen a policy

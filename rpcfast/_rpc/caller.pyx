@@ -232,6 +232,7 @@ cdef class Caller:
                 self.release(call)
             call.end(None, error, None)
             call.error(True)
+            self.loop.dispatch_queued()
             raise
         return call
 
@@ -353,6 +354,8 @@ cdef class Caller:
         ):
             return 0
         del self.pending[call.id]
+        if call.ended:
+            self.loop.trash.append(call)  # its error may be all that keeps a user's frame alive
         if call.transfer is not None:
             peer.link.abort(call.transfer)
         self.release(call)
