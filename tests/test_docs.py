@@ -63,5 +63,5 @@ def test_the_demo(launch, tmp_path):
     output = demo.finish()
     assert "2,500 words, 3 distinct" in output
     assert "in 49 files, most often: 49.txt, 48.txt, 47.txt" in output
-    assert "#remote_op: split" in output
-    assert (tmp_path / "trace.json").exists()
+    assert "rpc_async#add(worker0 -> worker" in output  # which scopes fit the table varies
+    assert "#remote_op: split" in (tmp_path / "trace.json").read_text()
