@@ -1,6 +1,7 @@
 import contextlib
 import logging
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -22,6 +23,8 @@ _INHERITED = ("RPCFAST_", "SLURM_", "OMPI_", "MASTER_", "RANK", "WORLD_SIZE", "J
 for _name in [name for name in os.environ if name.startswith(_INHERITED)]:
     del os.environ[_name]
 os.environ.update(RPCFAST_SECRET=os.urandom(16).hex(), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+# A shell starts background jobs with Ctrl-C ignored, and our processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -164,6 +164,7 @@ def check(seed):
     torch.testing.assert_close(found, expected, msg=lambda text: f"seed {seed}: {text}")
 
 
+@pytest.mark.timeout(900)  # for --long
 def test_gradients_and_hook_runs_equal_the_local_ones(workers, long):
     for seed in range(2000 if long else 80):
         check(seed)

@@ -56,6 +56,13 @@ def test_calls_from_one_thread_start_in_order(cluster, transport):
     assert rpc.rpc_sync(1, read_log) == [*range(2000), "large", "small", *range(500)]
 
 
+def test_calls_start_in_order_however_often_the_gil_changes_hands(cluster):
+    cluster()
+    rpc.rpc_sync(1, sys.setswitchinterval, (1e-6,))
+    wait_all([rpc.rpc_async(1, note, (i, 1e-5 * (i % 3 == 0))) for i in range(10_000)])
+    assert rpc.rpc_sync(1, read_log) == list(range(10_000))
+
+
 def test_blocked_handlers_do_not_hold_up_other_calls(cluster):
     cluster()
     blocked = [rpc.rpc_async(1, wait_event, ("go",)) for _ in range(15)]

@@ -46,8 +46,7 @@ cdef class Loop(Pool):
                       const char* data, size_t size) except -1
     cdef int hand_over(self, Future future, Task task) except -1
     cpdef object dispatch_queued(self)
-    cdef int cover_for(self, Task task, bint more_to_come) except -1
-    cdef bint clear_the_way(self, Task task) except -1
+    cdef int cover_for(self, Task task) except -1
     cdef int drive(self) except -1
     cdef void depose(self) noexcept
     cdef void sleep(self, Token token, int milliseconds) noexcept nogil

@@ -53,8 +53,6 @@ cdef double PUMP_SECONDS = 200e-6  # reading, and working through the queue, tak
 cdef double DRAIN_SECONDS = 0.05
 cdef double SHARED_SECONDS = 2e-3
 
-cdef object python_no_op = eval("lambda: None", {})
-
 
 cdef inline long long in_microseconds(double seconds) noexcept nogil:
     return <long long>(seconds * 1e6)
@@ -265,26 +263,14 @@ cdef class Loop(Pool):
         self.moved_at = in_microseconds(self.worked_at)
         if self.driver == NOBODY and self.worked_at - self.pumped_at > PUMP_SECONDS:
             self.pump(None)
-        return self.cover_for(task, False)
+        return self.cover_for(task)
 
-    cdef int cover_for(self, Task task, bint more_to_come) except -1:
+    cdef int cover_for(self, Task task) except -1:
         """See that the socket and the queue are looked after while this thread runs a task."""
         if self.driver != NOBODY or (task.pace is not None and task.pace.slow):
-            if more_to_come or self.next_lane() >= 0:
+            if self.next_lane() >= 0:
                 return self.summon()
         return self.keep_standby()
-
-    cdef bint clear_the_way(self, Task task) except -1:
-        """Call this, then queue the tasks that must start after `task`, then start it at once.
-
-        A Python function hands over the GIL at its first line if another thread has asked for it,
-        and a later task could then overtake. So wake that thread first, and settle any such debt
-        in an empty function. False if the thread came and went, and must be woken again.
-        """
-        self.cover_for(task, True)
-        cdef unsigned long long looks = self.looks
-        python_no_op()
-        return looks == self.looks
 
     cdef int will_block(self) except -1:
         Pool.will_block(self)

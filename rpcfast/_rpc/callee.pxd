@@ -3,6 +3,7 @@ from rpcfast._net.message cimport Message
 from rpcfast._pool cimport Pace
 from rpcfast._rpc.packing cimport Packer
 from rpcfast._rpc.peer cimport Peer
+from rpcfast._rpc.turnstile cimport Turnstile
 
 
 cdef class Target(Pace):
@@ -18,6 +19,7 @@ cdef class Callee:
     cdef Packer packer
     cdef dict services
     cdef object run_coroutine
+    cdef Turnstile turnstile
     cdef dict targets
     cdef Target unnamed
     cdef list contexts

@@ -159,7 +159,7 @@ cdef class Request(Task):
         return True
 
     cdef int let_successor_go(self) except -1:
-        return self.callee.loop.cover_for(self, False) if self.queue_successor() else 0
+        return self.callee.loop.cover_for(self) if self.queue_successor() else 0
 
     cdef void set_state(self, int state) noexcept:
         self.state = state
@@ -285,18 +285,16 @@ cdef class Request(Task):
         return value
 
     cdef int announce_start(self) except -1:
-        cdef Loop loop = self.callee.loop
         cdef Rider rider
         cdef Request held = None
-        cdef bint covered = True
         for rider in self.trip.riders or ():
             held = rider.started(self.trip) or held
-        if held is not None or self.successor is not None:
-            covered = loop.clear_the_way(self) or loop.clear_the_way(self)
+        self.callee.turnstile.enter()
         if held is not None:
             held.requeue()
-        self.queue_successor()
-        return 0 if covered else loop.cover_for(self, False)
+        if self.queue_successor() or held is not None:
+            self.callee.loop.cover_for(self)
+        return 0
 
     cdef tuple load(self):
         cdef Trip trip = self.trip
@@ -316,6 +314,7 @@ cdef class Request(Task):
         return body
 
     cdef int leave(self) except -1:
+        self.callee.turnstile.leave()
         while self.entered:
             self.entered -= 1
             (<Rider>self.trip.riders[self.entered]).leave(self.trip)
@@ -432,6 +431,7 @@ cdef class Callee:
         self.packer = packer
         self.services = services
         self.run_coroutine = run_coroutine
+        self.turnstile = Turnstile()
         self.targets = {}
         self.unnamed = Target.__new__(Target)
         self.contexts = [context_at(depth) for depth in range(CACHED_CONTEXTS)]
