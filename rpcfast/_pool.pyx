@@ -141,6 +141,10 @@ cdef class Pool:
             self.running[lane] > 0 or self.firsts[lane] is not None for lane in (SERVICE, CALLBACK)
         )
 
+    def runs_errands(self):
+        """Whether a thread is at the library's own work, and does not wait on a future."""
+        return self.running[SERVICE] > 0
+
     cpdef bint is_own_thread(self) noexcept:
         return is_thread_of(self)
 

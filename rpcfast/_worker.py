@@ -182,9 +182,11 @@ class Worker:
             self._hub.close()
 
     def _finish_transfers(self) -> None:
-        """A goodbye would overtake the chunks of replies that have been given already."""
+        """A goodbye would overtake chunks, and the last reply of a barrier that we have passed."""
         peers, deadline = self.agent.live_peers(), time.monotonic() + _TRANSFER_SECONDS
-        while any(peer.link.is_sending() for peer in peers) and time.monotonic() < deadline:
+        while time.monotonic() < deadline and (
+            self.agent.loop.runs_errands() or any(peer.link.is_sending() for peer in peers)
+        ):
             time.sleep(0.002)
 
     def detach(self) -> None:

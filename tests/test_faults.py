@@ -314,10 +314,15 @@ def test_shutdown_waits_for_what_a_deferred_handler_starts():
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_the_leader_may_close_right_after_all_gather(launch, transport):
     script = """
-        import rpcfast as rpc
+        import time, rpcfast as rpc
+
+        class SlowToPack:
+            def __reduce__(self):
+                time.sleep(0.02 * rpc.get_worker_info().id + 0.01)  # so the leader comes first
+                return SlowToPack, ()
 
         rpc.init_rpc()
-        print(len(rpc.all_gather(bytes(4 << 20))), "gathered")
+        print(len(rpc.all_gather((bytes(4 << 20), SlowToPack()))), "gathered")
     """
     for process in launch.ranks(script, 3, env={"RPCFAST_TRANSPORT": transport}):
         assert "3 gathered" in process.finish()
