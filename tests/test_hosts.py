@@ -99,8 +99,13 @@ def test_a_worker_command_waits_for_a_group_that_starts_with_env(launch, hosts):
     driver.reaches("early", worker)
 
 
-def test_a_partition(hosts, members):
-    all_reach_all(form(members, URL, heartbeat_timeout=1.5))
+@pytest.mark.parametrize("first_to_notice", [0, 2])
+def test_a_worker_that_can_no_longer_receive_takes_nobody_with_it(hosts, members, first_to_notice):
+    for rank, member in enumerate(members):
+        member.join(URL, f"w{rank}", rank, 3, heartbeat_timeout=2 if rank == first_to_notice else 3)
+    for member in members:
+        member.result()
+    all_reach_all(members)
     hosts.filter(2, "table inet t { chain c { type filter hook input priority 0; policy drop; }; }")
     assert "WorkerLost" in members[1].begin("rpc.rpc_sync('w2', os.getpid)").error()
     members[0].sees("w0", "w1")

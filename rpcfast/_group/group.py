@@ -17,6 +17,7 @@ from rpcfast._rpc.seams import Service
 
 log = logging.getLogger("rpcfast")
 PYTHON = f"{sys.implementation.name} {sys.version_info[0]}.{sys.version_info[1]}"
+_CATCH_UP_SECONDS = 0.3
 
 
 class Welcome(NamedTuple):
@@ -63,7 +64,17 @@ class Group(Service):
     def _send_facts(self, uid: int, facts: list[Fact]) -> None:
         self.send(uid, "facts", facts)
 
-    def _on_facts(self, _sender: int, facts: list[Fact]) -> None:
+    def _on_facts(self, sender: int, facts: list[Fact]) -> None:
+        # A worker that can send but not receive accuses everyone, so it must show that it hears.
+        if sender != self.membership.coordinator and self.membership.accuse_anyone(facts):
+            self.send(sender, "repeat", facts)
+        else:
+            self._on_sound_facts(sender, facts)
+
+    def _on_repeat(self, sender: int, facts: list[Fact]) -> None:
+        self.send(sender, "sound_facts", facts)
+
+    def _on_sound_facts(self, _sender: int, facts: list[Fact]) -> None:
         if not self.ending.finished.done():
             self._agent.loop.drain()  # hearsay must not overtake a worker's last replies
             self.membership.learn(facts)
@@ -134,13 +145,16 @@ class Group(Service):
         else:
             self.membership.remove(link.uid, reason)
 
-    def _rejected(self, link: Link, by_coordinator: bool) -> None:
+    def _rejected(self, link: Link, by_coordinator: bool, may_wait: bool = True) -> None:
         """A peer holds us lost. Only a coordinator speaks for the group."""
         if link.uid not in self.membership.live or self.ending.finished.done():
             return
-        if by_coordinator:
+        if by_coordinator and self.membership.may_expel_us(link.uid):
             judge = self._agent.peers[link.uid].name
             self.membership.remove(self.membership.own, f"{judge!r} could not reach it")
+        elif by_coordinator and may_wait:
+            # Either it hears nobody, or those senior to it have gone and we are about to notice.
+            self._agent.keeper.after(_CATCH_UP_SECONDS, self._rejected, link, True, False)
         else:
             self.membership.remove(link.uid, f"it could not reach {self._agent.own.name!r}")
 

@@ -46,8 +46,17 @@ class Membership:
         self._told: dict[int, int] = {}
         self.coordinator = self._elect()
 
-    def _elect(self) -> int:
-        return min(self.live, key=lambda uid: (self.live[uid].seniority, uid), default=self.own)
+    def _elect(self, without: int | None = None) -> int:
+        others = self.live.keys() - {without}
+        return min(others, key=lambda uid: (self.live[uid].seniority, uid), default=self.own)
+
+    def may_expel_us(self, uid: int) -> bool:
+        """Whether this worker coordinates the group once we are out of it."""
+        return uid == self._elect(without=self.own)
+
+    def accuse_anyone(self, facts: Iterable[Fact]) -> bool:
+        """Whether these facts call a live member lost."""
+        return any(fact[0] == "gone" and fact[1] in self.live and not fact[3] for fact in facts)
 
     def history(self) -> list[Fact]:
         """What a newcomer must learn besides the live members."""
