@@ -136,6 +136,8 @@ class Group(Service):
         log.error("The group has declared this worker, %r, lost: %s", name, reason)
         for peer in self._agent.live_peers():
             self._drop(peer, f"the group has declared this worker, {name!r}, lost")
+            if peer is not self._agent.own:  # or one that missed the news would wait on us
+                self._transport.reject(peer.link, False)
         self.ending.finish()
         self._announce("lost", self._agent.own.info)
 
