@@ -128,6 +128,7 @@ class Registry:
                 self.agent.loop.fork(self._orphan, (ref, slot))
         self._ledger.worker_died(peer.uid)
         self._answer_questions()
+        self._let_go()
 
     def _answer_questions(self) -> None:
         for owner, (census, dead) in list(self._questions.items()):
