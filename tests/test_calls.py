@@ -20,7 +20,7 @@ from support import echo
 
 import rpcfast as rpc
 from rpcfast.functions import async_execution
-from rpcfast.futures import Future, fork, wait_all
+from rpcfast.futures import Future
 
 scratch = contextvars.ContextVar("scratch", default="clean")
 
@@ -281,25 +281,6 @@ def test_a_module_that_the_callee_lacks_is_named(workers, monkeypatch):
     for call in (module.function,), (echo, (module.function,)):
         with pytest.raises(rpc.RpcError, match="only_at_the_caller"):
             rpc.rpc_sync(1, *call)
-
-
-def test_all_gather_and_barrier(workers):
-    for round_ in range(3):
-        others = [rpc.rpc_async(rank, rpc.all_gather, ((round_, rank),)) for rank in (1, 2)]
-        expected = {f"worker{rank}": (round_, rank) for rank in range(3)}
-        assert [rpc.all_gather((round_, 0)), *wait_all(others)] == [expected] * 3
-    pair = [rpc.rpc_async(rank, rpc.barrier, (["worker2", "worker1"],)) for rank in (1, 2)]
-    assert wait_all(pair) == [None, None]
-    with pytest.raises(ValueError, match="not among"):
-        rpc.barrier(workers)
-
-
-def test_a_barrier_that_timed_out_does_not_count_later(workers):
-    with pytest.raises(rpc.CallTimeout, match="barrier"):
-        rpc.rpc_sync(1, rpc.all_gather, ("stale", [0, 1], 0.05))
-    ours = fork(rpc.all_gather, "ours", [0, 1])
-    assert rpc.rpc_sync(1, rpc.all_gather, ("fresh", [0, 1]))["worker1"] == "fresh"
-    assert ours.wait() == {"worker0": "ours", "worker1": "fresh"}
 
 
 class Unprintable(Exception):

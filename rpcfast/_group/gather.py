@@ -1,24 +1,36 @@
-"""`barrier` and `all_gather`. Each participant makes one deferred call to the lowest rank."""
+"""`barrier` and `all_gather`. Each participant makes one deferred call to the lowest rank.
+
+That leader also decides when an arrival has timed out, so a round counts for all or for none. A
+participant gives up by itself only on Ctrl-C, or when the leader does not answer.
+"""
 
 import itertools
+import math
 import threading
+import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from rpcfast._future import Future, try_set_exception, try_set_result
 from rpcfast._rpc.agent import GATHER, Agent, current_agent
+from rpcfast._rpc.arguments import seconds_from
 from rpcfast._rpc.callee import DEFERRED_MARK
 from rpcfast._rpc.caller import wait_or_give_up
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.seams import Service
+from rpcfast.errors import CallTimeout
 
 Party = tuple[str, ...] | None  # the participants' names; None for whoever is in an elastic group
+_VERDICT_SECONDS = 1  # how long past its timeout a participant waits for the leader's word
 
 
 class _Arrival(NamedTuple):
+    name: str
     ticket: tuple[int, int]
     value: Any
+    timeout: float
+    deadline: float
     answer: Future[dict[str, Any]]
 
 
@@ -32,6 +44,7 @@ class Gatherer(Service):
         self._lock = threading.Lock()
         self._waiting: dict[Party, dict[str, deque[_Arrival]]] = {}
         self._withdrawn: deque[tuple[int, int]] = deque(maxlen=1024)
+        self._next_check = math.inf  # the keeper's
 
     def all_gather(
         self, value: Any, workers: Iterable[Any] | None, timeout: float
@@ -52,29 +65,38 @@ class Gatherer(Service):
                 raise peer.lost_error("The barrier")
         leader = min(peers, key=lambda peer: peer.rank)
         ticket = agent.own.uid, next(self._tickets)
-        arguments = party, agent.own.name, ticket, value
+        timeout = seconds_from(timeout, agent.caller.default_timeout)
+        arguments = party, agent.own.name, ticket, value, timeout
+        limit = timeout + _VERDICT_SECONDS
         try:
             return wait_or_give_up(
-                agent.caller.call(leader, None, _arrive, arguments, None, timeout, None, "barrier")
+                agent.caller.call(leader, None, _arrive, arguments, None, limit, None, "barrier")
             )
         except BaseException:
             agent.caller.notify(leader, GATHER, ticket)
             raise
 
-    def arrive(self, party: Party, name: str, arrival: _Arrival) -> None:
+    def arrive(self, party: Party, arrival: _Arrival) -> None:
+        keeper = self._agent.keeper
+        keeper.ask(lambda: None)  # a withdrawal that came before us may still be in its mail
         with self._lock:
             if arrival.ticket in self._withdrawn:
                 arrival.answer.cancel()
                 return
-            self._waiting.setdefault(party, {}).setdefault(name, deque()).append(arrival)
+            self._waiting.setdefault(party, {}).setdefault(arrival.name, deque()).append(arrival)
         self._settle(party, None)
+        if not arrival.answer.done():
+            keeper.post(self._check_at, arrival.deadline)
+
+    def _names(self, party: Party) -> Iterable[str]:
+        return party or [peer.name for peer in self._agent.live_peers()]
 
     def _settle(self, party: Party, lost: Peer | None) -> None:
         """Answer a round that is complete, or every round that has lost a member."""
         agent = self._agent
         with self._lock:
             queues = self._waiting.get(party, {})
-            peers = agent.live_peers() if party is None else [agent.find(name) for name in party]
+            peers = [agent.find(name) for name in self._names(party)]
             lost = lost or next((peer for peer in peers if peer.lost_because is not None), None)
             if lost:
                 doomed = [arrival for queue in queues.values() for arrival in queue]
@@ -95,15 +117,45 @@ class Gatherer(Service):
                 try_set_result(present[name].answer, values)
 
     def notice(self, peer: Peer, data: Any) -> None:
-        """A participant timed out or was interrupted, so its arrival no longer counts."""
+        """A participant gave up, so its arrival no longer counts."""
         with self._lock:
             self._withdrawn.append(data)
-            for queues in self._waiting.values():
-                for arrival in list(queues.get(peer.name, ())):
-                    if arrival.ticket == data:
-                        kept = [each for each in queues[peer.name] if each is not arrival]
-                        queues[peer.name] = deque(kept)
-                        self._agent.loop.fork(arrival.answer.cancel)
+        for arrival, _ in self._remove(lambda arrival: arrival.ticket == data):
+            self._agent.loop.fork(arrival.answer.cancel)
+
+    def _check_at(self, deadline: float) -> None:
+        """One timer serves all arrivals, since most are answered long before theirs."""
+        if deadline < self._next_check:
+            self._next_check = deadline
+            self._agent.keeper.after(deadline - time.monotonic(), self._time_out, deadline)
+
+    def _time_out(self, due: float) -> None:
+        if due != self._next_check:
+            return
+        self._next_check, now = math.inf, time.monotonic()
+        for arrival, absent in self._remove(lambda arrival: arrival.deadline <= now):
+            error = CallTimeout(
+                f"The barrier still waited for {', '.join(absent) or 'an earlier round'} after "
+                f"{arrival.timeout:g} s. Pass timeout=, or 0 for no limit."
+            )
+            self._agent.loop.fork(try_set_exception, (arrival.answer, error))
+        with self._lock:
+            queues = [queue for party in self._waiting.values() for queue in party.values()]
+            deadlines = [arrival.deadline for queue in queues for arrival in queue]
+        self._check_at(min(deadlines, default=math.inf))
+
+    def _remove(self, is_due: Callable[[_Arrival], bool]) -> list[tuple[_Arrival, list[str]]]:
+        """Take arrivals out, each with the names of those for whom it waited."""
+        removed = []
+        with self._lock:
+            for party, queues in list(self._waiting.items()):
+                absent = [name for name in self._names(party) if not queues.get(name)]
+                for name, queue in queues.items():
+                    removed += [(arrival, absent) for arrival in queue if is_due(arrival)]
+                    queues[name] = deque(arrival for arrival in queue if not is_due(arrival))
+                if not any(queues.values()):
+                    del self._waiting[party]
+        return removed
 
     def peer_lost(self, peer: Peer) -> None:
         for party in list(self._waiting):
@@ -112,11 +164,13 @@ class Gatherer(Service):
                 self._agent.loop.fork(self._settle, (party, peer))
 
 
-def _arrive(party: Party, name: str, ticket: tuple[int, int], value: Any) -> Future[dict[str, Any]]:
+def _arrive(
+    party: Party, name: str, ticket: tuple[int, int], value: Any, timeout: float
+) -> Future[dict[str, Any]]:
     gatherer = current_agent().services[GATHER]
     assert isinstance(gatherer, Gatherer)
-    arrival = _Arrival(ticket, value, Future())
-    gatherer.arrive(party, name, arrival)
+    arrival = _Arrival(name, ticket, value, timeout, time.monotonic() + timeout, Future())
+    gatherer.arrive(party, arrival)
     return arrival.answer
 
 
