@@ -10,6 +10,7 @@ Two kinds of thing hang on a future, each as a linked list:
 """
 
 cimport cython
+from cpython.contextvars cimport get_value
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport (
     NOWAIT_LOCK,
@@ -50,6 +51,7 @@ cdef enum:
 cdef double SIGNAL_CHECK_SECONDS = 0.1
 
 log = logging.getLogger("rpcfast")
+cdef object wrap_while = None, wrap = None
 
 
 cdef class Scheduler:
@@ -143,6 +145,7 @@ cdef Failure failure_of(error):
 
 
 @cython.trashcan(True)
+@cython.freelist(16)
 cdef class Step:
     pass
 
@@ -237,6 +240,7 @@ cdef double deadline_after(timeout) except? -1:
 
 
 @cython.trashcan(True)
+@cython.freelist(16)
 cdef class Future:
     """A value or an error that arrives later.
 
@@ -345,6 +349,8 @@ cdef class Future:
         if kind != FORWARD:
             if not callable(function):
                 raise TypeError(f"A callback must be callable, not {function!r}")
+            if wrap is not None and get_value(wrap_while) is not None:
+                function = wrap(function)
             step.function = function
             step.context = PyContext_CopyCurrent()
         if self.state != PENDING:
@@ -497,6 +503,12 @@ def try_set_result(Future future not None, value):
 
 def try_set_exception(Future future not None, error):
     return future.fail(error)
+
+
+def wrap_callbacks(variable, wrapper):
+    """Wherever this context variable is not None, register `wrapper(callback)` for a callback."""
+    global wrap_while, wrap
+    wrap_while, wrap = variable, wrapper
 
 
 def is_future(candidate):

@@ -55,6 +55,8 @@ class LocalCluster:
     def __enter__(self) -> list[WorkerInfo]:
         if _importing_main:
             raise RpcError('Start a LocalCluster under `if __name__ == "__main__":`.')
+        if self._children:
+            raise RpcError("This LocalCluster is running already.")
         options = Options() if self._options is None else copy.copy(self._options)
         options.secret = options.secret or os.urandom(32).hex()
         try:

@@ -28,6 +28,7 @@ from rpcfast.profiler._service import profile_service
 
 log = logging.getLogger("rpcfast")
 _TRANSFER_SECONDS = 1
+_BARRIER_SECONDS = 10  # its members count on the leader's replies, however it ends
 _GOODBYE_SECONDS = 0.5
 _THREAD_SECONDS = 0.5  # a handler that is still running after this is left to end by itself
 
@@ -182,8 +183,9 @@ class Worker:
             self._hub.close()
 
     def _finish_transfers(self) -> None:
-        """A goodbye would overtake chunks, and the last reply of a barrier that we have passed."""
+        """A goodbye would cut off transfers, and the replies of a barrier that we have passed."""
         peers, deadline = self.agent.live_peers(), time.monotonic() + _TRANSFER_SECONDS
+        deadline = max(deadline, self.gatherer.answered_at + _BARRIER_SECONDS)
         while time.monotonic() < deadline and (
             self.agent.loop.runs_errands() or any(peer.link.is_sending() for peer in peers)
         ):

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from rpcfast._rpc.callee import DEFERRED_MARK
+from rpcfast._rpc.targets import DEFERRED_MARK
 from rpcfast._rref.slot import SERIAL_MARK
 
 __all__ = ["async_execution", "one_at_a_time"]

@@ -4,6 +4,7 @@ Any thread may register and call. An operator's overloads are an immutable tuple
 change together with its cache of choices.
 """
 
+import inspect
 import re
 import threading
 from collections.abc import Callable
@@ -18,6 +19,7 @@ __all__ = ["DispatchError", "Operator", "get", "register", "unregister"]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _NAME = re.compile(r"(\w+::\w+)(?:\.(\w+))?")
+_SIGNATURE = inspect.signature(lambda *args, **kwargs: None)
 
 _lock = threading.RLock()
 _registry: dict[str, tuple[tuple[Overload, ...], dict[Any, Callable[..., Any]]]] = {}
@@ -33,6 +35,7 @@ class Operator(Dispatcher):
     def __init__(self, name: str) -> None:
         super().__init__(_registry, *_split(name))
         self.name = self.__name__ = self.__qualname__ = name
+        self.__signature__ = _SIGNATURE  # which `inspect` cannot read from a compiled call
 
     def __repr__(self) -> str:
         return f"<Operator {self.name}>"

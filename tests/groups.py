@@ -50,6 +50,11 @@ class Member:
     def sees(self, *expected):
         support.eventually(lambda: self("names()") == sorted(expected))
 
+    def keeps_the_address(self):
+        """Wait until a worker that starts at the group's address will be led to this one."""
+        reception = "r = rpc._api.current_worker()._reception"
+        support.eventually(lambda: self(f"{reception} ;; bool(r._door or r._signpost)"))
+
     def reaches(self, name, other):
         assert self(f"rpc.rpc_sync({name!r}, os.getpid)") == other.pid
 

@@ -16,7 +16,7 @@ import threading
 import traceback
 
 import pytest
-from support import echo
+from support import echo, eventually
 
 import rpcfast as rpc
 from rpcfast.functions import async_execution
@@ -160,7 +160,7 @@ def test_bad_calls_fail_at_the_caller(workers, arguments, kind, text):
     for call in rpc.rpc_sync, rpc.rpc_async, rpc.remote:
         with pytest.raises(kind, match=text):
             call(*arguments)
-    assert rpc.debug_info()["calls_out"] == []
+    eventually(lambda: rpc.debug_info()["calls_out"] == [])
 
 
 class Quota(Exception):
@@ -301,3 +301,28 @@ def throw_new(kind):
 def test_even_a_misbehaving_error_gets_a_reply(workers, kind):
     error = rpc.rpc_async(1, throw_new, (kind,), timeout=30).exception()
     assert kind.__name__ in str(error.__cause__)
+
+
+async def exit_in_a_task():
+    async def leave():
+        sys.exit(3)
+
+    await asyncio.gather(leave())
+
+
+async def async_echo(value):
+    return value
+
+
+def test_a_task_that_exits_leaves_other_async_handlers_working(workers):
+    assert "SystemExit: 3" in str(rpc.rpc_async(1, exit_in_a_task).exception().__cause__)
+    assert rpc.rpc_sync(1, async_echo, (1,)) == 1
+
+
+async def block_on_another_async_handler():
+    return rpc.rpc_sync(1, async_echo, (1,), timeout=0.05)
+
+
+def test_a_blocking_call_in_an_async_handler_is_blamed(workers):
+    with pytest.raises(rpc.CallTimeout, match="Use `await`"):
+        rpc.rpc_sync(1, block_on_another_async_handler)

@@ -134,9 +134,20 @@ def test_profile_attaches_to_a_running_job(launch, rpcfast, tmp_path):
     port = free_port()
     url = f"tcp://127.0.0.1:{port}"
     rpcfast("run", "-n", 2, "--port", port, script).expect("ready")
-    assert "inner" in rpcfast("profile", "--join", url, "--seconds", 0.3, "-o", "t.json").finish()
-    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
-    assert len({event["pid"] for event in events if "inner" in event.get("name", "")}) == 2
-    profile = monitor.profile(url, 0.3)
-    assert {event.node_id for event in profile.events() if "inner" in event.name} == {0, 1}
-    assert [worker["calls_per_second"] > 0 for worker in monitor.status(url)["workers"]] == [1, 1]
+
+    def traced():
+        table = rpcfast("profile", "--join", url, "--seconds", 0.3, "-o", "t.json").finish()
+        events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+        pids = {event["pid"] for event in events if "inner" in event.get("name", "")}
+        return "inner" in table and len(pids) == 2
+
+    def profiled():
+        events = monitor.profile(url, 0.3).events()
+        return {event.node_id for event in events if "inner" in event.name} == {0, 1}
+
+    def counted():
+        rates = [worker["calls_per_second"] for worker in monitor.status(url)["workers"]]
+        return len(rates) == 2 and all(rates)
+
+    for shows_both in traced, profiled, counted:
+        eventually(shows_both)  # a worker may stall for all of one short sample

@@ -22,6 +22,7 @@ def test_workers_that_start_together_form_one_group(launch, url):
 def test_the_group_outlives_its_founder(launch, url):
     founder, second = form([Member(launch), Member(launch)], url, elastic=True)
     founder("rpc.shutdown()")
+    second.keeps_the_address()
     founder.join(url, "later", 7).result()
     second.reaches(7, founder)
     founder.reaches("w1", second)
@@ -46,6 +47,8 @@ def test_a_restarted_worker_gets_new_calls_only(launch, url, victim, elastic):
     members[victim]("support.wait_event('began')")
     members[victim].kill()
     assert "WorkerLost" in caller.begin("call.wait()").error()
+    if elastic:
+        members[1 - victim].keeps_the_address()
     again.join(url, name, *(() if elastic else (victim, 3))).result()
     caller.reaches(name, again)
     again.reaches("w2", caller)
@@ -53,3 +56,19 @@ def test_a_restarted_worker_gets_new_calls_only(launch, url, victim, elastic):
     assert "WorkerLost" in caller.begin("old.to_here()").error()
     assert not again("support.is_set('began')")
     everyone([again, members[1 - victim], caller], "rpc.shutdown()")
+
+
+def test_a_barrier_of_those_who_saw_a_loss_survives_the_leader_seeing_it_later(launch):
+    leader, member, victim = form([Member(launch) for _ in range(3)], local_url(), elastic=True)
+    member.reaches("w2", victim)
+    # The leader takes in the member's arrival, and only then the loss.
+    leader(
+        "g = rpc._api.current_worker().gatherer ;; late, g.peer_lost = g.peer_lost, bool ;; "
+        "lost = rpc._api.current_agent().find('w2') ;; 0"
+    )
+    victim.kill()
+    member.sees("w0", "w1")
+    member.begin("sorted(rpc.all_gather(0))")
+    leader.sees("w0", "w1")
+    leader("support.eventually(lambda: bool(g._waiting)) ;; g._agent.keeper.ask(late, lost)")
+    assert leader("sorted(rpc.all_gather(0))") == member.result() == ["w0", "w1"]

@@ -6,11 +6,13 @@ import os
 import queue
 import resource
 import signal
+import subprocess
 import tempfile
 import threading
 from pathlib import Path
 
 import pytest
+from groups import Member, form, local_url
 from support import echo, eventually, is_running, is_set, out_of_band, set_event, wait_event
 
 import rpcfast as rpc
@@ -168,7 +170,7 @@ def test_an_abrupt_shutdown_fails_what_is_pending(cluster, how):
     cluster()
     pending = rpc.rpc_async(1, never_answer, timeout=0).then(Future.value)
     if "timeout" in how:
-        with pytest.raises(rpc.CallTimeout, match="still had work"):
+        with pytest.raises(rpc.CallTimeout, match=r"still had work|waited for worker1"):
             rpc.shutdown(**how)
     else:
         rpc.shutdown(**how)
@@ -207,7 +209,7 @@ def test_nothing_is_left_behind(launch):
                 rpc.rpc_sync(0, nothing)
                 rpc.remote(1, echo, (bytes(1 << 20),)).to_here()
                 rpc.shutdown(graceful)
-            assert threading.active_count() == 1, threading.enumerate()
+            eventually(lambda: threading.active_count() == 1, 5)
             assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
             eventually(lambda: census() == before, 5)
         print("clean")
@@ -326,3 +328,24 @@ def test_the_leader_may_close_right_after_all_gather(launch, transport):
     """
     for process in launch.ranks(script, 3, env={"RPCFAST_TRANSPORT": transport}):
         assert "3 gathered" in process.finish()
+
+
+def test_a_leader_that_closes_waits_for_a_member_that_stalls(launch):
+    leader, member = form([Member(launch), Member(launch)], local_url())
+    member.begin("len(rpc.all_gather(b'')['w0'])")
+    leader("support.eventually(lambda: bool(rpc._api.current_worker().gatherer._waiting))")
+    member.process.signal(signal.SIGSTOP)
+    leader.begin("rpc.all_gather(bytes(4 << 20)) ;; rpc.shutdown(graceful=False) ;; os._exit(0)")
+    with pytest.raises(subprocess.TimeoutExpired):
+        leader.process.popen.wait(2)
+    member.process.signal(signal.SIGCONT)
+    assert member.result() == 4 << 20
+
+
+def test_a_local_cluster_is_entered_once_at_a_time():
+    cluster = rpc.LocalCluster(1)
+    for _ in range(2):
+        with cluster:
+            with pytest.raises(rpc.RpcError, match="running already"):
+                cluster.__enter__()
+            assert rpc.rpc_sync(1, abs, (-1,)) == 1

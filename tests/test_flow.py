@@ -106,8 +106,12 @@ def test_an_oversized_message_is_refused_and_the_link_lives(cluster):
 
 def test_a_small_call_overtakes_a_large_transfer_from_another_thread(cluster):
     cluster(transport="tcp")
+    pid = rpc.rpc_sync(1, os.getpid)
+    os.kill(pid, signal.SIGSTOP)
     large = rpc.rpc_async(1, len, (bytes(256 * MB),))
-    assert fork(rpc.rpc_sync, 1, rpc.debug_info).wait()["bytes_received"] < 128 * MB
+    small = fork(rpc.rpc_async, 1, rpc.debug_info).wait()
+    os.kill(pid, signal.SIGCONT)
+    assert small.wait()["bytes_received"] < 128 * MB
     assert large.wait() == 256 * MB
 
 

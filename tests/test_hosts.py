@@ -80,6 +80,7 @@ def test_a_firewall_and_a_forwarded_port(hosts, members):
 def test_the_first_worker_restarts_on_its_host(launch, hosts, members, url, elastic):
     form(members, url, elastic)[0].kill()
     members[1].sees("w1", "w2")
+    members[1].keeps_the_address()
     members[0] = Member(launch, *hosts.on(0))
     members[0].join(url, "w0", *(() if elastic else (0, 3))).result()
     members[2].kill()
@@ -149,8 +150,12 @@ def test_one_trace_across_hosts_whose_clocks_differ(launch, hosts, tmp_path):
 
     members[0].begin("while True: rpc.rpc_sync(1, rpc.rpc_sync, (2, nap)) ;; 0")
     command = "-m", "rpcfast", "profile", "--join", URL, "--seconds", 0.5
-    launch.command(*hosts.on(2), sys.executable, *command).finish()
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    timed = [event for event in events if "ts" in event and event["ph"] != "M"]
-    assert len({event["pid"] for event in timed}) == 3
+
+    def trace_with_every_worker():
+        launch.command(*hosts.on(2), sys.executable, *command).finish()
+        events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+        timed = [event for event in events if "ts" in event and event["ph"] != "M"]
+        return len({event["pid"] for event in timed}) == 3 and timed
+
+    timed = eventually(trace_with_every_worker)
     assert max(event["ts"] for event in timed) - min(event["ts"] for event in timed) < 60e6

@@ -1,3 +1,4 @@
+import inspect
 import itertools
 import numbers
 import pickle
@@ -129,6 +130,10 @@ def test_declared_flops_reach_the_profile():
         assert pickle.loads(pickle.dumps(op))([1, 2, 3]) == 6
     (event,) = prof.events()
     assert (event.name, event.overload_name, event.flops) == ("test::op", "sum", 3)
+
+
+def test_an_operator_has_a_signature():
+    assert str(inspect.signature(ops.get("lib::any"))) == "(*args, **kwargs)"
 
 
 def test_bad_registrations():

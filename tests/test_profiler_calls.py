@@ -8,6 +8,7 @@ import time
 from functools import partial
 
 import pytest
+from support import eventually, set_event, wait_event
 
 import rpcfast as rpc
 import rpcfast.profiler
@@ -140,9 +141,10 @@ def test_calls_that_fail_time_out_or_cannot_be_sent():
         with pytest.raises(KeyError):
             rpc.rpc_sync(1, fail)
         with pytest.raises(TimeoutError):
-            rpc.rpc_sync(2, time.sleep, args=(0.3,), timeout=0.02)
+            rpc.rpc_sync(2, wait_event, args=("timed out",), timeout=0.02)
         with pytest.raises(TypeError):
             rpc.rpc_async(1, mark, args=(threading.Lock(),))
+    rpc.rpc_sync(2, set_event, args=("timed out",))
     assert [(each.error, each.node_id) for each in prof.events()] == [
         ("KeyError", 0),
         ("KeyError", 1),
@@ -277,9 +279,13 @@ def test_a_group_is_profiled_whoever_makes_the_calls(tmp_path):
         while not done.wait(0.002):
             hop(1, 2)
 
+    def capture_of_whole_calls():
+        prof = profile_group(0.3, torch_ops=False)
+        return names(prof).count("on 0") >= 3 and prof
+
     busy = fork(keep_busy)
     try:
-        prof = profile_group(0.3, torch_ops=False)
+        prof = eventually(capture_of_whole_calls)
     finally:
         done.set()
         busy.wait()
@@ -354,8 +360,13 @@ if rank == 0:
         assert each.cpu_parent.time_range.start <= each.time_range.start
         assert each.time_range.end <= each.cpu_parent.time_range.end
 
-    threading.Timer(0.1, rpc.rpc_sync, (1, shared)).start()
-    call, served, _ = profile_group(0.5).events()
+    events = []
+    while len(events) < 3:  # until the call falls inside both workers' captures
+        timer = threading.Timer(0.1, rpc.rpc_sync, (1, shared))
+        timer.start()
+        events = profile_group(0.3).events()
+        timer.join()
+    call, served, _ = events
     assert call.time_range.start <= served.time_range.start <= call.time_range.end
 rpc.shutdown()
 """

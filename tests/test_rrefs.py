@@ -9,9 +9,10 @@ import time
 import weakref
 
 import pytest
-from support import echo, eventually, out_of_band, set_event, wait_event
+from support import echo, eventually, is_set, out_of_band, set_event, wait_event
 
 import rpcfast as rpc
+from rpcfast._rpc.agent import current_agent
 from rpcfast.functions import async_execution, one_at_a_time
 from rpcfast.futures import fork, wait_all
 
@@ -124,6 +125,7 @@ def test_proxies(cluster, owner):
         assert getattr(thing.remote(), method)("x").to_here() == next(count)
     assert thing.rpc_sync().add("x", method=1, timeout=2) == thing.rpc_sync().__len__() == 10
     assert thing.rpc_sync()() == "called"
+    eventually(thing.confirmed_by_owner)
     for proxy in thing.rpc_sync(), thing.remote():
         with pytest.raises(AttributeError, match="misspelt"):
             proxy.misspelt()
@@ -190,6 +192,36 @@ def test_a_creation_that_timed_out_stays_failed_for_everyone(cluster):
         rpc.rpc_sync(1, set_event, ("go",))
 
 
+def stall_keeper():
+    current_agent().keeper.post(wait_event, "keeper")
+
+
+def test_a_creation_that_timed_out_stays_failed_if_the_news_is_late(cluster):
+    cluster(2)
+    rpc.rpc_sync(1, stall_keeper)
+    thing = rpc.remote(1, Thing, ("go",), timeout=0.3)
+    rpc.rpc_sync(2, hold, (thing,))
+    with pytest.raises(rpc.CallTimeout):
+        thing.to_here()
+    rpc.rpc_sync(1, set_event, ("go",))
+    with pytest.raises(rpc.CallTimeout, match="Thing"):
+        rpc.rpc_sync(2, use_held)
+    rpc.rpc_sync(1, set_event, ("keeper",))
+
+
+def test_the_owner_awaits_no_longer_than_the_default_timeout(cluster):
+    cluster(rpc_timeout=0.1, init_timeout=60)
+    thing = rpc.remote(0, Thing, ("awaited",), timeout=0)
+
+    async def value():
+        return await thing
+
+    with pytest.raises(rpc.CallTimeout, match="await_value"):
+        asyncio.run(value())
+    set_event("awaited")
+    assert thing.local_value() is asyncio.run(value())
+
+
 def test_a_value_lives_as_long_as_any_reference(cluster):
     cluster(3)
     rpc.rpc_sync(2, lambda r: rpc.rpc_sync(3, hold, (r,)), (rpc.remote(1, Thing),))
@@ -218,7 +250,7 @@ class Unloadable:
 
 
 def slow_reference():
-    wait_event("reply")
+    wait_event("reply", announce="began")
     return rpc.RRef(Thing())
 
 
@@ -233,15 +265,17 @@ def test_messages_that_come_to_nothing_leak_nothing(cluster):
         rpc.rpc_sync(2, echo, ((thing, threading.Lock()),))
     with pytest.raises(rpc.MessageTooLarge):
         rpc.remote(2, echo, ((thing, bytes(2 << 20)),))
-    late = rpc.rpc_async(2, slow_reference, timeout=0.2)
+    while not out_of_band(is_set, "began", to=2):  # it can time out before it has begun
+        with pytest.raises(rpc.CallTimeout):
+            rpc.rpc_sync(2, slow_reference, timeout=0.1)
     assert rpc.rpc_async(2, hold, (thing,)).cancel()
     with pytest.raises(rpc.CallTimeout):
         rpc.remote(2, hold, (thing,), timeout=0.01).to_here()
-    assert isinstance(late.exception(), rpc.CallTimeout)
     out_of_band(set_event, "reply", to=2)
+    rpc.rpc_sync(2, int)  # the one place for a handler is free again
     del thing
     eventually(books_are_empty)
-    assert (things(1), things(2)) == (0, 0)
+    eventually(lambda: things(1) == things(2) == 0)
 
 
 def test_use_after_the_owners_death(cluster):

@@ -139,9 +139,20 @@ def test_a_deferred_function_may_return_a_torch_future():
         rpc.rpc_sync(1, with_torch_future, (True,))
 
 
-def test_results_are_not_inference_tensors():
-    with torch.inference_mode():
-        assert not any(rpc.rpc_sync(1, torch.ones, (1,)).is_inference() for _ in range(100))
+@pytest.mark.parametrize(
+    "layout", [torch.Tensor.clone, torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr]
+)
+def test_results_ignore_the_modes_of_the_thread_that_waits(layout):
+    sent = layout(torch.eye(2))
+    with torch.inference_mode(), torch.device("meta"):
+        results = [round_trip(sent) for _ in range(50)]
+    assert all(each.is_cpu and not each.is_inference() for each in results)
+
+
+def test_registered_operators_are_targets():
+    for operator in torch.ops.aten.relu, torch.ops.aten.relu.default:
+        assert rpc.rpc_sync(1, operator, (torch.tensor([-1, 2]),)).tolist() == [0, 2]
+        assert round_trip(operator) is operator
 
 
 def test_a_tensor_without_storage_is_refused():

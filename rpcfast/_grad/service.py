@@ -4,13 +4,14 @@ A request's data is (context id, creator's uid, whether the caller records gradi
 earlier contexts to release).
 """
 
-import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+from rpcfast._future import wrap_callbacks
 from rpcfast._grad.contexts import Context, Contexts
 from rpcfast._rpc.agent import AUTOGRAD, Agent
+from rpcfast._rpc.modes import Modes, is_recording, set_recording
 from rpcfast._rpc.packing import Parcel
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.seams import Rider, Service, Trip
@@ -43,15 +44,15 @@ def current_context() -> Context | None:
     return scope.context if isinstance(scope, Scope) and not scope.context.ended else None
 
 
-def _is_recording() -> bool:
-    is_enabled = getattr(sys.modules.get("torch"), "is_grad_enabled", None)
-    return is_enabled is None or is_enabled()
+def _in_present_modes(callback: Callable[..., Any]) -> Callable[..., Any]:
+    """Whoever completes the future may be serving another caller, under that one's `no_grad`."""
+    return partial(Modes().run, callback)
 
 
 class _Outbound(Rider):
     def __init__(self, contexts: Contexts, context: Context, peer: Peer) -> None:
         self.key, self.watches = AUTOGRAD, True
-        self.data = context.id, context.creator, _is_recording(), contexts.releases_for(peer)
+        self.data = context.id, context.creator, is_recording(), contexts.releases_for(peer)
         self._contexts, self._context = contexts, context
 
     def ended(self, trip: Trip, data: Any) -> None:
@@ -63,8 +64,6 @@ class _Outbound(Rider):
 
 
 class _Inbound(Rider):
-    _paused = False
-
     def __init__(self, contexts: Contexts, data: tuple[int, int, bool, Any]) -> None:
         self._contexts, self._data = contexts, data
         self._ended = [contexts.end(context_id) for context_id in data[3] or ()]
@@ -75,17 +74,14 @@ class _Inbound(Rider):
         if context is not None:
             gradient_carrier.set(Scope(context, records))
 
-    def started(self, trip: Trip) -> None:
-        # The caller's no_grad covers the function, as it would cover a local one.
-        if not self._data[2] and "torch" in sys.modules and _is_recording():
-            import torch
-
-            torch.set_grad_enabled(False)
-            self._paused = True
+    def target(self, trip: Trip, function: Any) -> Any:
+        if not self._data[2]:  # the caller's no_grad covers the function, as it would a local one
+            set_recording(False)
+        return function
 
     def leave(self, trip: Trip) -> None:
-        if self._paused:
-            sys.modules["torch"].set_grad_enabled(True)
+        if not self._data[2]:
+            set_recording(True)
 
     def replied(self, trip: Trip) -> None:
         for context in self._ended:  # freeing their graphs need not delay the reply
@@ -98,6 +94,7 @@ class AutogradService(Service):
         self.key = AUTOGRAD
         self.follows = gradient_carrier
         self.contexts = Contexts(agent)
+        wrap_callbacks(gradient_carrier, _in_present_modes)
 
     def calling(self, trip: Trip) -> Rider | None:
         context = current_context()

@@ -2,6 +2,9 @@
 
 That leader also decides when an arrival has timed out, so a round counts for all or for none. A
 participant gives up by itself only on Ctrl-C, or when the leader does not answer.
+
+Arrivals come on pool threads; timers, withdrawals and losses on the keeper. Answering packs a
+reply, which may run user code, so the keeper leaves that to the pool.
 """
 
 import itertools
@@ -15,23 +18,27 @@ from typing import Any, NamedTuple
 from rpcfast._future import Future, try_set_exception, try_set_result
 from rpcfast._rpc.agent import GATHER, Agent, current_agent
 from rpcfast._rpc.arguments import seconds_from
-from rpcfast._rpc.callee import DEFERRED_MARK
 from rpcfast._rpc.caller import wait_or_give_up
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.seams import Service
+from rpcfast._rpc.targets import DEFERRED_MARK
 from rpcfast.errors import CallTimeout
 
 Party = tuple[str, ...] | None  # the participants' names; None for whoever is in an elastic group
-_VERDICT_SECONDS = 1  # how long past its timeout a participant waits for the leader's word
+_VERDICT_SECONDS = 2  # how long past its timeout a participant waits for the leader's word
 
 
 class _Arrival(NamedTuple):
-    name: str
-    ticket: tuple[int, int]
+    ticket: tuple[int, int]  # the participant's uid, and a number of its own
+    expects: list[int]  # uids; it may have heard of a loss before the leader
     value: Any
     timeout: float
-    deadline: float
+    since: float
     answer: Future[dict[str, Any]]
+
+    @property
+    def deadline(self) -> float:
+        return self.since + self.timeout
 
 
 class Gatherer(Service):
@@ -39,12 +46,13 @@ class Gatherer(Service):
 
     def __init__(self, agent: Agent, elastic: bool) -> None:
         self.key = GATHER
+        self.answered_at = -math.inf  # when this worker last led a round to its end
         self._agent, self._elastic = agent, elastic
         self._tickets = itertools.count()
         self._lock = threading.Lock()
         self._waiting: dict[Party, dict[str, deque[_Arrival]]] = {}
         self._withdrawn: deque[tuple[int, int]] = deque(maxlen=1024)
-        self._next_check = math.inf  # the keeper's
+        self._next_check = math.inf
 
     def all_gather(
         self, value: Any, workers: Iterable[Any] | None, timeout: float
@@ -66,7 +74,7 @@ class Gatherer(Service):
         leader = min(peers, key=lambda peer: peer.rank)
         ticket = agent.own.uid, next(self._tickets)
         timeout = seconds_from(timeout, agent.caller.default_timeout)
-        arguments = party, agent.own.name, ticket, value, timeout
+        arguments = party, ticket, [peer.uid for peer in peers], value, timeout
         limit = timeout + _VERDICT_SECONDS
         try:
             return wait_or_give_up(
@@ -77,32 +85,32 @@ class Gatherer(Service):
             raise
 
     def arrive(self, party: Party, arrival: _Arrival) -> None:
-        keeper = self._agent.keeper
+        keeper, sender = self._agent.keeper, self._agent.peers[arrival.ticket[0]]
         keeper.ask(lambda: None)  # a withdrawal that came before us may still be in its mail
         with self._lock:
-            if arrival.ticket in self._withdrawn:
+            if arrival.ticket in self._withdrawn or sender.lost_because is not None:
                 arrival.answer.cancel()
                 return
-            self._waiting.setdefault(party, {}).setdefault(arrival.name, deque()).append(arrival)
-        self._settle(party, None)
+            self._waiting.setdefault(party, {}).setdefault(sender.name, deque()).append(arrival)
+        self._settle(party)
         if not arrival.answer.done():
             keeper.post(self._check_at, arrival.deadline)
 
     def _names(self, party: Party) -> Iterable[str]:
         return party or [peer.name for peer in self._agent.live_peers()]
 
-    def _settle(self, party: Party, lost: Peer | None) -> None:
-        """Answer a round that is complete, or every round that has lost a member."""
+    def _settle(self, party: Party) -> None:
+        """Answer a round that is complete, or every round that names a lost member."""
         agent = self._agent
         with self._lock:
             queues = self._waiting.get(party, {})
-            peers = [agent.find(name) for name in self._names(party)]
-            lost = lost or next((peer for peer in peers if peer.lost_because is not None), None)
+            names = self._names(party)
+            lost = next((peer for peer in map(agent.find, party or ()) if peer.lost_because), None)
             if lost:
                 doomed = [arrival for queue in queues.values() for arrival in queue]
                 self._waiting.pop(party, None)
-            elif all(queues.get(peer.name) for peer in peers):
-                present = {peer.name: queues[peer.name].popleft() for peer in peers}
+            elif all(queues.get(name) for name in names):
+                present = {name: queues[name].popleft() for name in names}
                 if not any(queues.values()):
                     self._waiting.pop(party, None)
             else:
@@ -111,10 +119,13 @@ class Gatherer(Service):
             for arrival in doomed:
                 try_set_exception(arrival.answer, lost.lost_error("The barrier"))
         else:
+            self.answered_at = time.monotonic()
             values = {name: arrival.value for name, arrival in present.items()}
             # Our own last, since this worker may close as soon as it has it.
             for name in sorted(present, key=lambda name: name == agent.own.name):
                 try_set_result(present[name].answer, values)
+
+    # The rest runs on the keeper.
 
     def notice(self, peer: Peer, data: Any) -> None:
         """A participant gave up, so its arrival no longer counts."""
@@ -122,6 +133,12 @@ class Gatherer(Service):
             self._withdrawn.append(data)
         for arrival, _ in self._remove(lambda arrival: arrival.ticket == data):
             self._agent.loop.fork(arrival.answer.cancel)
+
+    def peer_lost(self, peer: Peer) -> None:
+        for arrival, _ in self._remove(lambda arrival: peer.uid in arrival.expects):
+            self._fail(arrival, peer.lost_error("The barrier"))
+        if None in self._waiting:
+            self._agent.loop.fork(self._settle, (None,))
 
     def _check_at(self, deadline: float) -> None:
         """One timer serves all arrivals, since most are answered long before theirs."""
@@ -134,11 +151,9 @@ class Gatherer(Service):
             return
         self._next_check, now = math.inf, time.monotonic()
         for arrival, absent in self._remove(lambda arrival: arrival.deadline <= now):
-            error = CallTimeout(
-                f"The barrier still waited for {', '.join(absent) or 'an earlier round'} after "
-                f"{arrival.timeout:g} s. Pass timeout=, or 0 for no limit."
-            )
-            self._agent.loop.fork(try_set_exception, (arrival.answer, error))
+            waited = f"{', '.join(absent) or 'an earlier round'} after {arrival.timeout:g} s"
+            advice = "Pass timeout=, or 0 for no limit."
+            self._fail(arrival, CallTimeout(f"The barrier still waited for {waited}. {advice}"))
         with self._lock:
             queues = [queue for party in self._waiting.values() for queue in party.values()]
             deadlines = [arrival.deadline for queue in queues for arrival in queue]
@@ -157,19 +172,16 @@ class Gatherer(Service):
                     del self._waiting[party]
         return removed
 
-    def peer_lost(self, peer: Peer) -> None:
-        for party in list(self._waiting):
-            if party is None or peer.name in party:
-                # On the pool, since answering packs replies.
-                self._agent.loop.fork(self._settle, (party, peer))
+    def _fail(self, arrival: _Arrival, error: BaseException) -> None:
+        self._agent.loop.fork(try_set_exception, (arrival.answer, error))
 
 
 def _arrive(
-    party: Party, name: str, ticket: tuple[int, int], value: Any, timeout: float
+    party: Party, ticket: tuple[int, int], expects: list[int], value: Any, timeout: float
 ) -> Future[dict[str, Any]]:
     gatherer = current_agent().services[GATHER]
     assert isinstance(gatherer, Gatherer)
-    arrival = _Arrival(name, ticket, value, timeout, time.monotonic() + timeout, Future())
+    arrival = _Arrival(ticket, expects, value, timeout, time.monotonic(), Future())
     gatherer.arrive(party, arrival)
     return arrival.answer
 

@@ -112,8 +112,8 @@ cdef class Link(Channel):
         self.mappings = {}
 
     def is_sending(self):
-        """Whether chunks are still to go."""
-        return bool(self.outgoing)
+        """Whether chunks are still to go, or a segment that ends with us is yet to be mapped."""
+        return bool(self.outgoing) or (self.segments is not None and self.segments.awaits(self))
 
     def close(self, str reason not None):
         if self.closed_because is not None:

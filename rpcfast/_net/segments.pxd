@@ -31,6 +31,7 @@ cdef class SegmentPool:
     cdef list evicted
     cdef Segment take(self, object reader, size_t size)
     cdef Segment find(self, object reader, uint64_t segment_id)
+    cdef bint awaits(self, object reader) except -1
     cdef int remove(self, Segment segment) except -1
     cdef bint make_room(self, size_t size) except -1
     cdef int evict_idle(self) except -1

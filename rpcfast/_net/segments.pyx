@@ -191,6 +191,14 @@ cdef class SegmentPool:
         cdef Segment segment = self.segments.get(segment_id)
         return segment if segment is not None and segment.reader is reader else None
 
+    cdef bint awaits(self, object reader) except -1:
+        """Whether the reader has yet to map one of its segments."""
+        cdef Segment segment
+        for segment in self.segments.values():
+            if segment.reader is reader and segment.descriptor >= 0:
+                return True
+        return False
+
     cdef int remove(self, Segment segment) except -1:
         if self.segments.pop(segment.share.id, None) is not None:
             self.size -= segment.size

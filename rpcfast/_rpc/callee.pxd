@@ -1,17 +1,9 @@
 from rpcfast._net.loop cimport Loop
 from rpcfast._net.message cimport Message
-from rpcfast._pool cimport Pace
 from rpcfast._rpc.packing cimport Packer
 from rpcfast._rpc.peer cimport Peer
+from rpcfast._rpc.targets cimport Target
 from rpcfast._rpc.turnstile cimport Turnstile
-
-
-cdef class Target(Pace):
-    cdef str label
-    cdef str module_name
-    cdef list path
-    cdef bint imported
-    cdef object resolve(self)
 
 
 cdef class Callee:

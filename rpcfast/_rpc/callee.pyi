@@ -7,8 +7,6 @@ from rpcfast._rpc.packing import Packer
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.seams import Service
 
-DEFERRED_MARK: str
-
 class Callee:
     served: int
     failed: int

@@ -18,6 +18,7 @@ from rpcfast._net.frames cimport Header
 from rpcfast._net.message cimport Lease
 from rpcfast._pool cimport NESTED, OUTER, SERVICE, Pool, Task
 from rpcfast._rpc.caller cimport nesting
+from rpcfast._rpc.modes cimport reset_for_handler
 from rpcfast._rpc.packing cimport Parcel, meta_of
 from rpcfast._rpc.seams cimport (
     BODY_HAS_FUNCTION,
@@ -31,29 +32,15 @@ from rpcfast._rpc.seams cimport (
     Service,
     Trip,
 )
+from rpcfast._rpc.targets cimport is_coroutine, is_coroutine_function, is_deferred
 
-import importlib
 import logging
-import sys
-from collections.abc import Coroutine
 from contextvars import Context
-from functools import partial
-from types import CoroutineType, FunctionType, MethodType
 
 from rpcfast._future import is_future
 from rpcfast._rpc import failures
 from rpcfast.errors import CallCancelled, RpcError
 
-
-cdef extern from "Python.h":
-    ctypedef struct PyCodeObject:
-        int co_flags
-    void* PyFunction_GET_CODE(object function)
-    int CO_COROUTINE
-
-cdef extern from *:
-    "static _Thread_local int thread_follows_torch;"
-    bint thread_follows_torch
 
 cdef enum:
     QUEUED, OPENING, HELD, RUNNING, DEFERRED, DONE
@@ -64,64 +51,7 @@ cdef enum:
 
 log = logging.getLogger("rpcfast")
 
-# torch's own decorator leaves the same mark, so functions that use it work too.
-DEFERRED_MARK = "_wrapped_async_rpc_function"
-cdef str deferred_mark = DEFERRED_MARK
-cdef dict modules = sys.modules
 cdef dict no_keywords = {}
-
-
-@cython.final
-cdef class Target(Pace):
-    """A name that requests call. It is looked up each time, since it can be rebound."""
-
-    cdef object resolve(self):
-        try:
-            found = modules.get(self.module_name) if self.imported else None
-            if found is None:
-                # This also waits for an import that another thread has begun.
-                found = importlib.import_module(self.module_name)
-                self.imported = True
-            for name in self.path:
-                found = getattr(found, name)
-        except (ImportError, AttributeError) as error:
-            raise RpcError(
-                f"The callee cannot find {self.module_name}.{self.label}: {error}. A function of a "
-                "module is sent by name, so both workers must be able to import it."
-            ) from error
-        return found
-
-
-cdef bint is_deferred(function) except -1:
-    while type(function) is partial:
-        function = function.func
-    return getattr(function, deferred_mark, None) is not None
-
-
-cdef bint is_coroutine_function(function) except -1:
-    if type(function) is MethodType:
-        function = function.__func__
-    if type(function) is not FunctionType:
-        return False
-    return (<PyCodeObject*>PyFunction_GET_CODE(function)).co_flags & CO_COROUTINE != 0
-
-
-cdef bint is_coroutine(result) except -1:
-    kind = type(result)
-    if result is None or kind is int or kind is float or kind is str or kind is tuple:
-        return False
-    return kind is CoroutineType or (hasattr(kind, "throw") and isinstance(result, Coroutine))
-
-
-cdef int follow_torch_settings() except -1:
-    """Until it is told, a new thread multiplies matrices on every core, whatever the user set."""
-    global thread_follows_torch
-    if not thread_follows_torch and "torch" in modules:
-        tell = getattr(modules.get("torch"), "init_num_threads", None)  # None while it is imported
-        if tell is not None:
-            thread_follows_torch = True
-            tell()
-    return 0
 
 
 @cython.final
@@ -250,7 +180,7 @@ cdef class Request(Task):
                 rider.enter(trip)
                 self.entered += 1
         cdef tuple body = self.load()
-        follow_torch_settings()
+        reset_for_handler()
         function = trip.function
         if riders is not None:
             for rider in riders:
@@ -446,10 +376,7 @@ cdef class Callee:
             return self.unnamed
         cdef Target target = self.targets.get(name)
         if target is None:
-            target = Target.__new__(Target)
-            target.module_name, _, target.label = name.decode().partition(":")
-            if target.module_name:
-                target.path = target.label.split(".")
+            target = Target(name)
             if len(self.targets) >= CACHED_TARGETS:
                 self.targets.clear()
             self.targets[name] = target
@@ -494,6 +421,7 @@ cdef class Callee:
         cdef Request request = peer.requests.get(call_id)
         if request is None or request.cancelled:
             return 0
+        request.trip.is_unwanted = True
         if request.state >= RUNNING:
             return peer.link.signal(TOO_LATE, call_id)
         request.cancelled = True

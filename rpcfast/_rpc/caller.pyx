@@ -115,9 +115,11 @@ cdef class Call(Future):
 
 
 cdef object timeout_error(Call call, str what):
+    advice = "Pass timeout=, or 0 for no limit."
+    if call.caller.never_waits is not None and call.caller.never_waits():
+        advice = "Waiting for it held up this worker's async handlers. Use `await` there."
     return CallTimeout(
-        f"{call.trip.name()} on {call.trip.peer.name!r} {what} in {call.timeout:g} s. "
-        "Pass timeout=, or 0 for no limit."
+        f"{call.trip.name()} on {call.trip.peer.name!r} {what} in {call.timeout:g} s. {advice}"
     )
 
 

@@ -2,16 +2,22 @@
 
 import asyncio
 import contextvars
+import logging
 import threading
 from collections.abc import Coroutine
 from typing import Any
 
 from rpcfast._future import Future
+from rpcfast._rpc.modes import InModes, Modes
+
+log = logging.getLogger("rpcfast")
 
 
 class CoroutineRunner:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._loop.set_task_factory(_subtask)
+        self._stopped = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._thread = threading.Thread(target=self._serve, name="rpcfast-asyncio", daemon=True)
         self._thread.start()
@@ -20,11 +26,13 @@ class CoroutineRunner:
         """Coroutines start in the order given, each in a copy of the current context."""
         outcome: Future[Any] = Future()
         context = contextvars.copy_context()
-        self._loop.call_soon_threadsafe(self._start, coroutine, outcome, context=context)
+        self._loop.call_soon_threadsafe(self._start, coroutine, outcome, Modes(), context=context)
         return outcome
 
-    def _start(self, coroutine: Coroutine[Any, Any, Any], outcome: Future[Any]) -> None:
-        task = self._loop.create_task(_settle(coroutine, outcome))
+    def _start(
+        self, coroutine: Coroutine[Any, Any, Any], outcome: Future[Any], modes: Modes
+    ) -> None:
+        task = asyncio.Task(InModes(_settle(coroutine, outcome), modes), loop=self._loop)
         self._tasks.add(task)  # the loop holds tasks only weakly
         task.add_done_callback(self._tasks.discard)
 
@@ -33,19 +41,33 @@ class CoroutineRunner:
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop):
-            self._loop.run_forever()
+            while not self._stopped:
+                try:
+                    self._loop.run_forever()
+                except (SystemExit, KeyboardInterrupt) as error:
+                    log.warning("A task of an async handler raised %r", error)
+
+    def _stop(self) -> None:
+        self._stopped = True
+        self._loop.stop()
 
     def close(self, patience: float) -> None:
         """Cancel the coroutines that are left."""
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._loop.call_soon_threadsafe(self._stop)
         if not self.is_current():
             self._thread.join(patience)
+
+
+def _subtask(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+    if asyncio.iscoroutine(coroutine):  # or else Task says what is wrong with it
+        coroutine = InModes(coroutine, Modes())
+    return asyncio.Task(coroutine, loop=loop, **options)
 
 
 async def _settle(coroutine: Coroutine[Any, Any, Any], outcome: Future[Any]) -> None:
     try:
         value = await coroutine
-    except BaseException as error:  # SystemExit would otherwise stop the loop for everyone
+    except BaseException as error:
         outcome.set_exception(error)
     else:
         outcome.set_result(value)

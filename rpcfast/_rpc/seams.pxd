@@ -27,6 +27,7 @@ cdef class Trip:
     cdef readonly Peer peer
     cdef readonly str mode
     cdef readonly bint is_errand
+    cdef readonly bint is_unwanted  # at the callee: the caller has asked to withdraw it
     cdef public str label
     cdef readonly object function
     cdef readonly tuple args

@@ -13,6 +13,7 @@ class Trip:
     peer: Peer
     mode: str | None
     is_errand: bool
+    is_unwanted: bool
     label: str | None
     function: Any
     args: tuple[Any, ...] | None

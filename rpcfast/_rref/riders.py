@@ -16,7 +16,7 @@ from rpcfast._rpc.seams import Rider, Trip
 from rpcfast._rref.ledger import Fork, RefId
 from rpcfast._rref.registry import Registry
 from rpcfast._rref.slot import Slot
-from rpcfast.errors import CallCancelled, CallTimeout
+from rpcfast.errors import CallTimeout
 
 FETCH, APPLY = 0, 1
 
@@ -70,7 +70,7 @@ class Serving(Rider):
         if self._result is None:
             return
         error = trip.error
-        if isinstance(error, CallCancelled) and not trip.started:
+        if trip.is_unwanted:
             # Only a timeout withdraws a creation, and that can overtake the caller's notice.
             error = CallTimeout(
                 f"{trip.name()} timed out before it could create this RRef's value."

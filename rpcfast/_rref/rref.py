@@ -128,7 +128,9 @@ class RRef(Generic[_T]):
         return value
 
     def __await__(self) -> Generator[Any, None, _T]:
-        return self._value(-1).__await__()
+        if self._slot is not None and not self._slot.future.done():
+            yield from self._apply(await_value).__await__()  # a call to ourselves has a timer
+        return (yield from self._value(-1).__await__())
 
     def local_value(self) -> _T:
         """On the owner, wait for the value and return it."""
@@ -203,6 +205,10 @@ class _Proxy:
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise RpcError("A proxy cannot be sent. Send its RRef.")
+
+
+def await_value(_value: object) -> None:
+    """Its name is what a timeout or a profile shows of this wait."""
 
 
 def _look_up(ref: RefId, method: str) -> None:

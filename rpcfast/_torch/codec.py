@@ -6,7 +6,9 @@ staged through the host: after all work on its device, and by copies that wait t
 
 import io
 import weakref
+from collections.abc import Callable
 from functools import lru_cache
+from operator import attrgetter
 from pickle import PickleBuffer
 from typing import Any
 
@@ -32,6 +34,8 @@ class Codec:
         self._own_name, self._device_maps = agent.own.name, agent.device_maps
 
     def reducer_for(self, cls: Any) -> Reducer | None:
+        if issubclass(cls, (torch._ops.OpOverloadPacket, torch._ops.OpOverload)):
+            return _reduce_operator
         if not issubclass(cls, torch.Tensor):
             return _reduce_script
         if cls is torch.Tensor:
@@ -127,7 +131,7 @@ def _is_dense(tensor: Any) -> bool:
 
 def _reduce_dense(tensor: Any, requires_grad: bool) -> Any:
     if tensor.is_nested:
-        return _nested, (list(tensor.unbind()), requires_grad)
+        return _in_no_mode, (_nested, list(tensor.unbind()), requires_grad)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     strides = None
@@ -146,12 +150,17 @@ def _reduce_dense(tensor: Any, requires_grad: bool) -> Any:
     return _dense, (memory, _DTYPE_NAMES[tensor.dtype], (*tensor.shape,), strides, requires_grad)
 
 
+def _in_no_mode(load: Callable[..., Any], *args: Any) -> Any:
+    """A result must not depend on the inference mode or the default device of who loads it."""
+    with torch.inference_mode(False), torch.device("cpu"):
+        return load(*args)
+
+
 def _dense(
     memory: Any, dtype_name: str, shape: tuple[int, ...], strides: Any, requires_grad: bool
 ) -> Any:
-    if torch.is_inference_mode_enabled():  # the result must not depend on which thread loads it
-        with torch.inference_mode(False):
-            return _dense(memory, dtype_name, shape, strides, requires_grad)
+    if torch.is_inference_mode_enabled():
+        return _in_no_mode(_dense, memory, dtype_name, shape, strides, requires_grad)
     dtype, block = _DTYPES[dtype_name], view_of(memory)
     if len(block) >= _ADOPT_BYTES and type(memory) is Block:
         tensor = torch.frombuffer(block, dtype=dtype)
@@ -177,7 +186,7 @@ def _reduce_unusual(tensor: Any, requires_grad: bool) -> Any:
     layout, shape = tensor.layout, tuple(tensor.shape)
     if tensor.is_cpu and layout is torch.sparse_coo:
         parts = tensor._indices(), tensor._values()
-        return _coordinates, (*parts, shape, tensor.is_coalesced(), requires_grad)
+        return _in_no_mode, (_coordinates, *parts, shape, tensor.is_coalesced(), requires_grad)
     if tensor.is_cpu and layout in _COMPRESSED_BY_ROW:
         parts = tensor.crow_indices(), tensor.col_indices()
     elif tensor.is_cpu and layout in _COMPRESSED_BY_COLUMN:
@@ -185,7 +194,7 @@ def _reduce_unusual(tensor: Any, requires_grad: bool) -> Any:
     else:  # quantized, meta and the like; the clone sheds storage that a view does not show
         return tensor.clone().requires_grad_(requires_grad).__reduce_ex__(2)
     name = str(layout).removeprefix("torch.")
-    return _compressed, (*parts, tensor.values(), shape, name, requires_grad)
+    return _in_no_mode, (_compressed, *parts, tensor.values(), shape, name, requires_grad)
 
 
 def _coordinates(
@@ -215,6 +224,14 @@ def _set_state(tensor: Any, state: Any) -> None:
     for fields in state if isinstance(state, tuple) else (state,):
         for name, value in (fields or {}).items():
             setattr(tensor, name, value)
+
+
+def _reduce_operator(operator: Any, _parcel: Parcel) -> Any:
+    return _operator, (str(operator),)
+
+
+def _operator(name: str) -> Any:
+    return attrgetter(name)(torch.ops)
 
 
 def _save(script: Any) -> bytes:

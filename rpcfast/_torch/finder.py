@@ -10,7 +10,9 @@ def tensor_reducer_finder(agent: Agent) -> ReducerFinder:
         torch = sys.modules.get("torch")
         if torch is None or not hasattr(torch, "jit"):
             return None
-        if not issubclass(cls, (torch.Tensor, torch._C.ScriptFunction, torch.jit.ScriptModule)):
+        scripts = torch._C.ScriptFunction, torch.jit.ScriptModule
+        operators = torch._ops.OpOverloadPacket, torch._ops.OpOverload
+        if not issubclass(cls, (torch.Tensor, scripts, operators)):
             return None
         from rpcfast._torch.codec import Codec
 

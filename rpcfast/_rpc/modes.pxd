@@ -1,0 +1,1 @@
+cdef int reset_for_handler() except -1

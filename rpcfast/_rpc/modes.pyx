@@ -1,0 +1,114 @@
+"""Keeps torch's per-thread settings apart on threads that run many callers' code.
+
+One handler's `no_grad` would otherwise cut another's gradients without a word. Nothing here
+imports torch: until someone has, there is nothing to keep apart.
+"""
+
+cimport cython
+
+import sys
+
+
+cdef extern from *:
+    "static _Thread_local int thread_knows_torch;"
+    bint thread_knows_torch
+
+cdef dict modules = sys.modules
+cdef object torch = None
+cdef object is_grad_enabled, set_grad_enabled, is_inference_mode_enabled
+
+
+cdef bint has_torch() except -1:
+    global torch, is_grad_enabled, set_grad_enabled, is_inference_mode_enabled
+    if torch is None and "torch" in modules:
+        found = modules.get("torch")
+        if hasattr(found, "inference_mode"):  # not yet, early in its import
+            is_grad_enabled, set_grad_enabled = found.is_grad_enabled, found._C._set_grad_enabled
+            is_inference_mode_enabled = found.is_inference_mode_enabled
+            torch = found
+    return torch is not None
+
+
+cdef int reset_for_handler() except -1:
+    global thread_knows_torch
+    if not has_torch():
+        return 0
+    if not thread_knows_torch:
+        # Until it is told, a new thread multiplies matrices on every core, whatever the user set.
+        thread_knows_torch = True
+        torch.init_num_threads()
+    if not is_grad_enabled():
+        set_grad_enabled(True)
+    return 0
+
+
+def is_recording():
+    """Whether torch would record gradients on this thread."""
+    return not has_torch() or is_grad_enabled()
+
+
+def set_recording(bint wanted):
+    if has_torch():
+        set_grad_enabled(wanted)
+
+
+@cython.final
+cdef class Modes:
+    """The grad mode and the inference mode of one piece of work. They begin as this thread's."""
+
+    cdef bint records
+    cdef bint infers
+
+    def __cinit__(self):
+        self.read()
+
+    cdef int read(self) except -1:
+        self.records = not has_torch() or is_grad_enabled()
+        self.infers = torch is not None and is_inference_mode_enabled()
+        return 0
+
+    def run(self, function, *args):
+        """Call the function in these modes, and remember those in which it ends."""
+        # Only a guard can set the inference mode. So a coroutine that waits inside its own leaves
+        # the thread in that mode, and the next one overrides it here.
+        if has_torch() and <bint>is_inference_mode_enabled() != self.infers:
+            with torch.inference_mode(self.infers):
+                return self.call(function, args)
+        return self.call(function, args)
+
+    cdef object call(self, function, tuple args):
+        cdef bint outer = torch is None or is_grad_enabled()
+        if torch is not None:
+            set_grad_enabled(self.records)
+        try:
+            return function(*args)
+        finally:
+            self.read()
+            if torch is not None:
+                set_grad_enabled(outer)
+
+
+@cython.final
+cdef class InModes:
+    """A coroutine, each of whose steps runs in the modes that the one before it left."""
+
+    cdef object coroutine
+    cdef object run
+
+    def __init__(self, coroutine, Modes modes not None):
+        self.coroutine, self.run = coroutine, modes.run
+
+    def send(self, value):
+        return self.run(self.coroutine.send, value)
+
+    def throw(self, *error):
+        return self.run(self.coroutine.throw, *error)
+
+    def close(self):
+        return self.run(self.coroutine.close)
+
+    def __await__(self):
+        return self.coroutine.__await__()  # as a part of another task, it is in that one's modes
+
+    def __getattr__(self, name):
+        return getattr(self.coroutine, name)

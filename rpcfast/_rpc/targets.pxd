@@ -1,0 +1,14 @@
+from rpcfast._pool cimport Pace
+
+
+cdef class Target(Pace):
+    cdef str label
+    cdef str module_name
+    cdef list path
+    cdef bint imported
+    cdef object resolve(self)
+
+
+cdef bint is_deferred(function) except -1
+cdef bint is_coroutine_function(function) except -1
+cdef bint is_coroutine(result) except -1

@@ -1,0 +1,1 @@
+DEFERRED_MARK: str

@@ -1,0 +1,94 @@
+"""torch's modes belong to a thread, and must not pass from one caller's code to another's."""
+
+import asyncio
+import contextlib
+
+import pytest
+from support import set_event, wait_event
+
+import rpcfast as rpc
+from rpcfast.functions import async_execution
+from rpcfast.futures import Future, fork
+
+torch = pytest.importorskip("torch")
+
+from rpcfast import autograd  # noqa: E402
+
+MODES = {
+    "plain": (contextlib.nullcontext, (True, False)),
+    "no_grad": (torch.no_grad, (False, False)),
+    "inference": (torch.inference_mode, (False, True)),
+}
+gates = {}
+
+
+def gate(name):
+    return gates.setdefault(name, Future())
+
+
+def open_gate(name, mode="plain"):
+    with MODES[mode][0]():
+        gate(name).set_result(None)
+
+
+def modes():
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+
+def slope_of(function):
+    x = torch.ones(1, requires_grad=True)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [(rpc.rpc_sync(1, function, (x,)) + x).sum()])
+        return autograd.get_gradients(context_id)[x].item() - 1
+
+
+async def double(x):
+    return x * 2
+
+
+async def async_modes():
+    return modes()
+
+
+async def wait_inside(mode, name):
+    with MODES[mode][0]():
+        await gate(name)
+        inside = [modes(), *await asyncio.gather(async_modes())]
+    return inside, modes()
+
+
+@pytest.mark.parametrize("first", ["no_grad", "inference"])
+@pytest.mark.parametrize("second", MODES)
+def test_async_handlers_keep_their_own_modes(workers, first, second):
+    waiting = [(mode, f"{first} {second} {place}") for place, mode in enumerate((first, second))]
+    calls = [rpc.rpc_async(1, wait_inside, each) for each in waiting]
+    for (mode, name), call in zip(waiting, calls, strict=True):
+        assert slope_of(double) == 2
+        rpc.rpc_sync(1, open_gate, (name,))
+        assert call.wait() == ([MODES[mode][1]] * 2, MODES["plain"][1])
+    assert slope_of(double) == 2
+
+
+def test_the_callers_no_grad_covers_an_async_handler(workers):
+    with autograd.context(), torch.no_grad():
+        assert rpc.rpc_sync(1, async_modes) == (False, False)
+
+
+def test_a_handler_that_turns_gradients_off_does_so_for_itself_alone(workers):
+    for _ in range(10):
+        rpc.rpc_sync(1, lambda: bool(torch.set_grad_enabled(False)))
+        assert slope_of(lambda x: x * 2) == 2
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference"])
+def test_a_callback_ignores_the_mode_of_who_completes_its_future(workers, mode):
+    @async_execution
+    def double_later(x):
+        doubled = gate(mode).then(lambda _: x * 2)
+        set_event(mode)
+        return doubled
+
+    slope = fork(slope_of, double_later)
+    rpc.rpc_sync(1, wait_event, (mode,))
+    rpc.rpc_sync(1, open_gate, (mode, mode))
+    assert slope.wait() == 2
