@@ -12,9 +12,11 @@ import torch
 from rpcfast._grad.contexts import Context, current_contexts
 from rpcfast._grad.replicas import any_replicas
 from rpcfast._rpc.agent import current_agent
+from rpcfast._torch.codec import dense_fields, load_dense
 from rpcfast.errors import RpcError
 
 _PREVIEW_NODES = 48
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 # An edge as its receiver reports it: the sender's uid, the time on the sender's clock, the time on
 # the receiver's, and the sender's preview (the edges behind this one), if it gave one.
@@ -78,6 +80,8 @@ class Recv(torch.autograd.Function):
 _apply_send = super(torch.autograd.Function, Send).apply
 _apply_recv = super(torch.autograd.Function, Recv).apply
 RecvNode = Recv._backward_cls
+# The engine calls a node's `apply`, whose only work is to find `backward`.
+Send._backward_cls.apply, RecvNode.apply = Send.backward, Recv.backward
 
 
 def _record(apply: Any, *arguments: Any) -> Any:
@@ -118,7 +122,9 @@ def reduce_sent(context: Context, tensor: Any, is_reply: bool, records_reply: bo
     send._set_sequence_nr(number)  # see shares.py
     preview = _preview(send, context, own) if is_reply else None
     is_parameter = isinstance(tensor, torch.nn.Parameter)
-    return _received, (tensor.detach(), context.id, own, number, preview, is_parameter)
+    # The fields spare pickle a second object, and a second function to look up on each side.
+    data = (type(tensor) in _PLAIN and dense_fields(tensor)) or tensor.detach()
+    return _received, (data, context.id, own, number, preview, is_parameter)
 
 
 def _untracked(tensor: Any) -> Any:
@@ -126,12 +132,14 @@ def _untracked(tensor: Any) -> Any:
 
 
 def _received(
-    tensor: Any, context_id: int, sender: int, sent: int, preview: Any, is_parameter: bool
+    data: Any, context_id: int, sender: int, sent: int, preview: Any, is_parameter: bool
 ) -> Any:
     context = current_contexts().open.get(context_id)
-    if tensor.is_inference():
+    if type(data) is tuple:
+        tensor = load_dense(*data)
+    else:
         with torch.inference_mode(False):
-            tensor = tensor.clone()
+            tensor = data.clone() if data.is_inference() else data
     if context is None:
         tensor.requires_grad_()
     else:

@@ -40,6 +40,8 @@ cdef class Loop(Pool):
     cdef int rung
     cdef int called
     cdef int dozing
+    cdef int napping
+    cdef long long task_at
 
     cdef int pump(self, Future until) except -1
     cdef int dispatch(self, const char* badge, size_t badge_size,
@@ -53,6 +55,7 @@ cdef class Loop(Pool):
     cdef Task drive_for(self, Future future, Token token, double until)
     cdef int sleep_for(self, Future future, Token token, double until) except -1
     cdef int stand_by(self) except -1
+    cdef long long next_look(self) noexcept nogil
     cdef bint watch(self) noexcept nogil
     cdef void ring(self) noexcept
     cdef int keep_standby(self) except -1

@@ -8,7 +8,8 @@ that reads it wherever that is safe:
 - A thread that waits for a reply takes the role for a few milliseconds. It runs nobody else's
   tasks, since it may hold locks; for those it summons a pool thread.
 - The *standby* looks in every TICK, without the GIL, and takes over if the role is vacant,
-  nothing has moved and there is work. It dozes while the driver sleeps.
+  nothing has moved and there is work. It dozes while the driver sleeps. A look can cost a virtual
+  core 40 us, so on a worker that has run no task of late it naps for longer, until the next task.
 
 The GIL guards the socket and all state. Fields that are also read without it go through atomic
 operations there.
@@ -45,6 +46,7 @@ cdef enum:
     NOBODY = 0
     BATCH = 64  # messages read before tasks get their turn
     TICK_MICROSECONDS = 700
+    NAP_MICROSECONDS = 3000
     STALL_MICROSECONDS = 100
     QUIET_MICROSECONDS = 3000
 
@@ -52,6 +54,7 @@ cdef double LONGEST_POLL_SECONDS = 10e-3  # then a pool thread drives for the wa
 cdef double PUMP_SECONDS = 200e-6  # reading, and working through the queue, take turns this often
 cdef double DRAIN_SECONDS = 0.05
 cdef double SHARED_SECONDS = 2e-3
+cdef long long NAP_AFTER_MICROSECONDS = 50000
 
 
 cdef inline long long in_microseconds(double seconds) noexcept nogil:
@@ -234,12 +237,13 @@ cdef class Loop(Pool):
     cdef int drive(self) except -1:
         self.tokens += 2
         cdef Token token = self.tokens + POOL_THREAD
-        cdef bint warm = self.worked_at > 0
+        cdef bint warm = self.worked_at > 0, is_first = True
         cdef int count
         self.worked_at = 0
         self.driver, self.driver_thread = token, PyThread_get_thread_ident()
         while self.driver == token and not self.closed:
-            count = self.pump(None)
+            count = 0 if is_first and warm and self.is_armed else self.pump(None)
+            is_first = False
             self.looks += 1
             if self.next_lane() >= 0:
                 break
@@ -260,7 +264,9 @@ cdef class Loop(Pool):
         self.looks += 1
         self.last_pace = task.pace
         self.worked_at = now()
-        self.moved_at = in_microseconds(self.worked_at)
+        self.moved_at = self.task_at = in_microseconds(self.worked_at)
+        if swap(&self.napping, 0):
+            self.ring()
         if self.driver == NOBODY and self.worked_at - self.pumped_at > PUMP_SECONDS:
             self.pump(None)
         return self.cover_for(task)
@@ -336,13 +342,14 @@ cdef class Loop(Pool):
 
     cdef Task drive_for(self, Future future, Token token, double until):
         """Read until the future is done, or return the task that will complete it."""
-        cdef bint warm = self.spinner.may_spin(token, self.pumped_at), found
+        cdef bint warm = self.spinner.may_spin(token, self.pumped_at), found, is_first = True
         cdef Task errand
         cdef int count
         while self.driver == token:
             self.awaited = future
             try:
-                count = self.pump(future)
+                count = 0 if is_first and self.is_armed else self.pump(future)
+                is_first = False
                 errand = self.errand
                 if self.queued:
                     self.shared_until = self.pumped_at + SHARED_SECONDS
@@ -405,11 +412,18 @@ cdef class Loop(Pool):
             stalled = self.watch()
             looks = load(&self.looks)
         self.has_standby = False
-        self.called = self.dozing = 0
+        self.called = self.dozing = self.napping = 0
         if stalled and looks == self.looks and self.last_pace is not None:
             if self.running[0] + self.running[1]:
                 self.last_pace.slow = True
         return 0
+
+    cdef long long next_look(self) noexcept nogil:
+        swap(&self.napping, 1)  # `before_task` writes `task_at`, and then reads this
+        if in_microseconds(now()) - <long long>load(&self.task_at) > NAP_AFTER_MICROSECONDS:
+            return NAP_MICROSECONDS
+        swap(&self.napping, 0)
+        return TICK_MICROSECONDS
 
     cdef bint watch(self) noexcept nogil:
         """Return when called (False), or when the loop has stood still and is needed (True)."""
@@ -421,7 +435,7 @@ cdef class Loop(Pool):
             if load(&self.sleeper):
                 wait = -1
             else:
-                wait = TICK_MICROSECONDS
+                wait = self.next_look()
                 swap(&self.dozing, 0)
             if PyThread_acquire_lock_timed(self.bell, wait, 0) == PY_LOCK_ACQUIRED:
                 swap(&self.rung, 0)

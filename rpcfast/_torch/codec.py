@@ -22,6 +22,7 @@ from rpcfast.errors import RpcError
 
 # Smaller tensors are copied into torch's own memory, which costs little and can be resized.
 _ADOPT_BYTES = 128 << 10
+_CPU = torch.device("cpu")
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _COMPRESSED_BY_ROW = torch.sparse_csr, torch.sparse_bsr
@@ -55,8 +56,8 @@ class Codec:
             data = tensor.detach()
         else:
             data = tensor
-        if data.is_cpu and data.layout is torch.strided and not data.is_quantized:
-            reduced = _reduce_dense(data, requires_grad)
+        if (fields := dense_fields(data)) is not None:
+            reduced = load_dense, (*fields, requires_grad)
         elif data.is_cpu or data.is_meta:
             reduced = _reduce_unusual(data, requires_grad)
         else:
@@ -129,9 +130,12 @@ def _is_dense(tensor: Any) -> bool:
     return True
 
 
-def _reduce_dense(tensor: Any, requires_grad: bool) -> Any:
-    if tensor.is_nested:
-        return _in_no_mode, (_nested, list(tensor.unbind()), requires_grad)
+def dense_fields(tensor: Any) -> tuple[Any, ...] | None:
+    """What `load_dense` needs, if this is an ordinary tensor in host memory."""
+    if not tensor.is_cpu or tensor.layout is not torch.strided:
+        return None
+    if tensor.is_quantized or tensor.is_nested:
+        return None
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     strides = None
@@ -147,20 +151,20 @@ def _reduce_dense(tensor: Any, requires_grad: bool) -> Any:
         tensor = torch.zeros_like(tensor)
         address = tensor.data_ptr()
     memory = PickleBuffer(memory_at(tensor, address, size))
-    return _dense, (memory, _DTYPE_NAMES[tensor.dtype], (*tensor.shape,), strides, requires_grad)
+    return memory, _DTYPE_NAMES[tensor.dtype], (*tensor.shape,), strides
 
 
 def _in_no_mode(load: Callable[..., Any], *args: Any) -> Any:
     """A result must not depend on the inference mode or the default device of who loads it."""
-    with torch.inference_mode(False), torch.device("cpu"):
+    with torch.inference_mode(False), _CPU:
         return load(*args)
 
 
-def _dense(
-    memory: Any, dtype_name: str, shape: tuple[int, ...], strides: Any, requires_grad: bool
+def load_dense(
+    memory: Any, dtype_name: str, shape: tuple[int, ...], strides: Any, requires_grad: bool = False
 ) -> Any:
     if torch.is_inference_mode_enabled():
-        return _in_no_mode(_dense, memory, dtype_name, shape, strides, requires_grad)
+        return _in_no_mode(load_dense, memory, dtype_name, shape, strides, requires_grad)
     dtype, block = _DTYPES[dtype_name], view_of(memory)
     if len(block) >= _ADOPT_BYTES and type(memory) is Block:
         tensor = torch.frombuffer(block, dtype=dtype)
@@ -171,9 +175,9 @@ def _dense(
             tensor.resize_(shape)
     else:
         if strides is None:
-            tensor = torch.empty(shape, dtype=dtype, device="cpu")
+            tensor = torch.empty(shape, dtype=dtype, device=_CPU)
         else:
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
         block.copy_to(tensor.data_ptr())
     return tensor.requires_grad_() if requires_grad else tensor
 
@@ -183,6 +187,8 @@ def _nested(parts: list[Any], requires_grad: bool) -> Any:
 
 
 def _reduce_unusual(tensor: Any, requires_grad: bool) -> Any:
+    if tensor.is_cpu and tensor.is_nested:
+        return _in_no_mode, (_nested, list(tensor.unbind()), requires_grad)
     layout, shape = tensor.layout, tuple(tensor.shape)
     if tensor.is_cpu and layout is torch.sparse_coo:
         parts = tensor._indices(), tensor._values()
