@@ -160,3 +160,14 @@ def test_a_tensor_without_storage_is_refused():
     freed.untyped_storage().resize_(0)
     with pytest.raises(rpc.RpcError, match="storage has been freed"):
         round_trip(freed)
+
+
+def test_a_tensor_whose_data_is_replaced_while_it_is_packed_arrives_whole():
+    tensor = torch.ones(16 << 20)
+
+    class Replaces:
+        def __reduce__(self):
+            tensor.data = torch.zeros(1)
+            return int, ()
+
+    assert rpc.rpc_sync(1, lambda sent, _: bool(sent.eq(1).all()), (tensor, Replaces()))

@@ -16,7 +16,6 @@ from rpcfast._torch.codec import dense_fields, load_dense
 from rpcfast.errors import RpcError
 
 _PREVIEW_NODES = 48
-_PLAIN = torch.Tensor, torch.nn.Parameter
 
 # An edge as its receiver reports it: the sender's uid, the time on the sender's clock, the time on
 # the receiver's, and the sender's preview (the edges behind this one), if it gave one.
@@ -122,8 +121,9 @@ def reduce_sent(context: Context, tensor: Any, is_reply: bool, records_reply: bo
     send._set_sequence_nr(number)  # see shares.py
     preview = _preview(send, context, own) if is_reply else None
     is_parameter = isinstance(tensor, torch.nn.Parameter)
-    # The fields spare pickle a second object, and a second function to look up on each side.
-    data = (type(tensor) in _PLAIN and dense_fields(tensor)) or tensor.detach()
+    data = tensor.detach()
+    if type(data) is torch.Tensor:  # spare pickle a second object, and its function's look-up
+        data = dense_fields(data) or data
     return _received, (data, context.id, own, number, preview, is_parameter)
 
 

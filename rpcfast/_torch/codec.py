@@ -50,12 +50,9 @@ class Codec:
 
     def _reduce_tensor(self, tensor: Any, parcel: Parcel) -> Any:
         requires_grad = tensor.requires_grad
-        if requires_grad:
-            if (carried := _offer(tensor, parcel)) is not NotImplemented:
-                return carried
-            data = tensor.detach()
-        else:
-            data = tensor
+        if requires_grad and (carried := _offer(tensor, parcel)) is not NotImplemented:
+            return carried
+        data = tensor.detach()  # it keeps the memory, should another thread assign to `.data`
         if (fields := dense_fields(data)) is not None:
             reduced = load_dense, (*fields, requires_grad)
         elif data.is_cpu or data.is_meta:
@@ -154,9 +151,9 @@ def dense_fields(tensor: Any) -> tuple[Any, ...] | None:
     return memory, _DTYPE_NAMES[tensor.dtype], (*tensor.shape,), strides
 
 
-def _in_no_mode(load: Callable[..., Any], *args: Any) -> Any:
-    """A result must not depend on the inference mode or the default device of who loads it."""
-    with torch.inference_mode(False), _CPU:
+def _outside_inference(load: Callable[..., Any], *args: Any) -> Any:
+    """A result must not depend on which thread loads it."""
+    with torch.inference_mode(False):
         return load(*args)
 
 
@@ -164,7 +161,7 @@ def load_dense(
     memory: Any, dtype_name: str, shape: tuple[int, ...], strides: Any, requires_grad: bool = False
 ) -> Any:
     if torch.is_inference_mode_enabled():
-        return _in_no_mode(load_dense, memory, dtype_name, shape, strides, requires_grad)
+        return _outside_inference(load_dense, memory, dtype_name, shape, strides, requires_grad)
     dtype, block = _DTYPES[dtype_name], view_of(memory)
     if len(block) >= _ADOPT_BYTES and type(memory) is Block:
         tensor = torch.frombuffer(block, dtype=dtype)
@@ -183,16 +180,22 @@ def load_dense(
 
 
 def _nested(parts: list[Any], requires_grad: bool) -> Any:
-    return torch.nested.nested_tensor(parts, requires_grad=requires_grad)
+    return torch.nested.nested_tensor(parts, device=_CPU, requires_grad=requires_grad)
 
 
 def _reduce_unusual(tensor: Any, requires_grad: bool) -> Any:
     if tensor.is_cpu and tensor.is_nested:
-        return _in_no_mode, (_nested, list(tensor.unbind()), requires_grad)
+        return _outside_inference, (_nested, list(tensor.unbind()), requires_grad)
     layout, shape = tensor.layout, tuple(tensor.shape)
     if tensor.is_cpu and layout is torch.sparse_coo:
         parts = tensor._indices(), tensor._values()
-        return _in_no_mode, (_coordinates, *parts, shape, tensor.is_coalesced(), requires_grad)
+        return _outside_inference, (
+            _coordinates,
+            *parts,
+            shape,
+            tensor.is_coalesced(),
+            requires_grad,
+        )
     if tensor.is_cpu and layout in _COMPRESSED_BY_ROW:
         parts = tensor.crow_indices(), tensor.col_indices()
     elif tensor.is_cpu and layout in _COMPRESSED_BY_COLUMN:
@@ -200,14 +203,14 @@ def _reduce_unusual(tensor: Any, requires_grad: bool) -> Any:
     else:  # quantized, meta and the like; the clone sheds storage that a view does not show
         return tensor.clone().requires_grad_(requires_grad).__reduce_ex__(2)
     name = str(layout).removeprefix("torch.")
-    return _in_no_mode, (_compressed, *parts, tensor.values(), shape, name, requires_grad)
+    return _outside_inference, (_compressed, *parts, tensor.values(), shape, name, requires_grad)
 
 
 def _coordinates(
     indices: Any, values: Any, shape: Any, coalesced: bool, requires_grad: bool
 ) -> Any:
     return torch.sparse_coo_tensor(
-        indices, values, shape, check_invariants=False, is_coalesced=coalesced
+        indices, values, shape, device=_CPU, check_invariants=False, is_coalesced=coalesced
     ).requires_grad_(requires_grad)
 
 
@@ -215,7 +218,13 @@ def _compressed(
     outer: Any, inner: Any, values: Any, shape: Any, layout: str, requires_grad: bool
 ) -> Any:
     return torch.sparse_compressed_tensor(
-        outer, inner, values, shape, layout=getattr(torch, layout), check_invariants=False
+        outer,
+        inner,
+        values,
+        shape,
+        layout=getattr(torch, layout),
+        device=_CPU,
+        check_invariants=False,
     ).requires_grad_(requires_grad)
 
 
