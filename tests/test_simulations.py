@@ -12,6 +12,7 @@ from rpcfast._group.ending import EndTogether
 from rpcfast._group.membership import Card, Membership
 from rpcfast._rref.ledger import MAKER, Ledger
 
+pytestmark = pytest.mark.timeout(900)  # for --long
 SIZE = 5
 
 

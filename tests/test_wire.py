@@ -24,6 +24,7 @@ def frame(meta=b"", target=b"", parts=(), sequence=1, kind=16):
     return header + meta + target + table + b"".join(parts)
 
 
+@pytest.mark.timeout(900)  # for --long
 def test_the_decoder_reads_a_frame_or_says_no(long):
     chance, refused = random.Random(1), 0
     for _ in range(1_000_000 if long else 10_000):
