@@ -170,7 +170,8 @@ def test_an_abrupt_shutdown_fails_what_is_pending(cluster, how):
     cluster()
     pending = rpc.rpc_async(1, never_answer, timeout=0).then(Future.value)
     if "timeout" in how:
-        with pytest.raises(rpc.CallTimeout, match=r"still had work|waited for worker1"):
+        eventually(lambda: rpc._api.current_worker().group.ending._entered)  # by worker1
+        with pytest.raises(rpc.CallTimeout, match="still had work"):
             rpc.shutdown(**how)
     else:
         rpc.shutdown(**how)

@@ -145,7 +145,7 @@ def test_a_deferred_function_may_return_a_torch_future():
 def test_results_ignore_the_modes_of_the_thread_that_waits(layout):
     sent = layout(torch.eye(2))
     with torch.inference_mode(), torch.device("meta"):
-        results = [round_trip(sent) for _ in range(50)]
+        results = [round_trip(sent) for _ in range(100)]
     assert all(each.is_cpu and not each.is_inference() for each in results)
 
 

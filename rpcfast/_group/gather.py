@@ -33,12 +33,8 @@ class _Arrival(NamedTuple):
     expects: list[int]  # uids; it may have heard of a loss before the leader
     value: Any
     timeout: float
-    since: float
+    deadline: float
     answer: Future[dict[str, Any]]
-
-    @property
-    def deadline(self) -> float:
-        return self.since + self.timeout
 
 
 class Gatherer(Service):
@@ -181,7 +177,7 @@ def _arrive(
 ) -> Future[dict[str, Any]]:
     gatherer = current_agent().services[GATHER]
     assert isinstance(gatherer, Gatherer)
-    arrival = _Arrival(ticket, expects, value, timeout, time.monotonic(), Future())
+    arrival = _Arrival(ticket, expects, value, timeout, time.monotonic() + timeout, Future())
     gatherer.arrive(party, arrival)
     return arrival.answer
 

@@ -42,12 +42,12 @@ cdef int reset_for_handler() except -1:
     return 0
 
 
-def is_recording():
+cpdef bint is_recording() except -1:
     """Whether torch would record gradients on this thread."""
     return not has_torch() or is_grad_enabled()
 
 
-def set_recording(bint wanted):
+cpdef object set_recording(bint wanted):
     if has_torch():
         set_grad_enabled(wanted)
 
@@ -63,7 +63,7 @@ cdef class Modes:
         self.read()
 
     cdef int read(self) except -1:
-        self.records = not has_torch() or is_grad_enabled()
+        self.records = is_recording()
         self.infers = torch is not None and is_inference_mode_enabled()
         return 0
 
@@ -77,15 +77,13 @@ cdef class Modes:
         return self.call(function, args)
 
     cdef object call(self, function, tuple args):
-        cdef bint outer = torch is None or is_grad_enabled()
-        if torch is not None:
-            set_grad_enabled(self.records)
+        cdef bint outer = is_recording()
+        set_recording(self.records)
         try:
             return function(*args)
         finally:
             self.read()
-            if torch is not None:
-                set_grad_enabled(outer)
+            set_recording(outer)
 
 
 @cython.final
