@@ -42,7 +42,7 @@ def backward(context_id: int, roots: Iterable[Any], retain_graph: bool = False) 
     Gradients add up in the context, on the worker that has each leaf. `.grad` is left as it was.
     """
     found = current_contexts().find(context_id)
-    if isinstance(roots, torch.Tensor) or not isinstance(roots, Iterable):
+    if type(roots) is not list and (torch.is_tensor(roots) or not isinstance(roots, Iterable)):
         raise TypeError(f"roots must be a list of tensors, not {type(roots).__name__}")
     roots = list(roots)
     if not roots:
@@ -61,4 +61,4 @@ def backward(context_id: int, roots: Iterable[Any], retain_graph: bool = False) 
 
 def get_gradients(context_id: int) -> dict[Any, Any]:
     """Map each leaf of this worker that has a gradient in the context to that gradient."""
-    return current_contexts().find(context_id).gradients.copy()
+    return dict(list(current_contexts().find(context_id).gradients.values()))

@@ -97,20 +97,25 @@ class DistributedOptimizer:
         self._on_shards("load_state_dict", arguments)
 
     def _on_shards(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """The others work while this worker does its own part."""
+        calls: list[Future[Any]] = []
+        own = None
         outer = gradient_carrier.set(None)  # these calls are no part of any graph
         try:
-            calls: list[Future[Any]] = [
-                Future() if shard.is_owner() else getattr(shard.rpc_async(), method)(*args)
-                for shard, args in zip(self._shards, arguments, strict=True)
-            ]
+            for shard, args in zip(self._shards, arguments, strict=True):
+                if shard.is_owner():
+                    calls.append(Future())
+                    own = shard, args, calls[-1]
+                else:
+                    calls.append(shard._call_async(method, -1, args, None))
         finally:
             gradient_carrier.reset(outer)
-        for shard, args, call in zip(self._shards, arguments, calls, strict=True):
-            if shard.is_owner():
-                try:
-                    call.set_result(getattr(shard.local_value(), method)(*args))
-                except Exception as error:
-                    call.set_exception(error)
+        if own is not None:
+            shard, args, call = own
+            try:
+                call.set_result(getattr(shard.local_value(), method)(*args))
+            except Exception as error:
+                call.set_exception(error)
         return _results(calls)
 
 
@@ -191,7 +196,7 @@ class _Shard:
             try:
                 for parameter, stand_in in pairs:
                     _follow(stand_in, parameter)  # the module may have been moved or converted
-                    stand_in.grad = gradients.get(parameter)
+                    stand_in.grad = gradients.get(id(parameter), (None, None))[1]
                 _step(self._optimizer)
                 for parameter, stand_in in pairs:
                     _follow(parameter, stand_in)  # some optimizers assign to `.data`
@@ -201,7 +206,9 @@ class _Shard:
         # With no other trainer about, a graph that still needs the old values is a mistake.
         with contexts.lock:
             if len(contexts.open) == 1:
-                torch.autograd.graph.increment_version(p for p in self._stand_ins if p in gradients)
+                torch.autograd.graph.increment_version(
+                    p for p in self._stand_ins if id(p) in gradients
+                )
 
     def state_dict(self) -> dict[str, Any]:
         with grad_lock:

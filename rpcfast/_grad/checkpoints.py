@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rpcfast._grad.edges import ANCHOR, running
+from rpcfast._grad.edges import ANCHOR, running_share
 
 
 def take_over_checkpoint(node: Any) -> None:
@@ -21,7 +21,7 @@ def take_over_checkpoint(node: Any) -> None:
 
 def _recompute(function: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
     result = function(*inputs, **keywords)
-    if running.get() is None or not torch.is_grad_enabled():
+    if running_share() is None or not torch.is_grad_enabled():
         return result
     outputs = list(result) if isinstance(result, tuple | list) else [result]
     places = [i for i, each in enumerate(outputs) if torch.is_tensor(each) and each.requires_grad]
@@ -42,7 +42,7 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(node: Any, *gradients: Any) -> Any:
-        (outputs, inputs), outer = node.recomputed, running.get()
+        (outputs, inputs), outer = node.recomputed, running_share()
         given = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
         # The checkpoint reads the gradients of its inputs from their `.grad`.
         private = {id(each) for each in inputs if torch.is_tensor(each)} - outer.harvest.left_alone

@@ -15,7 +15,6 @@ from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE
 from posix.stdlib cimport posix_memalign
 
 from rpcfast._clock cimport now
-from rpcfast._net.copying cimport copy
 
 from pickle import PickleBuffer
 
@@ -64,9 +63,6 @@ cdef class Block:
 
     def __len__(self):
         return self.size
-
-    def copy_to(self, size_t address):
-        copy(<char*>address, self.data, self.size)
 
 
 cdef void prefer_huge_pages(char* data, size_t size) noexcept:
@@ -125,11 +121,6 @@ cdef Block window(object owner, char* data, size_t size):
     block.data = data
     block.size = size
     return block
-
-
-def memory_at(owner not None, size_t address, size_t size):
-    """A Block over memory that `owner` keeps valid."""
-    return window(owner, <char*>address, size)
 
 
 cpdef Block view_of(object exporter):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy
 
 from rpcfast._net.blocks import Block, view_of
+from rpcfast._rpc.plain import plain_loader
 
 _HOOKS = "__reduce__", "__reduce_ex__", "__setstate__"  # a subclass with its own keeps them
 
@@ -24,8 +25,9 @@ def reduce_array(array: Any, _parcel: object) -> Any:
         return numpy.empty, (array.shape, dtype)
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     memory = PickleBuffer(view_of(array.ravel(order).view(numpy.uint8)))
-    plain = dtype.kind in "biufc" and dtype.isbuiltin == 1
-    return _rebuild, (memory, dtype.char if plain else dtype, array.shape, order)
+    if dtype.kind in "biufc" and dtype.isbuiltin == 1:
+        return _numbers, (memory, dtype.char, array.shape, order)
+    return _rebuild, (memory, dtype, array.shape, order)
 
 
 def _subclass(base: Any, cls: type, attributes: dict[str, Any]) -> Any:
@@ -37,3 +39,8 @@ def _subclass(base: Any, cls: type, attributes: dict[str, Any]) -> Any:
 
 def _rebuild(memory: Block, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:
     return numpy.ndarray(shape, dtype, memory, order=order)
+
+
+@plain_loader
+def _numbers(memory: Block, type_code: str, shape: tuple[int, ...], order: Any) -> Any:
+    return numpy.ndarray(shape, type_code, memory, order=order)

@@ -15,13 +15,15 @@ from rpcfast._future cimport PENDING, SUCCEEDED, Latch, Waiter
 from rpcfast._net.frames cimport Header
 from rpcfast._pool cimport SERVICE, Pool, Task
 from rpcfast._rpc.arguments cimport as_arguments, as_keywords, seconds_from
-from rpcfast._rpc.packing cimport meta_of, to_marshal
+from rpcfast._rpc.packing cimport meta_of
+from rpcfast._rpc.plain cimport to_marshal
 from rpcfast._rpc.seams cimport (
     BODY_HAS_FUNCTION,
     CANCEL,
     ERROR,
     ERROR_REPORT,
     HAS_ATTACHMENTS,
+    HOLLOW,
     NOTICE,
     PICKLED,
     REQUEST,
@@ -31,8 +33,8 @@ from rpcfast._rpc.seams cimport (
 )
 
 import logging
+import types
 from contextvars import ContextVar
-from types import BuiltinFunctionType, FunctionType
 
 from rpcfast._rpc import definitions, failures
 from rpcfast.errors import CallCancelled, CallTimeout, RpcError
@@ -303,7 +305,7 @@ cdef class Caller:
     cdef bytes target_of(self, Peer peer, object function):
         """`module:path` if the peer can look the function up, and otherwise None."""
         kind = type(function)
-        if kind is not FunctionType and kind is not BuiltinFunctionType and kind is not type:
+        if kind is not FunctionType and kind not in other_named_kinds:
             return None
         cdef tuple entry = self.targets.get(function)
         if entry is None:
@@ -366,7 +368,7 @@ cdef class Caller:
         call.trip.reply_bytes = message.size
         if self.loop.awaited is not call and type(call.waiters) is Latch:
             self.loop.expect_traffic()
-        if not message.header.flags & (PICKLED | ERROR) and is_unwatched(call.trip):
+        if not message.header.flags & (PICKLED | HOLLOW | ERROR) and is_unwatched(call.trip):
             if message.outside is None:
                 self.loop.trash.append((call.trip.function, call.trip.riders))
                 call.end(self.packer.unpack(peer, message, None), None, meta_of(message))
@@ -518,6 +520,10 @@ cdef bint is_unwatched(Trip trip) except -1:
             if rider.watches and not rider.is_brief:
                 return False
     return True
+
+
+cdef object FunctionType = types.FunctionType
+cdef tuple other_named_kinds = (type(tie), types.BuiltinFunctionType, type)
 
 
 cdef tuple describe(function):

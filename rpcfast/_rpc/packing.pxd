@@ -25,7 +25,9 @@ cdef class Parcel:
     cdef size_t size
     cdef dict attachments
     cdef dict meta
+    cdef dict reduced
 
+    cdef bint add_hollow(self, object value, list others) except -1
     cdef int add_pickle(self, object value) except -1
     cdef int measure(self) except -1
     cdef int put_meta(self, int key, object data) except -1
@@ -34,5 +36,3 @@ cdef class Parcel:
 
 
 cdef dict meta_of(Message message)
-cdef bytes to_marshal(object value)
-cdef object from_marshal(object part)

@@ -1,14 +1,24 @@
 """Turns a value into the parts of a message, and back.
 
-Small plain data goes through marshal, which is faster than pickle and runs no user code. All else
-is pickled: the first part is the pickle, and the rest are the buffers that it refers to.
+A small value goes through marshal if it can: see `plain`. A hollow one has its descriptions as the
+second part. All else is pickled, into the first part. Buffers follow as parts of their own.
 """
 
 cimport cython
 from cpython.bytes cimport PyBytes_GET_SIZE
 
-from rpcfast._net.blocks cimport data_of, size_of, view_of
-from rpcfast._rpc.seams cimport ATTACHMENTS, HAS_ATTACHMENTS, PICKLED, Service
+from rpcfast._net.blocks cimport size_of, view_of
+from rpcfast._rpc.plain cimport (
+    PLAIN_ITEMS,
+    PLAIN_LENGTH,
+    describe,
+    from_marshal,
+    rebuild,
+    spend_on,
+    substitute,
+    to_marshal,
+)
+from rpcfast._rpc.seams cimport ATTACHMENTS, HAS_ATTACHMENTS, HOLLOW, PICKLED, Service
 
 import copyreg
 import pickle
@@ -18,21 +28,15 @@ import cloudpickle
 
 from rpcfast._net.blocks import pin
 from rpcfast._rpc import definitions, failures
+from rpcfast._rpc.plain import plain_loader
 from rpcfast.errors import MessageTooLarge, RpcError
 
-
-cdef extern from "marshal.h":
-    object PyMarshal_WriteObjectToString(object value, int version)
-    object PyMarshal_ReadObjectFromString(const char* data, Py_ssize_t size)
 
 cdef extern from *:
     "static _Thread_local void* current_load;"
     void* current_load
 
 cdef enum:
-    MARSHAL_VERSION = 4
-    PLAIN_ITEMS = 256
-    PLAIN_LENGTH = 16384
     UNFRAMED_BYTES = 65536  # pickle hands larger strings of bytes to its file uncopied
     CACHED_TYPES = 1024
 
@@ -42,46 +46,8 @@ cdef dict copyreg_table = copyreg.dispatch_table
 cdef object cloud_override = cloudpickle.Pickler.reducer_override
 
 
-cdef bytes to_marshal(object value):
-    return PyMarshal_WriteObjectToString(value, MARSHAL_VERSION)
-
-
-cdef object from_marshal(object part):
-    return PyMarshal_ReadObjectFromString(data_of(part), size_of(part))
-
-
 cdef dict meta_of(Message message):
     return None if message.meta is None else from_marshal(message.meta)
-
-
-cdef int spend_on(object value, int budget) except -2:
-    """What is left of the budget after a plain value, or -1 if it is not plain or too big."""
-    budget -= 1
-    if budget < 0:
-        return -1
-    kind = type(value)
-    if kind is int or value is None or kind is float or kind is bool:
-        return budget
-    if kind is str or kind is bytes:
-        return budget if len(value) <= PLAIN_LENGTH else -1
-    if kind is tuple:
-        for item in <tuple>value:
-            budget = spend_on(item, budget)
-            if budget < 0:
-                break
-    elif kind is list:
-        for item in <list>value:
-            budget = spend_on(item, budget)
-            if budget < 0:
-                break
-    elif kind is dict:
-        for key, item in (<dict>value).items():
-            budget = spend_on(item, spend_on(key, budget))
-            if budget < 0:
-                break
-    else:
-        return -1
-    return budget
 
 
 class Pickler(cloudpickle.Pickler):
@@ -149,6 +115,8 @@ cdef class Writer:
             return self.reduce_definition(value)
         reducer = self.parcel.packer.reducer_for(cls)
         if reducer is not None:
+            if self.parcel.reduced is not None and id(value) in self.parcel.reduced:
+                return self.parcel.reduced[id(value)]
             return reducer(value, self.parcel)
         reducer = copyreg_table.get(cls)
         if reducer is not None:
@@ -202,12 +170,28 @@ cdef class Parcel:
         items.append(item)
         return _attachment, (service.key, len(items) - 1)
 
+    cdef bint add_hollow(self, object value, list others) except -1:
+        """False if the value needs pickle after all, which then takes over what is `reduced`."""
+        cdef list descriptions = []
+        if len(others) > 1 and len({id(other) for other in others}) < len(others):
+            return False  # only pickle keeps two references to one object together
+        cdef list parts = [to_marshal(substitute(value, [...] * len(others))), None]
+        self.reduced = {}
+        for other in others:
+            reduction = self.packer.reducer_for(type(other))(other, self)
+            self.reduced[id(other)] = reduction
+            if (description := describe(reduction, parts)) is None:
+                return False
+            descriptions.append(description)
+        parts[1] = to_marshal(descriptions)
+        self.flags, self.parts = HOLLOW, parts
+        return True
+
     cdef int add_pickle(self, object value) except -1:
         cdef list buffers = [], spare = self.packer.spare
         cdef Writer writer = spare.pop() if spare else Writer()
         stream = writer.dump(self, value, buffers)
-        self.parts.append(stream)
-        self.parts.extend(buffers)
+        self.flags, self.parts = PICKLED, [stream, *buffers]
         # A pickler's memo never shrinks, and a large one is slow to clear.
         if len(stream) < PLAIN_LENGTH and len(spare) < 8:
             spare.append(writer)
@@ -256,6 +240,7 @@ cdef Load load_in_progress():
     return <Load>current_load
 
 
+@plain_loader
 def _attachment(key, index):
     return load_in_progress().attachments[key][index]
 
@@ -278,11 +263,19 @@ def _either_definition(path, digest, by_value):
     return loads(by_value)
 
 
-cdef object load_pickle(Load load, list parts):
+cdef object load_hollow(list parts):
+    cdef list others = [rebuild(each, parts) for each in <list>from_marshal(parts[1])]
+    others.reverse()
+    return substitute(from_marshal(parts[0]), others)
+
+
+cdef object load_objects(Load load, list parts, bint is_hollow):
     global current_load
     cdef void* outer = current_load
     current_load = <void*>load
     try:
+        if is_hollow:
+            return load_hollow(parts)
         return loads(parts[0]) if len(parts) == 1 else loads(parts[0], buffers=parts[1:])
     finally:
         current_load = outer
@@ -312,13 +305,14 @@ cdef class Packer:
     cdef Parcel pack(self, Peer peer, object value, bint is_reply):
         cdef Parcel parcel = Parcel.__new__(Parcel)
         parcel.packer, parcel.peer, parcel.is_reply = self, peer, is_reply
-        if spend_on(value, PLAIN_ITEMS) >= 0:
+        cdef list others = []
+        if spend_on(value, PLAIN_ITEMS, self.reducers, others) < 0:
+            parcel.add_pickle(value)
+        elif not others:
             parcel.parts = [to_marshal(value)]
-            parcel.measure()
-            return parcel
-        parcel.flags = PICKLED
-        parcel.parts = []
-        parcel.add_pickle(value)
+        elif not parcel.add_hollow(value, others):
+            parcel.add_pickle(value)
+        parcel.reduced = None
         parcel.measure()
         if parcel.attachments is not None:
             exported = {
@@ -338,9 +332,9 @@ cdef class Packer:
 
     cdef object unpack(self, Peer peer, Message message, dict meta):
         """Without attachments this can be repeated."""
-        if not message.header.flags & PICKLED:
+        if not message.header.flags & (PICKLED | HOLLOW):
             return from_marshal(message.gather_parts()[0])
         cdef Load load = Load.__new__(Load)
         load.packer, load.peer = self, peer
         load.attachments = self.adopt(peer, meta)
-        return load_pickle(load, message.gather_parts())
+        return load_objects(load, message.gather_parts(), message.header.flags & HOLLOW)

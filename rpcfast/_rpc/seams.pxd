@@ -16,6 +16,7 @@ cdef enum:
     BODY_HAS_FUNCTION = 8
     WITHDRAWN = 16  # the call was stopped before it started
     HAS_ATTACHMENTS = 32
+    HOLLOW = 64  # see plain.pyx
 
 cdef enum:
     # Keys in a message's meta that no service may use

@@ -6,7 +6,7 @@ from rpcfast._net.link cimport Inbox
 from rpcfast._net.message cimport Message
 from rpcfast._rpc.callee cimport Callee
 from rpcfast._rpc.caller cimport Caller
-from rpcfast._rpc.packing cimport from_marshal
+from rpcfast._rpc.plain cimport from_marshal
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.seams cimport CANCEL, NOTICE, REPLY, REQUEST, TOO_LATE
 

@@ -1,9 +1,8 @@
-"""The RRef that users hold, its proxies, and the service that lets it travel in calls."""
+"""The RRef that users hold, and the service that lets it travel in calls."""
 
 import importlib
 import sys
-from collections.abc import Callable, Generator
-from functools import partial
+from collections.abc import Generator
 from typing import Any, Generic, NoReturn, TypeVar
 
 from rpcfast._future import Future
@@ -13,40 +12,30 @@ from rpcfast._rpc.arguments import seconds_from
 from rpcfast._rpc.caller import detach, tie, wait_or_give_up
 from rpcfast._rpc.packing import Parcel
 from rpcfast._rpc.peer import Peer
-from rpcfast._rpc.seams import Rider, Service, Trip, name_of
+from rpcfast._rpc.seams import Rider, Service, Trip
 from rpcfast._rref.ledger import RefId
 from rpcfast._rref.outbox import Claim
+from rpcfast._rref.reference import Proxy, Reference
 from rpcfast._rref.registry import Registry
-from rpcfast._rref.riders import APPLY, FETCH, Asking, Serving
-from rpcfast._rref.slot import Slot
+from rpcfast._rref.riders import asking, serving
 from rpcfast.errors import CallTimeout, RpcError
 
 _T = TypeVar("_T")
 
 
-class RRef(Generic[_T]):
+class RRef(Reference, Generic[_T]):
     """A reference to a value that stays on its owner. `RRef(value)` makes one that we own."""
 
-    _registry: Registry
-    _owner: Peer
-    _id: RefId
-    _slot: Slot | None = None  # on the owner
     _claim: Claim | None = None  # elsewhere, and wherever `remote` was called
-    _creation: Future[None] | None = None  # where `remote` was called
-    _failure: BaseException | None = None  # what the sender knew of a failed creation
     _confirmed = False
     _known_methods: frozenset[str] = frozenset()
 
     def __init__(self, value: _T, type_hint: object = None) -> None:
-        registry = self._registry = current_registry()
-        self._owner, self._id = registry.agent.own, (registry.uid, next(registry.numbers))
-        self._slot = registry.slot(self._id, claim=True)
-        self._slot.settle(value, None)
-
-    def _attach(self, registry: Registry, owner: Peer, ref: RefId) -> None:
-        self._registry, self._owner, self._id = registry, owner, ref
-        if owner.uid == registry.uid:
-            self._slot = registry.slot(ref)
+        registry = current_registry()
+        ref = registry.uid, next(registry.numbers)
+        slot = registry.slot(ref, claim=True)
+        self._attach(registry, registry.agent.own, ref)
+        slot.settle(value, None)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise RpcError(
@@ -78,44 +67,6 @@ class RRef(Generic[_T]):
             return self._creation.then(lambda _: None)
         ended.set_result(None)
         return ended
-
-    def _known_failure(self) -> BaseException | None:
-        if self._creation is not None and self._creation.done():
-            return self._creation.exception()
-        return self._failure
-
-    def _check(self) -> None:
-        """Raise what every use of this RRef must raise."""
-        self._registry.check_open()
-        if self._creation is not None and self._creation.done():
-            self._creation.value()
-        elif self._failure is not None:
-            raise self._failure.with_traceback(None)
-
-    def _request(
-        self, mode: str | None, action: Any, function: Any, args: Any, kwargs: Any, timeout: float
-    ) -> Future[Any]:
-        """Start a call about the value. See `riders` for the actions."""
-        rider = Asking(self._registry, self, (self._id, action, None))
-        label = name_of(function) if function else "to_here" if action == FETCH else action
-        call = self._registry.agent.caller.call(
-            self._owner, mode, function, args, kwargs, timeout, rider, label, True
-        )
-        if self._creation is not None:
-            tie(call, self._creation)
-        return call
-
-    def _apply(self, function: Callable[..., Any], *args: Any, timeout: float = -1) -> Future[Any]:
-        """Run `function(value, *args)` on the owner, once the value exists."""
-        self._check()
-        return self._request(None, APPLY, function, args, None, timeout)
-
-    def _value(self, timeout: float) -> Future[_T]:
-        """The one way to the value."""
-        self._check()
-        if self._slot is not None:
-            return self._slot.future
-        return self._request(None, FETCH, None, (), None, timeout)
 
     def to_here(self, timeout: float = -1) -> _T:
         """Wait for the value and return a copy, or on the owner the value itself."""
@@ -154,31 +105,17 @@ class RRef(Generic[_T]):
 
     def rpc_sync(self, timeout: float = -1) -> Any:
         """A proxy whose methods run on the owner and return their results."""
-        return _Proxy(self._call_sync, timeout)
+        return Proxy(self._call_sync, timeout)
 
     def rpc_async(self, timeout: float = -1) -> Any:
         """A proxy whose methods run on the owner and return futures."""
-        return _Proxy(self._call_async, timeout)
+        return Proxy(self._call_async, timeout)
 
     def remote(self, timeout: float = -1) -> Any:
         """A proxy whose methods run on the owner and return RRefs."""
-        return _Proxy(self._call_remote, timeout)
+        return Proxy(self._call_remote, timeout)
 
-    def _call_sync(self, method: str, timeout: float, /, *args: Any, **kwargs: Any) -> Any:
-        self._check()
-        return wait_or_give_up(self._request("rpc_sync", method, None, args, kwargs, timeout))
-
-    def _call_async(self, method: str, timeout: float, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        self._registry.check_open()
-        if (error := self._known_failure()) is not None:
-            failed: Future[Any] = Future()
-            failed.set_exception(error)
-            return failed
-        return self._request("rpc_async", method, None, args, kwargs, timeout)
-
-    def _call_remote(
-        self, method: str, timeout: float, /, *args: Any, **kwargs: Any
-    ) -> "RRef[Any]":
+    def _call_remote(self, method: str, timeout: float, args: Any, kwargs: Any) -> "RRef[Any]":
         self._check()
         # A misspelt name is raised here, as in torch, unless that would mean waiting for the value.
         if method not in self._known_methods and self.confirmed_by_owner():
@@ -189,22 +126,6 @@ class RRef(Generic[_T]):
         caller = self._registry.agent.caller
         wait_or_give_up(caller.call(self._owner, None, _look_up, (self._id, method), None, timeout))
         self._known_methods |= {method}
-
-
-class _Proxy:
-    __slots__ = ("_rpcfast_call", "_rpcfast_timeout")
-
-    def __init__(self, call: Callable[..., Any], timeout: float) -> None:
-        self._rpcfast_call, self._rpcfast_timeout = call, timeout
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        return partial(self._rpcfast_call, method, self._rpcfast_timeout)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._rpcfast_call("__call__", self._rpcfast_timeout, *args, **kwargs)
-
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise RpcError("A proxy cannot be sent. Send its RRef.")
 
 
 def await_value(_value: object) -> None:
@@ -245,7 +166,7 @@ def create(
     fork = registry.new_fork(registry.uid)
     rref: RRef[Any] = RRef.__new__(RRef)
     rref._attach(registry, owner, fork[:2])
-    rider = Asking(registry, subject, (subject and subject._id, method, fork))
+    rider = asking(registry, subject, (subject and subject._id, method, fork))
     rref._claim = Claim(registry.outbox, owner.uid, rref._id, fork)
     rider.on_sent = rref._claim.hold
     creation = registry.agent.caller.call(
@@ -303,7 +224,7 @@ class RRefService(Service):
         return adopted
 
     def serving(self, trip: Trip, data: Any) -> Rider:
-        return Serving(self.registry, *data)
+        return serving(self.registry, data)
 
     def notice(self, peer: Peer, data: Any) -> None:
         self.registry.notice(peer, *data)

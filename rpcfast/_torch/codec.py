@@ -1,4 +1,4 @@
-"""Sends a tensor's memory beside the pickle, and TorchScript by its own serialization.
+"""Sends torch's objects: each kind of tensor in terms of dense ones, operators and TorchScript.
 
 A tensor is sent as what it shows, so views arrive with memory of their own. Device memory is
 staged through the host: after all work on its device, and by copies that wait to finish.
@@ -6,25 +6,18 @@ staged through the host: after all work on its device, and by copies that wait t
 
 import io
 import weakref
-from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
-from pickle import PickleBuffer
 from typing import Any
 
 import torch
 
-from rpcfast._net.blocks import Block, memory_at, view_of
 from rpcfast._rpc.agent import Agent, Reducer, current_agent
 from rpcfast._rpc.packing import Parcel
-from rpcfast._torch.carrier import gradient_carrier
+from rpcfast._torch.dense import offer, outside_inference, reduce_tensor, set_state
 from rpcfast.errors import RpcError
 
-# Smaller tensors are copied into torch's own memory, which costs little and can be resized.
-_ADOPT_BYTES = 128 << 10
 _CPU = torch.device("cpu")
-_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _COMPRESSED_BY_ROW = torch.sparse_csr, torch.sparse_bsr
 _COMPRESSED_BY_COLUMN = torch.sparse_csc, torch.sparse_bsc
 _saved_functions: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
@@ -40,38 +33,28 @@ class Codec:
         if not issubclass(cls, torch.Tensor):
             return _reduce_script
         if cls is torch.Tensor:
-            return self._reduce_tensor
+            return partial(reduce_tensor, self._reduce_other)
         own_pickling = cls.__reduce_ex__ not in (
             torch.Tensor.__reduce_ex__,
             torch.nn.Parameter.__reduce_ex__,
         )
         wrapper = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        return _offer if own_pickling or wrapper else self._reduce_subclass
+        return offer if own_pickling or wrapper else self._reduce_subclass
 
-    def _reduce_tensor(self, tensor: Any, parcel: Parcel) -> Any:
-        requires_grad = tensor.requires_grad
-        if requires_grad and (carried := _offer(tensor, parcel)) is not NotImplemented:
-            return carried
-        data = tensor.detach()  # it keeps the memory, should another thread assign to `.data`
-        if (fields := dense_fields(data)) is not None:
-            reduced = load_dense, (*fields, requires_grad)
-        elif data.is_cpu or data.is_meta:
-            reduced = _reduce_unusual(data, requires_grad)
-        else:
-            reduced = self._reduce_staged(data, requires_grad, parcel)
-        if tensor.__dict__ and len(reduced) == 2:
-            return *reduced, tensor.__dict__, None, None, _set_state
-        return reduced
+    def _reduce_other(self, data: Any, requires_grad: bool, parcel: Parcel) -> Any:
+        if data.is_cpu or data.is_meta:
+            return _reduce_unusual(data, requires_grad)
+        return self._reduce_staged(data, requires_grad, parcel)
 
     def _reduce_subclass(self, tensor: Any, parcel: Parcel) -> Any:
-        if (carried := _offer(tensor, parcel)) is not NotImplemented:
+        if (carried := offer(tensor, parcel)) is not NotImplemented:
             return carried
         with torch._C.DisableTorchFunctionSubclass():
             data, requires_grad = tensor.detach(), tensor.requires_grad
             if type(data) is not torch.Tensor:
                 data = data.as_subclass(torch.Tensor)
         arguments = type(tensor), data, requires_grad
-        return _subclass, arguments, tensor.__getstate__(), None, None, _set_state
+        return _subclass, arguments, tensor.__getstate__(), None, None, set_state
 
     def _reduce_staged(self, tensor: Any, requires_grad: bool, parcel: Parcel) -> Any:
         device, peer = str(tensor.device), parcel.peer.name
@@ -85,17 +68,6 @@ class Codec:
         if mapped is None:
             raise _unmapped(f"A tensor on {device} cannot be sent to {peer!r}", peer)
         return _placed, (tensor.cpu(), mapped, requires_grad)
-
-
-def _offer(tensor: Any, parcel: Parcel) -> Any:
-    """The gradient carrier's reduction of a tensor, or NotImplemented."""
-    carrier = gradient_carrier.get()
-    if carrier is None or not tensor.requires_grad or (carried := carrier(tensor, parcel)) is None:
-        return NotImplemented
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if tensor.__dict__ and not is_wrapper:  # a wrapper's fields are its data, and travel as that
-        return *carried, tensor.__getstate__(), None, None, _set_state
-    return carried
 
 
 def _unmapped(what: str, peer: str) -> RpcError:
@@ -117,79 +89,17 @@ def _placed_back(tensor: Any, callee: str, device: str, requires_grad: bool) -> 
     raise _unmapped(f"A result on {device} cannot come back from {callee!r}", callee)
 
 
-def _is_dense(tensor: Any) -> bool:
-    """Whether it shows each element of one unbroken stretch of memory exactly once."""
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
-
-
-def dense_fields(tensor: Any) -> tuple[Any, ...] | None:
-    """What `load_dense` needs, if this is an ordinary tensor in host memory."""
-    if not tensor.is_cpu or tensor.layout is not torch.strided:
-        return None
-    if tensor.is_quantized or tensor.is_nested:
-        return None
-    if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.resolve_conj().resolve_neg()
-    strides = None
-    if not tensor.is_contiguous():
-        if _is_dense(tensor):
-            strides = tensor.stride()
-        else:
-            tensor = tensor.contiguous()
-    size, address = tensor.nbytes, tensor.data_ptr()
-    if size and not address:
-        if not tensor._is_zerotensor():  # autograd's, which have no memory
-            raise RpcError("A tensor whose storage has been freed cannot be sent.")
-        tensor = torch.zeros_like(tensor)
-        address = tensor.data_ptr()
-    memory = PickleBuffer(memory_at(tensor, address, size))
-    return memory, _DTYPE_NAMES[tensor.dtype], (*tensor.shape,), strides
-
-
-def _outside_inference(load: Callable[..., Any], *args: Any) -> Any:
-    """A result must not depend on which thread loads it."""
-    with torch.inference_mode(False):
-        return load(*args)
-
-
-def load_dense(
-    memory: Any, dtype_name: str, shape: tuple[int, ...], strides: Any, requires_grad: bool = False
-) -> Any:
-    if torch.is_inference_mode_enabled():
-        return _outside_inference(load_dense, memory, dtype_name, shape, strides, requires_grad)
-    dtype, block = _DTYPES[dtype_name], view_of(memory)
-    if len(block) >= _ADOPT_BYTES and type(memory) is Block:
-        tensor = torch.frombuffer(block, dtype=dtype)
-        # In place, since a view could not be detached or restrided in place later.
-        if strides is not None:
-            tensor.as_strided_(shape, strides)
-        elif len(shape) != 1:
-            tensor.resize_(shape)
-    else:
-        if strides is None:
-            tensor = torch.empty(shape, dtype=dtype, device=_CPU)
-        else:
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-        block.copy_to(tensor.data_ptr())
-    return tensor.requires_grad_() if requires_grad else tensor
-
-
 def _nested(parts: list[Any], requires_grad: bool) -> Any:
     return torch.nested.nested_tensor(parts, device=_CPU, requires_grad=requires_grad)
 
 
 def _reduce_unusual(tensor: Any, requires_grad: bool) -> Any:
     if tensor.is_cpu and tensor.is_nested:
-        return _outside_inference, (_nested, list(tensor.unbind()), requires_grad)
+        return outside_inference, (_nested, list(tensor.unbind()), requires_grad)
     layout, shape = tensor.layout, tuple(tensor.shape)
     if tensor.is_cpu and layout is torch.sparse_coo:
         parts = tensor._indices(), tensor._values()
-        return _outside_inference, (
+        return outside_inference, (
             _coordinates,
             *parts,
             shape,
@@ -203,7 +113,7 @@ def _reduce_unusual(tensor: Any, requires_grad: bool) -> Any:
     else:  # quantized, meta and the like; the clone sheds storage that a view does not show
         return tensor.clone().requires_grad_(requires_grad).__reduce_ex__(2)
     name = str(layout).removeprefix("torch.")
-    return _outside_inference, (_compressed, *parts, tensor.values(), shape, name, requires_grad)
+    return outside_inference, (_compressed, *parts, tensor.values(), shape, name, requires_grad)
 
 
 def _coordinates(
@@ -230,15 +140,6 @@ def _compressed(
 
 def _subclass(cls: Any, data: Any, requires_grad: bool) -> Any:
     return torch.Tensor._make_subclass(cls, data, requires_grad)
-
-
-def _set_state(tensor: Any, state: Any) -> None:
-    if type(tensor).__setstate__ is not torch.Tensor.__setstate__:
-        tensor.__setstate__(state)
-        return
-    for fields in state if isinstance(state, tuple) else (state,):
-        for name, value in (fields or {}).items():
-            setattr(tensor, name, value)
 
 
 def _reduce_operator(operator: Any, _parcel: Parcel) -> Any:

@@ -11,111 +11,127 @@ called, and passes the release on to them. Three things keep a context from bein
 Any thread may use the table, under `lock`. Notices and losses come on the keeper.
 """
 
-import itertools
-import os
-import threading
-from collections import OrderedDict
-from typing import Any
+cimport cython
 
-from rpcfast._rpc.agent import AUTOGRAD, Agent, current_agent
-from rpcfast._rpc.peer import Peer
+import os
+from _thread import RLock
+from collections import OrderedDict
+
+from rpcfast._rpc.agent import AUTOGRAD, current_agent
 from rpcfast.errors import RpcError
 
-_PATIENCE_SECONDS = 0.05  # how long a release waits for a request that it can travel with
-_REMEMBERED = 4096
+
+cdef enum:
+    REMEMBERED = 4096
+
+cdef double PATIENCE_SECONDS = 0.05  # how long a release waits for a request to travel with
 
 
-class Context:
-    def __init__(self, context_id: int, creator: int) -> None:
-        self.id, self.creator = context_id, creator
-        self.ended = False
-        self.callers: set[Peer] = set()
-        self.callees: set[Peer] = set()
-        self.clock = itertools.count()  # numbers the tensors sent and received, in one series
-        self.sends: dict[int, Any] = {}
-        self.shares: dict[int, Any] = {}  # this worker's part in each backward pass under way
-        self.called_off: set[int] = set()  # passes, since their requests may still come
-        self.gradients: dict[Any, Any] = {}
-        self.gradients_lock = threading.RLock()
+@cython.final
+cdef class Context:
+    cdef long long tick(self) noexcept:
+        self.clock += 1
+        return self.clock - 1
 
-    def clear(self) -> None:
+    cpdef object clear(self):
         """Free the graph and the gradients, which can run finalizers."""
         self.sends, self.gradients = {}, {}
 
 
-class Contexts:
-    def __init__(self, agent: Agent) -> None:
-        self.agent = agent
-        self.lock = threading.RLock()
-        self.open: dict[int, Context] = {}
-        # Ranks are reused in an elastic group, so ids start at random. They fit in an int64.
-        self.ids = itertools.count(int.from_bytes(os.urandom(8)) >> 2)
-        self._ended: OrderedDict[int, None] = OrderedDict()
-        self._outbox: dict[Peer, list[int]] = {}
-        self._flush_is_due = False
+cdef Context new_context(context_id, creator, own_uid):
+    cdef Context context = Context.__new__(Context)
+    context.id, context.creator, context.own_uid = context_id, creator, own_uid
+    context.callers, context.callees, context.called_off = set(), set(), set()
+    context.sends, context.shares, context.gradients = {}, {}, {}
+    context.gradients_lock = RLock()
+    return context
 
-    def create(self) -> Context:
-        context = Context(next(self.ids), self.agent.own.uid)
+
+@cython.final
+cdef class Contexts:
+    def __init__(self, agent):
+        self.agent, self.caller, self.own, self.peers = agent, agent.caller, agent.own, agent.peers
+        self.lock = RLock()
+        self.open = {}
+        # Ranks are reused in an elastic group, so ids start at random. They fit in an int64.
+        self.last_id = int.from_bytes(os.urandom(8)) >> 2
+        self.ended = OrderedDict()
+        self.outbox = {}
+
+    cdef object new_id(self):
+        self.last_id += 1
+        return self.last_id
+
+    def create(self):
+        context = new_context(self.new_id(), self.own.uid, self.own.uid)
         with self.lock:
             self.open[context.id] = context
         return context
 
-    def find(self, context_id: int) -> Context:
+    def find(self, context_id):
         try:
             return self.open[context_id]
         except (KeyError, TypeError):
             if not isinstance(context_id, int):
                 raise TypeError(f"context_id must be an int, not {context_id!r}") from None
             raise RpcError(
-                f"{self.agent.own.name!r} has no autograd context {context_id}. It has ended, or "
+                f"{self.own.name!r} has no autograd context {context_id}. It has ended, or "
                 "no call made inside it has reached this worker."
             ) from None
 
-    def join(self, context_id: int, creator: int, caller: Peer) -> Context | None:
+    cdef Context join(self, context_id, creator, Peer caller):
         """The context that a request carries, or None if it has ended."""
+        cdef Peer maker
+        cdef Context context
         with self.lock:
             context = self.open.get(context_id)
             if context is None:
                 # Peers are marked lost before `peer_lost` takes the lock, so one of us sees it.
-                maker = self.agent.peers.get(creator, caller)
-                if context_id in self._ended or maker.lost_because or caller.lost_because:
+                maker = self.peers.get(creator, caller)
+                if context_id in self.ended or maker.lost_because or caller.lost_because:
                     return None
-                context = self.open[context_id] = Context(context_id, creator)
+                context = self.open[context_id] = new_context(context_id, creator, self.own.uid)
             context.callers.add(caller)
         return context
 
-    def end(self, context_id: int, why: str = "its `with` block ended") -> Context | None:
+    cpdef Context end(self, context_id, str why="its `with` block ended"):
         """Release a context here and beyond. Returns it, for the caller to `clear`."""
+        cdef Context context
         with self.lock:
             context = self.open.pop(context_id, None)
-            self._ended[context_id] = None
-            if len(self._ended) > _REMEMBERED:
-                self._ended.popitem(last=False)
+            self.ended[context_id] = None
+            if len(self.ended) > REMEMBERED:
+                self.ended.popitem(False)
         if context is not None:
             context.ended = True
-            for share in list(context.shares.values()):
-                share.abort(RpcError(f"The autograd context was released in backward: {why}."))
+            if context.shares:
+                for share in list(context.shares.values()):
+                    share.abort(RpcError(f"The autograd context was released in backward: {why}."))
             for peer in list(context.callees):
                 self.release_at(peer, context_id)
         return context
 
-    def release_at(self, peer: Peer, context_id: int) -> None:
-        if peer is self.agent.own:
-            return
+    cdef int release_at(self, Peer peer, context_id) except -1:
+        if peer is self.own:
+            return 0
         with self.lock:
-            self._outbox.setdefault(peer, []).append(context_id)
-        if not self._flush_is_due:
+            (<list>self.outbox.setdefault(peer, [])).append(context_id)
+        if not self.flush_is_due:
             keeper = self.agent.keeper
-            self._flush_is_due = True
+            self.flush_is_due = True
             # The mailbox is compiled, so Ctrl-C cannot fall between the flag and the post.
-            keeper.mailbox.post(keeper.after, (_PATIENCE_SECONDS, self._flush))
+            keeper.mailbox.post(keeper.after, (PATIENCE_SECONDS, self._flush))
+        return 0
 
-    def releases_for(self, peer: Peer) -> list[int] | None:
+    cdef list releases_for(self, Peer peer):
         """Take the releases that are due to a peer. Riding on a request, they wake no thread."""
+        if not self.outbox:
+            return None
         with self.lock:
-            return self._outbox.pop(peer, None)
+            return self.outbox.pop(peer, None)
 
-    def close(self) -> None:
+    def close(self):
+        cdef Context context
         for context in list(self.open.values()):
             context.callees.clear()
             self.end(context.id, "this worker shut down")
@@ -123,28 +139,30 @@ class Contexts:
 
     # The rest runs on the keeper.
 
-    def _flush(self) -> None:
-        self._flush_is_due = False
+    def _flush(self):
+        self.flush_is_due = False
         with self.lock:
-            batches, self._outbox = self._outbox, {}
+            batches, self.outbox = self.outbox, {}
         for peer, ids in batches.items():
-            self.agent.caller.notify(peer, AUTOGRAD, ("release", ids))
+            self.caller.notify(peer, AUTOGRAD, ("release", ids))
 
-    def notice(self, peer: Peer, kind: str, details: Any) -> None:
+    def notice(self, Peer peer not None, kind, details):
+        cdef Context context
         if kind == "release":
-            self._clear([self.end(context_id) for context_id in details])
+            self.clear_later([self.end(context_id) for context_id in details])
         elif kind == "orphaned":
             context = self.open.get(details)
             if context is not None:
                 context.callees.add(peer)
             if context is None or context.ended:
                 self.release_at(peer, details)
-        elif context := self.open.get(details[0]):
+        elif (context := self.open.get(details[0])) is not None:
             context.called_off.add(details[1])
-            if share := context.shares.get(details[1]):
+            if (share := context.shares.get(details[1])) is not None:
                 share.abort(RpcError(f"{peer.name!r} called off this backward pass."))
 
-    def peer_lost(self, peer: Peer) -> None:
+    def peer_lost(self, Peer peer not None):
+        cdef Context context
         with self.lock:
             contexts = list(self.open.values())
         ended = []
@@ -152,24 +170,26 @@ class Contexts:
             for share in list(context.shares.values()):
                 if share.leader is peer:
                     share.abort(peer.lost_error("The backward pass"))
-            creator = self.agent.peers.get(context.creator)
+            creator = self.peers.get(context.creator)
             if creator is peer or (creator is None and peer in context.callers):
                 ended.append(self.end(context.id, f"{peer.name!r} was lost"))
             elif creator is not None and peer in context.callers:
-                self.agent.caller.notify(creator, AUTOGRAD, ("orphaned", context.id))
-        self._clear(ended)
+                self.caller.notify(creator, AUTOGRAD, ("orphaned", context.id))
+        self.clear_later(ended)
 
-    def _clear(self, ended: list[Context | None]) -> None:
+    cdef int clear_later(self, list ended) except -1:
         """Finalizers are user code, so they run on the pool."""
-        if contexts := [each for each in ended if each and (each.sends or each.gradients)]:
+        cdef Context each
+        contexts = [each for each in ended if each is not None and (each.sends or each.gradients)]
+        if contexts:
             self.agent.loop.fork(_clear_all, (contexts,))
+        return 0
 
 
-def _clear_all(contexts: list[Context]) -> None:
+def _clear_all(list contexts):
     for context in contexts:
         context.clear()
 
 
-def current_contexts() -> Contexts:
-    service: Any = current_agent().services[AUTOGRAD]
-    return service.contexts
+cpdef Contexts current_contexts():
+    return current_agent().services[AUTOGRAD].contexts

@@ -1,0 +1,4 @@
+from rpcfast._rpc.seams cimport Rider
+
+
+cpdef Rider asking(registry, pinned, tuple data)

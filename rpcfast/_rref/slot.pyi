@@ -1,0 +1,10 @@
+from typing import Any
+
+from rpcfast._future import Future
+
+SERIAL_MARK: str
+
+class Slot:
+    future: Future[Any]
+    is_claimed: bool
+    def settle(self, value: Any, error: BaseException | None) -> None: ...

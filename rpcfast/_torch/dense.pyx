@@ -1,0 +1,156 @@
+"""Sends an ordinary tensor in host memory as a buffer, a type and a shape."""
+
+from cpython.contextvars cimport get_value
+from libc.string cimport memcpy
+
+from rpcfast._net.blocks cimport Block, allocate, view_of, window
+from rpcfast._net.copying cimport copy
+
+from pickle import PickleBuffer
+
+import torch
+
+from rpcfast._rpc.plain import plain_loader
+from rpcfast._torch.carrier import gradient_carrier
+from rpcfast.errors import RpcError
+
+
+cdef enum:
+    COPY_BYTES = 16 << 10  # up to here a copy costs less than a `detach` to hold the memory
+    ADOPT_BYTES = 128 << 10  # smaller ones arrive in torch's own memory, which can be resized
+
+cdef object Tensor = torch.Tensor
+cdef object strided = torch.strided
+cdef object cpu = torch.device("cpu")
+cdef object empty = torch.empty
+cdef object is_overridden = torch.overrides.has_torch_function_unary
+cdef object is_inference_mode_enabled = torch.is_inference_mode_enabled
+cdef dict dtypes = {
+    str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)
+}
+cdef dict dtype_names = {dtype: name for name, dtype in dtypes.items()}
+cdef dict empty_keywords = {
+    name: {"dtype": dtype, "device": cpu} for name, dtype in dtypes.items()
+}
+
+
+def reduce_tensor(reduce_other, tensor, parcel):
+    """For a `torch.Tensor` itself. `reduce_other` takes the data of one that is not dense."""
+    requires_grad = tensor.requires_grad
+    if requires_grad and (carried := offer(tensor, parcel)) is not NotImplemented:
+        return carried
+    cdef tuple fields = dense_fields(tensor)
+    if fields is not None:
+        reduced = load_dense, fields + (requires_grad,)
+    else:
+        reduced = reduce_other(tensor.detach(), requires_grad, parcel)
+    if tensor.__dict__ and len(reduced) == 2:
+        return (*reduced, tensor.__dict__, None, None, set_state)
+    return reduced
+
+
+def offer(tensor, parcel):
+    """The gradient carrier's reduction of a tensor, or NotImplemented."""
+    carrier = get_value(gradient_carrier)
+    if carrier is None or not tensor.requires_grad or (carried := carrier(tensor, parcel)) is None:
+        return NotImplemented
+    # A wrapper's fields are its data, and travel as that.
+    if tensor.__dict__ and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return (*carried, tensor.__getstate__(), None, None, set_state)
+    return carried
+
+
+def set_state(tensor, state):
+    if type(tensor).__setstate__ is not Tensor.__setstate__:
+        tensor.__setstate__(state)
+        return
+    for fields in state if isinstance(state, tuple) else (state,):
+        for name, value in (fields or {}).items():
+            setattr(tensor, name, value)
+
+
+cdef bint has_no_gaps(tensor) except -1:
+    """Whether it shows each element of one unbroken stretch of memory exactly once."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+cdef tuple copied_fields(tensor):
+    """For a small tensor in one piece. Another thread may assign to its `.data` at any switch."""
+    cdef size_t size = tensor.nbytes
+    if size > COPY_BYTES or tensor.is_conj() or tensor.is_neg() or is_overridden(tensor):
+        return None
+    cdef Block block = allocate(size)
+    shape = tensor.shape
+    # From here to the copy, nothing can switch threads.
+    dtype = tensor.dtype
+    cdef size_t address = tensor.data_ptr()
+    if not address or not tensor.is_contiguous() or <size_t>tensor.nbytes != size:
+        return None
+    memcpy(block.data, <char*>address, size)
+    return PickleBuffer(block), dtype_names[dtype], tuple(shape), None
+
+
+cdef tuple dense_fields(tensor):
+    """What `make_dense` needs, if this is an ordinary tensor in host memory."""
+    if not tensor.is_cpu or tensor.layout is not strided:
+        return None
+    if tensor.is_quantized or tensor.is_nested:
+        return None
+    if (fields := copied_fields(tensor)) is not None:
+        return fields
+    tensor = tensor.detach()  # it keeps the memory, should another thread assign to `.data`
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    strides = None
+    if not tensor.is_contiguous():
+        if has_no_gaps(tensor):
+            strides = tensor.stride()
+        else:
+            tensor = tensor.contiguous()
+    cdef size_t size = tensor.nbytes, address = tensor.data_ptr()
+    if size and not address:
+        if not tensor._is_zerotensor():  # autograd's, which have no memory
+            raise RpcError("A tensor whose storage has been freed cannot be sent.")
+        tensor = torch.zeros_like(tensor)
+        address = tensor.data_ptr()
+    memory = PickleBuffer(window(tensor, <char*>address, size))
+    return memory, dtype_names[tensor.dtype], tuple(tensor.shape), strides
+
+
+def outside_inference(load, *args):
+    """A result must not depend on which thread loads it."""
+    with torch.inference_mode(False):
+        return load(*args)
+
+
+@plain_loader
+def load_dense(memory, dtype_name, tuple shape, strides, requires_grad):
+    tensor = make_dense(memory, dtype_name, shape, strides)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+cdef object make_dense(memory, dtype_name, tuple shape, strides):
+    if is_inference_mode_enabled():
+        return outside_inference(load_dense, memory, dtype_name, shape, strides, False)
+    cdef Block block = view_of(memory)
+    if block.size >= ADOPT_BYTES and type(memory) is Block:
+        tensor = torch.frombuffer(block, dtype=dtypes[dtype_name])
+        # In place, since a view could not be detached or restrided in place later.
+        if strides is not None:
+            tensor.as_strided_(shape, strides)
+        elif len(shape) != 1:
+            tensor.resize_(shape)
+        return tensor
+    if strides is not None:
+        tensor = torch.empty_strided(shape, strides, **empty_keywords[dtype_name])
+    else:  # torch parses sizes faster when they are not in a tuple
+        tensor = empty(*(shape or (shape,)), **<dict>empty_keywords[dtype_name])
+    if <size_t>tensor.nbytes != block.size:
+        raise RpcError("A tensor's shape was changed while it was being sent.")
+    copy(<char*><size_t>tensor.data_ptr(), block.data, block.size)
+    return tensor
