@@ -13,6 +13,7 @@ cdef class Pool
 
 cdef class Pace:
     cdef bint slow
+    cdef bint brief
 
 
 cdef class Task:

@@ -40,12 +40,13 @@ cdef enum:
 
 cdef double IDLE_SECONDS = 5  # a spare thread ends after this long
 cdef double SLOW_SECONDS = 300e-6
+cdef double BRIEF_SECONDS = 50e-6
 
 log = logging.getLogger("rpcfast")
 
 
 cdef class Pace:
-    """Remembers whether a kind of task was slow the last time."""
+    """Remembers whether a kind of task was slow, or brief, the last time."""
 
 
 cdef class Task:
@@ -304,7 +305,7 @@ cdef int run_first(Pool pool, int lane) except -1:
     global thread_lane
     cdef Task task = <Task>pool.firsts[lane]
     cdef Pace pace = task.pace
-    cdef double start = now()
+    cdef double start = now(), took
     pool.firsts[lane] = task.next
     if task.next is None:
         pool.lasts[lane] = None
@@ -322,5 +323,6 @@ cdef int run_first(Pool pool, int lane) except -1:
         task = None
         pool.running[lane] -= 1
         if pace is not None:
-            pace.slow = now() - start > SLOW_SECONDS
+            took = now() - start
+            pace.slow, pace.brief = took > SLOW_SECONDS, took < BRIEF_SECONDS
     return 0

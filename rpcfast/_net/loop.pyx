@@ -170,6 +170,8 @@ cdef class Loop(Pool):
                 sched_yield()
             self.pumped_at = now()
             return BATCH
+        # Reading on to the end takes system calls, which can wait until a quick answer has gone.
+        cdef bint in_a_rally = self.is_armed and self.spinner.is_batch
         self.pumping, self.pumping_for = True, until
         self.is_armed = False
         zmq.msg_init(&badge)
@@ -187,7 +189,7 @@ cdef class Loop(Pool):
                               <char*>zmq.msg_data(&frame), zmq.msg_size(&frame))
                 if until is not None and (until.state != PENDING or self.errand is not None):
                     return BATCH
-                if now() > until_time:
+                if now() > until_time or (in_a_rally and self.has_brief_task()):
                     return BATCH
         finally:
             zmq.msg_close(&badge)
@@ -197,6 +199,20 @@ cdef class Loop(Pool):
             if self.trash:
                 self.trash = []  # a finalizer may wait for a reply, so it must not run sooner
         return count
+
+    cdef bint has_brief_task(self) noexcept:
+        cdef int lane = self.next_lane()
+        cdef Pace pace = None if lane < 0 else (<Task>self.firsts[lane]).pace
+        return pace is not None and pace.brief
+
+    cdef int catch_up(self, Future until) except -1:
+        """The first `pump` after a send, which is needed only if the last one stopped early."""
+        if self.is_armed:
+            return 0
+        if self.spinner.is_batch:
+            with nogil:
+                sched_yield()  # the I/O thread may be waiting for this core, with what was sent
+        return self.pump(until)
 
     cdef int dispatch(self, const char* badge, size_t badge_size,
                       const char* data, size_t size) except -1:
@@ -242,7 +258,7 @@ cdef class Loop(Pool):
         self.worked_at = 0
         self.driver, self.driver_thread = token, PyThread_get_thread_ident()
         while self.driver == token and not self.closed:
-            count = 0 if is_first and warm and self.is_armed else self.pump(None)
+            count = self.catch_up(None) if is_first and warm else self.pump(None)
             is_first = False
             self.looks += 1
             if self.next_lane() >= 0:
@@ -348,7 +364,7 @@ cdef class Loop(Pool):
         while self.driver == token:
             self.awaited = future
             try:
-                count = 0 if is_first and self.is_armed else self.pump(future)
+                count = self.catch_up(future) if is_first else self.pump(future)
                 is_first = False
                 errand = self.errand
                 if self.queued:

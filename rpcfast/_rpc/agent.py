@@ -78,8 +78,10 @@ class Agent:
 
     def find(self, to: object) -> Peer:
         """The peer for a name, a rank or a WorkerInfo. It may be lost."""
+        if type(to) is str and to in self.directory:
+            return self.directory[to]
         key = to.name if isinstance(to, WorkerInfo) else to
-        if type(key) is str and key in self.directory:
+        if type(key) in (str, int) and key in self.directory:
             return self.directory[key]
         if not isinstance(key, str | numbers.Integral) or isinstance(key, bool):
             raise ValueError(f"A worker is given by its name, rank or WorkerInfo, not by {to!r}")

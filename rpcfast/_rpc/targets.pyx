@@ -16,6 +16,8 @@ cdef extern from "Python.h":
         int co_flags
     void* PyFunction_GET_CODE(object function)
     int CO_COROUTINE
+    # Unlike hasattr on a type, this makes no exception for a name that is missing.
+    void* type_attribute "_PyType_Lookup"(type kind, object name)
 
 # torch's own decorator leaves the same mark, so functions that use it work too.
 DEFERRED_MARK = "_wrapped_async_rpc_function"
@@ -53,6 +55,8 @@ cdef class Target(Pace):
 cdef bint is_deferred(function) except -1:
     while type(function) is partial:
         function = function.func
+    if type(function) is MethodType:  # which would ask its function, and raise to say no
+        function = function.__func__
     return getattr(function, deferred_mark, None) is not None
 
 
@@ -68,4 +72,6 @@ cdef bint is_coroutine(result) except -1:
     kind = type(result)
     if result is None or kind is int or kind is float or kind is str or kind is tuple:
         return False
-    return kind is CoroutineType or (hasattr(kind, "throw") and isinstance(result, Coroutine))
+    if kind is CoroutineType:
+        return True
+    return type_attribute(kind, "throw") != NULL and isinstance(result, Coroutine)

@@ -82,7 +82,9 @@ cdef bint has_no_gaps(tensor) except -1:
 cdef tuple copied_fields(tensor):
     """For a small tensor in one piece. Another thread may assign to its `.data` at any switch."""
     cdef size_t size = tensor.nbytes
-    if size > COPY_BYTES or tensor.is_conj() or tensor.is_neg() or is_overridden(tensor):
+    if size > COPY_BYTES or is_overridden(tensor) or tensor.is_neg():
+        return None
+    if tensor.dtype.is_complex and tensor.is_conj():
         return None
     cdef Block block = allocate(size)
     shape = tensor.shape
