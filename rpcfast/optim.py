@@ -1,28 +1,24 @@
 """An optimizer for parameters on many workers. Replaces torch's DistributedOptimizer.
 
-Each owner runs an ordinary optimizer over its own parameters. One lock per process puts all steps,
-saves and loads in series, since several optimizers may share a parameter.
+Each owner runs an ordinary optimizer over its own parameters, as a `Shard`.
 """
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from rpcfast._api import rpc_async
 from rpcfast._core import record_function
 from rpcfast._future import Future
 from rpcfast._grad.contexts import current_contexts
-from rpcfast._grad.harvest import grad_lock
+from rpcfast._grad.shards import Shard
 from rpcfast._rref.rref import RRef
 from rpcfast._torch.carrier import gradient_carrier
 
 __all__ = ["DistributedOptimizer"]
 
 _Group = dict[str, Any]
-_WRAPPER_CODE = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
 class DistributedOptimizer:
@@ -51,7 +47,7 @@ class DistributedOptimizer:
             owned.setdefault(number, {**groups[number], "params": []})["params"].append(rref)
             positions.setdefault(rref.owner_name(), []).append(position)
         self._layout = [(list(parts[owner]), positions[owner]) for owner in parts]
-        self._shards: list[RRef[_Shard]] = _results(
+        self._shards: list[RRef[Shard]] = _results(
             [
                 rpc_async(owner, _make_shard, (optimizer_class, [*owned.values()], args, kwargs))
                 for owner, owned in parts.items()
@@ -148,99 +144,5 @@ def _as_groups(given: Any) -> list[_Group]:
     return groups
 
 
-def _make_shard(*arguments: Any) -> "RRef[_Shard]":
-    return RRef(_Shard(*arguments))
-
-
-def _stand_in(parameter: Any) -> Any:
-    """A tensor on the same memory, with a `.grad` and a version counter of its own.
-
-    With the parameter's own counter, one trainer's step would fail another's backward.
-    """
-    plain = type(parameter) in (torch.Tensor, torch.nn.Parameter)
-    if not plain or parameter.layout is not torch.strided or not parameter.is_leaf:
-        return parameter
-    stand_in = torch.nn.Parameter(parameter.data, parameter.requires_grad)
-    stand_in.__dict__.update(parameter.__dict__)
-    return stand_in
-
-
-class _Shard:
-    """One owner's optimizer."""
-
-    def __init__(
-        self,
-        optimizer_class: Callable[..., Any],
-        groups: list[_Group],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        self._stand_ins: dict[Any, Any] = {}
-        for group in groups:
-            parameters = [rref.local_value() for rref in group["params"]]
-            for each in parameters:
-                if not isinstance(each, torch.Tensor):
-                    raise TypeError(f"An RRef to optimize holds {type(each).__name__}, no tensor")
-            group["params"] = [self._stand_ins.setdefault(p, _stand_in(p)) for p in parameters]
-        is_plain = len(groups) == 1 and len(groups[0]) == 1
-        given = groups[0]["params"] if is_plain else groups
-        self._optimizer = optimizer_class(given, *args, **kwargs)
-
-    def step(self, context_id: int) -> None:
-        contexts = current_contexts()
-        context = contexts.open.get(context_id)
-        gradients = {} if context is None else context.gradients
-        pairs = self._stand_ins.items()
-        with grad_lock:
-            own = [stand_in.grad for stand_in in self._stand_ins.values()]
-            try:
-                for parameter, stand_in in pairs:
-                    _follow(stand_in, parameter)  # the module may have been moved or converted
-                    stand_in.grad = gradients.get(id(parameter), (None, None))[1]
-                _step(self._optimizer)
-                for parameter, stand_in in pairs:
-                    _follow(parameter, stand_in)  # some optimizers assign to `.data`
-            finally:
-                for stand_in, gradient in zip(self._stand_ins.values(), own, strict=True):
-                    stand_in.grad = gradient
-        # With no other trainer about, a graph that still needs the old values is a mistake.
-        with contexts.lock:
-            if len(contexts.open) == 1:
-                torch.autograd.graph.increment_version(
-                    p for p in self._stand_ins if id(p) in gradients
-                )
-
-    def state_dict(self) -> dict[str, Any]:
-        with grad_lock:
-            return copy.deepcopy(self._optimizer.state_dict())
-
-    def load_state_dict(self, state: dict[int, Any], settings: list[_Group]) -> None:
-        with grad_lock:
-            own = self._optimizer.state_dict()["param_groups"]
-            groups = [
-                {**saved, "params": group["params"]}
-                for saved, group in zip(settings, own, strict=True)
-            ]
-            for group in groups:
-                group.pop("param_names", None)  # they list the whole group, not our part of it
-            self._optimizer.load_state_dict(copy.deepcopy({"state": state, "param_groups": groups}))
-
-
-def _step(optimizer: Any) -> None:
-    """torch wraps `step` for hooks and its profiler, which can cost as much as a small step."""
-    step = optimizer.step
-    if getattr(step, "__code__", None) is _WRAPPER_CODE and not (
-        _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or torch.autograd._profiler_enabled()
-    ):
-        step.__wrapped__(optimizer)
-    else:
-        step()
-
-
-def _follow(follower: Any, leader: Any) -> None:
-    if follower is not leader and follower.data_ptr() != leader.data_ptr():
-        follower.data = leader.data
+def _make_shard(*arguments: Any) -> RRef[Shard]:
+    return RRef(Shard(*arguments))

@@ -45,7 +45,6 @@ cdef class Loop(Pool):
 
     cdef int pump(self, Future until) except -1
     cdef bint has_brief_task(self) noexcept
-    cdef int catch_up(self, Future until) except -1
     cdef int dispatch(self, const char* badge, size_t badge_size,
                       const char* data, size_t size) except -1
     cdef int hand_over(self, Future future, Task task) except -1

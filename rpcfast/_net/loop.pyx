@@ -31,7 +31,7 @@ from rpcfast._clock cimport now
 from rpcfast._future cimport PENDING, Waiter
 from rpcfast._net.libzmq cimport DONTWAIT, SNDMORE, handle_of, receive, send_bytes, zmq, zmq_msg
 from rpcfast._net.polling cimport POLLIN, load, poll, pollfd, replace, sched_yield, swap
-from rpcfast._net.spinner cimport POOL_THREAD, WAITING_THREAD
+from rpcfast._net.spinner cimport NO_RALLY, POOL_THREAD, WAITING_THREAD
 
 import os
 
@@ -171,7 +171,7 @@ cdef class Loop(Pool):
             self.pumped_at = now()
             return BATCH
         # Reading on to the end takes system calls, which can wait until a quick answer has gone.
-        cdef bint in_a_rally = self.is_armed and self.spinner.is_batch
+        cdef bint in_a_rally = self.is_armed and self.spinner.rally_core != NO_RALLY
         self.pumping, self.pumping_for = True, until
         self.is_armed = False
         zmq.msg_init(&badge)
@@ -204,15 +204,6 @@ cdef class Loop(Pool):
         cdef int lane = self.next_lane()
         cdef Pace pace = None if lane < 0 else (<Task>self.firsts[lane]).pace
         return pace is not None and pace.brief
-
-    cdef int catch_up(self, Future until) except -1:
-        """The first `pump` after a send, which is needed only if the last one stopped early."""
-        if self.is_armed:
-            return 0
-        if self.spinner.is_batch:
-            with nogil:
-                sched_yield()  # the I/O thread may be waiting for this core, with what was sent
-        return self.pump(until)
 
     cdef int dispatch(self, const char* badge, size_t badge_size,
                       const char* data, size_t size) except -1:
@@ -258,7 +249,7 @@ cdef class Loop(Pool):
         self.worked_at = 0
         self.driver, self.driver_thread = token, PyThread_get_thread_ident()
         while self.driver == token and not self.closed:
-            count = self.catch_up(None) if is_first and warm else self.pump(None)
+            count = 0 if is_first and warm and self.is_armed else self.pump(None)
             is_first = False
             self.looks += 1
             if self.next_lane() >= 0:
@@ -364,7 +355,7 @@ cdef class Loop(Pool):
         while self.driver == token:
             self.awaited = future
             try:
-                count = self.catch_up(future) if is_first else self.pump(future)
+                count = 0 if is_first and self.is_armed else self.pump(future)
                 is_first = False
                 errand = self.errand
                 if self.queued:

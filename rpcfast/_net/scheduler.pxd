@@ -26,7 +26,21 @@ cdef extern from * nogil:
         if (CPU_COUNT(&others) && sched_setaffinity(0, sizeof others, &others) == 0)
             sched_setaffinity(0, sizeof allowed, &allowed);
     }
+    #define present_core() sched_getcpu()
+    typedef struct { cpu_set_t allowed, narrowed; } Cores;
+    static inline void keep_off_core(int thread, int core, Cores* cores) {
+        cpu_set_t present;
+        if (sched_getaffinity(thread, sizeof present, &present) != 0) return;
+        if (!CPU_EQUAL(&present, &cores->narrowed)) cores->allowed = present;
+        cores->narrowed = cores->allowed;
+        if (core >= 0 && CPU_COUNT(&cores->allowed) > 1) CPU_CLR(core, &cores->narrowed);
+        if (!CPU_EQUAL(&present, &cores->narrowed))
+            sched_setaffinity(thread, sizeof present, &cores->narrowed);
+    }
     #else
+    #define present_core() 0
+    typedef struct { int unused; } Cores;
+    #define keep_off_core(thread, core, cores)
     #define schedule_as_batch(thread, batch) (-1)
     #define take_displacements() 0
     #define change_core()
@@ -38,3 +52,10 @@ cdef extern from * nogil:
     long take_displacements()
     # Move this thread to another of the cores that it may use, and leave it free to use them all.
     void change_core()
+    int present_core()
+
+    ctypedef struct Cores:  # zeroed at first
+        pass
+    # Take one core from a thread, or none if -1, and give back the one taken before. Cores that
+    # someone else has chosen for it meanwhile become its own.
+    void keep_off_core(int thread, int core, Cores* cores)

@@ -1,10 +1,14 @@
 from rpcfast._net.polling cimport Token
+from rpcfast._net.scheduler cimport Cores
 
 
 cdef enum:
     # The low bit of a token tells which kind of thread holds it.
     POOL_THREAD = 0
     WAITING_THREAD = 1
+
+cdef enum:
+    NO_RALLY = -1
 
 cdef struct Patience:
     int credit
@@ -19,7 +23,10 @@ cdef class Spinner:
     cdef double calm_seconds
     cdef double spun_at
     cdef int rally
-    cdef int is_batch
+    cdef int rally_core  # where the thread spins that the I/O thread is set up for, or NO_RALLY
+    cdef int is_setting_up
+    cdef double set_up_at
+    cdef Cores io_cores
     cdef unsigned int spins
     cdef double changed_at
 
@@ -30,4 +37,4 @@ cdef class Spinner:
     cdef void score_rally(self, double time) noexcept nogil
     cdef void check_rally(self, double time) noexcept nogil
     cdef void end_rally(self) noexcept nogil
-    cdef void set_batch(self, bint wanted) noexcept nogil
+    cdef void set_up_io_thread(self, int core) noexcept nogil

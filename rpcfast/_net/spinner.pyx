@@ -5,13 +5,15 @@ the kernel interrupt the core, which in a virtual machine can cost a third of a 
 spinning thread gives its core up anyway. So during a *rally*, a long run of spins in quick
 succession, the I/O thread is scheduled as SCHED_BATCH, which interrupts nobody. It would then
 wait behind real work, so the rally ends as soon as any thread sees that the spinning has paused.
+A rally also keeps the I/O thread off the spinning thread's core. Each of the two can then go on at
+once with what the other hands it, and need not wait until that one has finished its turn.
 
 The kernel also lets two workers spin on one core, in turns, while another core has only their I/O
 threads and must be woken for each message. A pool thread that sees this, or finds real work on its
 core, moves to another. The user's own threads are never moved.
 
 Threads call in without the GIL, and may overlap. A lost update can only misjudge one spin, except
-for `is_batch`, which is atomic.
+in setting up the I/O thread, which they do one at a time.
 """
 
 cimport cython
@@ -19,7 +21,13 @@ cimport cython
 from rpcfast._clock cimport now
 from rpcfast._future cimport PENDING
 from rpcfast._net.polling cimport POLLIN, load, poll, pollfd, sched_yield, swap
-from rpcfast._net.scheduler cimport change_core, schedule_as_batch, take_displacements
+from rpcfast._net.scheduler cimport (
+    change_core,
+    keep_off_core,
+    present_core,
+    schedule_as_batch,
+    take_displacements,
+)
 
 
 cdef enum:
@@ -44,6 +52,7 @@ cdef class Spinner:
 
     def __init__(self, int signal_fd):
         self.signal_fd = signal_fd
+        self.rally_core = NO_RALLY
         self.patience[0] = self.patience[1] = Patience(SPIN_CREDIT, 0)
 
     cdef bint may_spin(self, Token token, double time) noexcept:
@@ -106,7 +115,9 @@ cdef class Spinner:
         if self.rally <= 0:
             self.end_rally()
         elif self.rally == RALLY_SCORE:
-            self.set_batch(True)
+            if self.rally_core == NO_RALLY or time - self.set_up_at > SETTLE_SECONDS:
+                self.set_up_at = time
+                self.set_up_io_thread(max(present_core(), 0))
 
     cdef void check_rally(self, double time) noexcept nogil:
         if time - self.spun_at > SPIN_SECONDS:
@@ -114,15 +125,20 @@ cdef class Spinner:
 
     cdef void end_rally(self) noexcept nogil:
         self.rally = 0
-        self.set_batch(False)
+        self.set_up_io_thread(NO_RALLY)
 
-    cdef void set_batch(self, bint wanted) noexcept nogil:
+    cdef void set_up_io_thread(self, int core) noexcept nogil:
         cdef int thread = self.io_thread
-        if thread == 0 or <bint>swap(&self.is_batch, wanted) == wanted:
+        if thread == 0 or <int>swap(&self.rally_core, core) == core:
             return
-        # Two threads' system calls can land in either order, so the later one checks its work.
-        while schedule_as_batch(thread, wanted) == 0:
-            if <bint>load(&self.is_batch) == wanted:
+        # Whoever is at it already looks at `rally_core` again afterwards.
+        while not swap(&self.is_setting_up, 1):
+            core = <int>load(&self.rally_core)
+            if schedule_as_batch(thread, core != NO_RALLY) != 0:
+                self.io_thread = 0  # a sandbox forbids it, or the user has chosen a policy
+                keep_off_core(thread, NO_RALLY, &self.io_cores)
                 return
-            wanted = not wanted
-        self.io_thread = 0  # a sandbox forbids it, or the user has chosen a policy
+            keep_off_core(thread, core, &self.io_cores)
+            swap(&self.is_setting_up, 0)
+            if <int>load(&self.rally_core) == core:
+                return
