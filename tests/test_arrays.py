@@ -99,6 +99,42 @@ def test_one_object_stays_one_and_two_views_become_two():
     assert not np.shares_memory(first, view)
 
 
+def outline(value, seen):
+    """Types, contents, and which mutable parts are one object."""
+    if isinstance(value, rpc.RRef):
+        return value.to_here()
+    if not isinstance(value, list | dict | tuple | np.ndarray):
+        return type(value), value
+    number = None if type(value) is tuple else seen.setdefault(id(value), len(seen))
+    if isinstance(value, np.ndarray):
+        return number, value.dtype, value.tolist()
+    if type(value) is dict:
+        return number, [(key, outline(item, seen)) for key, item in value.items()]
+    return number, type(value), [outline(item, seen) for item in value]
+
+
+def containers(items):
+    keys = st.integers(0, 3) | st.text(max_size=2) | st.tuples(st.booleans())
+    lists = st.lists(items, max_size=4)
+    twice = items.map(lambda item: [item, (item,)])
+    return lists | lists.map(tuple) | st.dictionaries(keys, items, max_size=3) | twice
+
+
+LEAVES = st.one_of(
+    st.sampled_from([None, True, 7, 1.5, "text", b"bytes", ...]),
+    st.builds(np.full, st.sampled_from([0, 3, 20_000]), st.sampled_from([1, 2.5, "x", None])),
+    st.builds(np.arange, st.integers(1, 4)),
+    st.builds(rpc.RRef, st.integers(0, 99)),
+)
+
+
+@settings(max_examples=200)
+@given(st.recursive(LEAVES, containers, max_leaves=8))
+def test_small_mixtures_keep_their_shape_and_their_sharing(value):
+    before = outline(value, {})
+    assert outline(rpc.rpc_sync(1, echo, (value,)), {}) == before == outline(value, {})
+
+
 def test_thousands_of_arrays_in_one_message():
     sent = [np.full(i % 700, i) for i in range(5000)]
     assert all(map(np.array_equal, sent, rpc.rpc_sync(1, echo, (sent,))))

@@ -125,6 +125,8 @@ def test_proxies(cluster, owner):
         assert getattr(thing.remote(), method)("x").to_here() == next(count)
     assert thing.rpc_sync().add("x", method=1, timeout=2) == thing.rpc_sync().__len__() == 10
     assert thing.rpc_sync()() == "called"
+    add = rpc.rpc_sync(1, echo, (thing.rpc_sync().add,))  # a method of a proxy can be sent
+    assert add("x") == 11
     eventually(thing.confirmed_by_owner)
     for proxy in thing.rpc_sync(), thing.remote():
         with pytest.raises(AttributeError, match="misspelt"):

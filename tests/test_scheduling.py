@@ -339,6 +339,23 @@ def test_a_quick_exchange_leaves_every_thread_scheduled_as_before(cluster):
     eventually(lambda: scheduling() == before == rpc.rpc_sync(1, scheduling))
 
 
+def keep_all_threads_on(cores):
+    for thread in map(int, os.listdir("/proc/self/task")):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread, cores)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems' scheduling is not touched")
+def test_a_quick_exchange_keeps_to_the_cores_that_the_user_chose(cluster):
+    cluster()
+    for core in sorted(os.sched_getaffinity(0))[:2]:
+        rpc.rpc_sync(1, time.sleep, (0.002,))  # a pause ends any exchange
+        rpc.rpc_sync(1, keep_all_threads_on, ({core},))
+        for number in range(1000):
+            assert rpc.rpc_sync(1, echo, (number,)) == number
+        eventually(lambda core=core: rpc.rpc_sync(1, scheduling) == {(0, frozenset([core]))})
+
+
 def test_a_reply_that_another_thread_reads_reaches_the_thread_that_polls_for_it(cluster):
     cluster()
     loop, done = current_agent().loop, threading.Event()

@@ -171,3 +171,16 @@ def test_a_tensor_whose_data_is_replaced_while_it_is_packed_arrives_whole():
             return int, ()
 
     assert rpc.rpc_sync(1, lambda sent, _: bool(sent.eq(1).all()), (tensor, Replaces()))
+
+
+@pytest.mark.parametrize("size", [3, 4096, 4097, 50_000])
+def test_each_mixture_of_tensors_arrives_in_its_places(size):
+    plain, noted, wants = torch.rand(size), torch.rand(size), torch.rand(size, requires_grad=True)
+    noted.note = "kept"
+    others = [wants, noted, plain.to_sparse(), plain[::2], torch._neg_view(plain), plain[0]]
+    for other in others * 2:  # the first of a type always goes through pickle
+        back = round_trip({"a": [plain, 1], "b": (other,), "c": plain + 1})
+        assert torch.equal(back["a"][0], plain) and torch.equal(back["c"], plain + 1)
+        (returned,) = back["b"]
+        assert torch.equal(returned.to_dense(), other.to_dense())
+        assert (returned.requires_grad, vars(returned)) == (other.requires_grad, vars(other))
