@@ -135,6 +135,27 @@ def test_small_mixtures_keep_their_shape_and_their_sharing(value):
     assert outline(rpc.rpc_sync(1, echo, (value,)), {}) == before == outline(value, {})
 
 
+def test_a_dict_that_a_collection_reorders_keeps_its_values_under_their_keys():
+    def reorder(phase, _):
+        if phase == "start":
+            sent.update([(key, sent.pop(key)) for key in list(sent)[:1]])
+
+    rpc.rpc_sync(1, echo, (np.ones(1),))  # the first of a type goes through pickle
+    thresholds = gc.get_threshold()
+    for threshold in range(1, 30):
+        sent = {key: np.array([ord(key)]) for key in "abcdefg"}
+        spare = [([], {}) for _ in range(200)]  # reused ones would not count toward a collection
+        gc.callbacks.append(reorder)
+        gc.set_threshold(threshold)
+        try:
+            call = rpc.rpc_async(1, echo, (sent,))
+        finally:
+            gc.set_threshold(*thresholds)
+            gc.callbacks.remove(reorder)
+        assert all(value[0] == ord(key) for key, value in call.wait().items())
+        spare.clear()
+
+
 def test_thousands_of_arrays_in_one_message():
     sent = [np.full(i % 700, i) for i in range(5000)]
     assert all(map(np.array_equal, sent, rpc.rpc_sync(1, echo, (sent,))))

@@ -395,3 +395,19 @@ def test_contexts_belong_to_their_thread(workers):
         thread.join()
         assert not far(echo, ones()).is_leaf
     assert seen == [True]
+
+
+def test_a_functions_own_backward_adds_to_a_leaf_that_was_also_sent(workers):
+    class Recomputes(torch.autograd.Function):
+        @staticmethod
+        def forward(node, anchor):
+            return anchor.clone()
+
+        @staticmethod
+        def backward(node, given):
+            with torch.enable_grad():
+                (x * 5).backward(given)
+
+    x = ones(1)
+    assert gradient(lambda x: far(torch.mul, x, 2) + Recomputes.apply(ones(1)), x).item() == 7
+    assert x.grad is None

@@ -1,8 +1,11 @@
 """Autograd when workers are lost, busy or have not loaded torch."""
 
+import _thread
+import math
 import os
 import signal
 import sys
+from functools import partial
 
 import pytest
 from support import echo, event, eventually, wait_event
@@ -84,3 +87,14 @@ def test_backward_needs_no_free_handler_and_yields_to_ctrl_c(cluster):
             autograd.backward(context_id, [rpc.rpc_sync(1, interrupting, (x,))])
         autograd.backward(context_id, [rpc.rpc_sync(1, echo, (x,))])
         assert autograd.get_gradients(context_id)[x].item() == 2
+
+
+def test_ctrl_c_stops_a_pass_that_runs_no_python_code(cluster):
+    cluster()
+    leaves = [torch.ones(1, requires_grad=True) for _ in range(20)]
+    with autograd.context() as context_id:
+        loss = math.prod(leaves)
+        loss.register_hook(partial(next, map(_thread.interrupt_main, [signal.SIGINT])))
+        with pytest.raises(KeyboardInterrupt):
+            autograd.backward(context_id, [loss])
+        assert len(autograd.get_gradients(context_id)) < len(leaves)

@@ -20,6 +20,7 @@ cdef class Share:
     cdef list deliveries
     cdef set seen
     cdef set unshipped
+    cdef bint has_custom_nodes
     cdef double oldest_send
     cdef unsigned long long floor  # above every Send that the pass can reach
 

@@ -14,6 +14,7 @@ marks or runs a share. Any thread may complete an `arrival`, and `abort`.
 """
 
 cimport cython
+from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 
 from rpcfast._future cimport Future
@@ -89,6 +90,7 @@ cdef class Share:
             if type(node) is not RecvNode:
                 if issubclass(type(node), CustomNode):
                     take_over_checkpoint(node)
+                    self.has_custom_nodes = True
                 for child, _ in <tuple>node.next_functions:
                     stack.append(child)
                 continue
@@ -116,6 +118,8 @@ cdef class Share:
     cdef int run(self, tuple roots, tuple gradients, retain_graph) except -1:
         self.check()
         self.harvest.borrow()
+        if self.has_custom_nodes:  # their own backward calls may reach any leaf, at any time
+            self.harvest.hook()
         tensors = roots + tuple(self.tokens.values())
         seeds = gradients + (NOTHING,) * len(self.tokens)
         used = uses_device_threads()
@@ -183,6 +187,7 @@ cdef class Share:
         return arrival.unwrap()
 
     cpdef object check(self):
+        PyErr_CheckSignals()  # a whole pass may run no Python code that would
         if self.error is not None:
             raise self.error
 

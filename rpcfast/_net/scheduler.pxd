@@ -4,6 +4,7 @@ cdef extern from * nogil:
     """
     #include <sched.h>
     #include <sys/resource.h>
+    #include <unistd.h>
     #ifdef __linux__
     static inline int schedule_as_batch(int thread, int batch) {
         struct sched_param none = {0};
@@ -27,11 +28,16 @@ cdef extern from * nogil:
             sched_setaffinity(0, sizeof allowed, &allowed);
     }
     #define present_core() sched_getcpu()
-    typedef struct { cpu_set_t allowed, narrowed; } Cores;
+    typedef struct { cpu_set_t allowed, narrowed, of_main; } Cores;
     static inline void keep_off_core(int thread, int core, Cores* cores) {
-        cpu_set_t present;
+        cpu_set_t present, of_main;
         if (sched_getaffinity(thread, sizeof present, &present) != 0) return;
-        if (!CPU_EQUAL(&present, &cores->narrowed)) cores->allowed = present;
+        if (sched_getaffinity(getpid(), sizeof of_main, &of_main) != 0) return;
+        /* A choice that happens to equal ours shows in that the main thread was given it too. */
+        if (!CPU_EQUAL(&present, &cores->narrowed)
+            || (CPU_EQUAL(&present, &of_main) && !CPU_EQUAL(&of_main, &cores->of_main)))
+            cores->allowed = present;
+        cores->of_main = of_main;
         cores->narrowed = cores->allowed;
         if (core >= 0 && CPU_COUNT(&cores->allowed) > 1) CPU_CLR(core, &cores->narrowed);
         if (!CPU_EQUAL(&present, &cores->narrowed))

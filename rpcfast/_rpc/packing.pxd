@@ -27,7 +27,7 @@ cdef class Parcel:
     cdef dict meta
     cdef dict reduced
 
-    cdef bint add_hollow(self, object value, list others) except -1
+    cdef bint add_hollow(self, bytes hollow, list others) except -1
     cdef int add_pickle(self, object value) except -1
     cdef int measure(self) except -1
     cdef int put_meta(self, int key, object data) except -1

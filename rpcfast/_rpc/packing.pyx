@@ -9,13 +9,11 @@ from cpython.bytes cimport PyBytes_GET_SIZE
 
 from rpcfast._net.blocks cimport size_of, view_of
 from rpcfast._rpc.plain cimport (
-    PLAIN_ITEMS,
     PLAIN_LENGTH,
     describe,
+    from_hollow,
     from_marshal,
-    rebuild,
-    spend_on,
-    substitute,
+    to_hollow,
     to_marshal,
 )
 from rpcfast._rpc.seams cimport ATTACHMENTS, HAS_ATTACHMENTS, HOLLOW, PICKLED, Service
@@ -170,12 +168,9 @@ cdef class Parcel:
         items.append(item)
         return _attachment, (service.key, len(items) - 1)
 
-    cdef bint add_hollow(self, object value, list others) except -1:
+    cdef bint add_hollow(self, bytes hollow, list others) except -1:
         """False if the value needs pickle after all, which then takes over what is `reduced`."""
-        cdef list descriptions = []
-        if len(others) > 1 and len({id(other) for other in others}) < len(others):
-            return False  # only pickle keeps two references to one object together
-        cdef list parts = [to_marshal(substitute(value, [...] * len(others))), None]
+        cdef list descriptions = [], parts = [hollow, None]
         self.reduced = {}
         for other in others:
             reduction = self.packer.reducer_for(type(other))(other, self)
@@ -263,19 +258,13 @@ def _either_definition(path, digest, by_value):
     return loads(by_value)
 
 
-cdef object load_hollow(list parts):
-    cdef list others = [rebuild(each, parts) for each in <list>from_marshal(parts[1])]
-    others.reverse()
-    return substitute(from_marshal(parts[0]), others)
-
-
 cdef object load_objects(Load load, list parts, bint is_hollow):
     global current_load
     cdef void* outer = current_load
     current_load = <void*>load
     try:
         if is_hollow:
-            return load_hollow(parts)
+            return from_hollow(parts)
         return loads(parts[0]) if len(parts) == 1 else loads(parts[0], buffers=parts[1:])
     finally:
         current_load = outer
@@ -306,11 +295,10 @@ cdef class Packer:
         cdef Parcel parcel = Parcel.__new__(Parcel)
         parcel.packer, parcel.peer, parcel.is_reply = self, peer, is_reply
         cdef list others = []
-        if spend_on(value, PLAIN_ITEMS, self.reducers, others) < 0:
-            parcel.add_pickle(value)
-        elif not others:
-            parcel.parts = [to_marshal(value)]
-        elif not parcel.add_hollow(value, others):
+        hollow = to_hollow(value, self.reducers, others)
+        if hollow is not None and not others:
+            parcel.parts = [hollow]
+        elif hollow is None or not parcel.add_hollow(hollow, others):
             parcel.add_pickle(value)
         parcel.reduced = None
         parcel.measure()

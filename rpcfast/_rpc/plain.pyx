@@ -15,8 +15,13 @@ cdef extern from "marshal.h":
     object PyMarshal_WriteObjectToString(object value, int version)
     object PyMarshal_ReadObjectFromString(const char* data, Py_ssize_t size)
 
+cdef extern from "Python.h":
+    bint PyGC_Disable()
+    bint PyGC_Enable()
+
 cdef enum:
     MARSHAL_VERSION = 4
+    PLAIN_ITEMS = 256
 
 cdef object buffer_type = PickleBuffer
 cdef dict loaders = {}
@@ -103,6 +108,28 @@ cdef object substitute(object value, list stand_ins):
     else:
         return stand_ins.pop()
     return value if copy is None else tuple(<list>copy) if kind is tuple else copy
+
+
+cdef bytes to_hollow(object value, dict reducers, list others):
+    """The value without the objects that are added to `others`, or None if it needs pickle."""
+    # A finalizer could switch to a thread that changes the value between our walks through it.
+    cdef bint collecting = PyGC_Disable()
+    try:
+        if spend_on(value, PLAIN_ITEMS, reducers, others) < 0:
+            return None
+        if len(others) > 1 and len({id(other) for other in others}) < len(others):
+            return None  # only pickle keeps two references to one object together
+        return to_marshal(substitute(value, [...] * len(others)) if others else value)
+    finally:
+        if collecting:
+            PyGC_Enable()
+
+
+cdef object from_hollow(list parts):
+    """The first two parts are the hollow value and the descriptions."""
+    cdef list others = [rebuild(each, parts) for each in <list>from_marshal(parts[1])]
+    others.reverse()
+    return substitute(from_marshal(parts[0]), others)
 
 
 cdef tuple describe(object reduction, list parts):

@@ -9,6 +9,8 @@ from rpcfast._rpc.seams cimport name_of
 from rpcfast._rref.riders cimport asking
 from rpcfast._rref.slot cimport Slot
 
+from functools import partial
+
 from rpcfast._rpc.caller import tie, wait_or_give_up
 from rpcfast._rref.riders import APPLY, FETCH
 from rpcfast.errors import RpcError
@@ -79,28 +81,15 @@ cdef class Reference:
         return self.request("rpc_async", method, method, None, args, kwargs or None, timeout)
 
 
-@cython.final
-cdef class Method:
-    cdef object call
-    cdef object name
-    cdef object timeout
-
-    def __call__(self, /, *args, **kwargs):
-        return self.call(self.name, self.timeout, args, kwargs)
-
-    def __reduce__(self):
-        return bind, (self.call, self.name, self.timeout)
-
-
-cpdef Method bind(call, name, timeout):
-    cdef Method method = Method.__new__(Method)
-    method.call, method.name, method.timeout = call, name, timeout
-    return method
+def _call_method(call, name, timeout, /, *args, **kwargs):
+    return call(name, timeout, args, kwargs)
 
 
 @cython.final
 cdef class Proxy:
     """Each method of it is `call(name, timeout, args, kwargs)`."""
+
+    __module__ = __name__  # for instances too, as in a Python class
 
     cdef object call
     cdef object timeout
@@ -112,7 +101,7 @@ cdef class Proxy:
         # Failing the ordinary look-up first would cost more than the rest of a call's start.
         if name in own_names:
             return object.__getattribute__(self, name)
-        return bind(self.call, name, self.timeout)
+        return partial(_call_method, self.call, name, self.timeout)
 
     def __call__(self, /, *args, **kwargs):
         return self.call("__call__", self.timeout, args, kwargs)
