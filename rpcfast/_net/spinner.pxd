@@ -23,10 +23,13 @@ cdef class Spinner:
     cdef double calm_seconds
     cdef double spun_at
     cdef int rally
-    cdef int rally_core  # where the thread spins that the I/O thread is set up for, or NO_RALLY
+    cdef int rally_core  # the one that the I/O thread is kept off, or NO_RALLY, or ANY_CORE
     cdef int is_setting_up
     cdef double set_up_at
     cdef Cores io_cores
+    cdef double parted_at  # when the I/O thread was first kept off a core, in this rally
+    cdef double part_after
+    cdef double part_pause
     cdef unsigned int spins
     cdef double changed_at
 

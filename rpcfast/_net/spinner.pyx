@@ -7,6 +7,7 @@ succession, the I/O thread is scheduled as SCHED_BATCH, which interrupts nobody.
 wait behind real work, so the rally ends as soon as any thread sees that the spinning has paused.
 A rally also keeps the I/O thread off the spinning thread's core. Each of the two can then go on at
 once with what the other hands it, and need not wait until that one has finished its turn.
+If the other cores have real work, this stalls the rally, and is then tried ever more rarely.
 
 The kernel also lets two workers spin on one core, in turns, while another core has only their I/O
 threads and must be woken for each message. A pool thread that sees this, or finds real work on its
@@ -37,12 +38,14 @@ cdef enum:
     # A rally lasts from when its score is full until it is empty. A quick spin scores one.
     RALLY_SCORE = 12
     SLOW_PENALTY = 4
+    ANY_CORE = -2
     SPINS_PER_COUNT = 8
     DISPLACEMENTS_PER_SPIN = 4  # one round trip's I/O threads cause no more
 
 cdef double SPIN_SECONDS = 500e-6
 cdef double CROWDED_SECONDS = 1.5e-3  # a yield that takes this long went to someone's real work
-cdef double QUICK_SECONDS = 200e-6  # from the start of one spin to the next
+cdef double QUICK_SECONDS = 400e-6  # from the start of one spin to the next
+cdef double STALLED_SECONDS = 4e-3  # a rally that ends this soon after the I/O thread was moved
 cdef double SETTLE_SECONDS = 2e-3  # between moves, since every core may be as full
 
 
@@ -106,6 +109,7 @@ cdef class Spinner:
                 self.changed_at = time
 
     cdef void score_rally(self, double time) noexcept nogil:
+        cdef int core
         self.check_rally(time)
         if time - self.spun_at < QUICK_SECONDS:
             self.rally = min(self.rally + 1, <int>RALLY_SCORE)
@@ -117,7 +121,10 @@ cdef class Spinner:
         elif self.rally == RALLY_SCORE:
             if self.rally_core == NO_RALLY or time - self.set_up_at > SETTLE_SECONDS:
                 self.set_up_at = time
-                self.set_up_io_thread(max(present_core(), 0))
+                if self.rally_core < 0:
+                    self.parted_at = time
+                core = max(present_core(), 0) if time > self.part_after else <int>ANY_CORE
+                self.set_up_io_thread(core)
 
     cdef void check_rally(self, double time) noexcept nogil:
         if time - self.spun_at > SPIN_SECONDS:
@@ -125,6 +132,12 @@ cdef class Spinner:
 
     cdef void end_rally(self) noexcept nogil:
         self.rally = 0
+        if self.rally_core >= 0:
+            if self.spun_at - self.parted_at < STALLED_SECONDS:
+                self.part_pause = min(1.0, max(self.part_pause * 4, STALLED_SECONDS))
+            else:
+                self.part_pause = 0
+            self.part_after = self.spun_at + self.part_pause
         self.set_up_io_thread(NO_RALLY)
 
     cdef void set_up_io_thread(self, int core) noexcept nogil:
