@@ -62,6 +62,6 @@ cdef extern from * nogil:
 
     ctypedef struct Cores:  # zeroed at first
         pass
-    # Take one core from a thread, or none if negative, and give back the one taken before. Cores that
-    # someone else has chosen for it meanwhile become its own.
+    # Take one core from a thread, or none if negative, and give back the one taken before. Cores
+    # that someone else has chosen for it meanwhile become its own.
     void keep_off_core(int thread, int core, Cores* cores)
