@@ -192,6 +192,7 @@ def test_segments_are_reused_and_have_no_name(transport):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.unsanitized
 def test_a_forked_child_has_its_own_copy_of_a_received_array():
     ours, theirs = (rpc.rpc_sync(1, np.full, (1 << 18, value)) for value in (1, 2))
     readable, writable = os.pipe()

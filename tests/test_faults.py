@@ -262,6 +262,7 @@ def test_a_local_cluster_does_not_outlive_a_killed_parent(launch):
     eventually(lambda: not any(map(is_running, pids)))
 
 
+@pytest.mark.unsanitized
 def test_a_forked_child_gets_errors_and_its_exit_harms_nothing(launch):
     script = """
         import os, sys
