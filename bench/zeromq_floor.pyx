@@ -1,7 +1,7 @@
 """A round trip over ZeroMQ with nothing else: no Python, no pickle, no sleeping."""
 
-from rpcfast._clock cimport now
-from rpcfast._net.libzmq cimport DONTWAIT, handle_of, receive, send_bytes, zmq, zmq_msg
+from rpcfast._runtime.clock cimport now
+from rpcfast._transport.libzmq cimport DONTWAIT, handle_of, receive, send_bytes, zmq, zmq_msg
 
 
 cdef extern from "<sched.h>":

@@ -1,5 +1,5 @@
-from rpcfast._observer cimport Observer
-from rpcfast._record cimport Record
+from rpcfast._observe.observer cimport Observer
+from rpcfast._observe.record cimport Record
 
 ctypedef void* (*StartFunction)(Record record, void* data) noexcept
 ctypedef void (*EndFunction)(Record record, void* state, void* data) noexcept

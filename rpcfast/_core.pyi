@@ -3,7 +3,7 @@ from types import CodeType
 from typing import Any, Self, TypeVar
 from weakref import WeakSet
 
-from rpcfast._future import Future
+from rpcfast._runtime.future import Future
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")

@@ -14,8 +14,8 @@ cimport cython
 from cpython.long cimport PyLong_AsVoidPtr, PyLong_FromVoidPtr
 from cpython.object cimport PyObject
 
-from rpcfast._future cimport Future, adopt
-from rpcfast._observer cimport (
+from rpcfast._runtime.future cimport Future, adopt
+from rpcfast._observe.observer cimport (
     Audience,
     FLOPS,
     INPUTS,
@@ -27,14 +27,14 @@ from rpcfast._observer cimport (
     maybe_due,
     select,
 )
-from rpcfast._record cimport current_context, new_record
+from rpcfast._observe.record cimport current_context, new_record
 
 import sys
 from functools import update_wrapper
 from types import MethodType
 from weakref import WeakSet
 
-from rpcfast._resumable import code_of, wrap_resumable
+from rpcfast._observe.generators import code_of, wrap_resumable
 from rpcfast.errors import RpcError
 
 

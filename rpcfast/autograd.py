@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from rpcfast._grad import passes
-from rpcfast._grad.contexts import current_contexts
-from rpcfast._grad.service import Scope, current_context
-from rpcfast._torch.carrier import gradient_carrier
+from rpcfast._autograd import passes
+from rpcfast._autograd.contexts import current_contexts
+from rpcfast._autograd.plugin import Scope, current_context
+from rpcfast._torch.gradient_hook import gradient_hook
 from rpcfast.errors import RpcError
 
 __all__ = ["backward", "context", "get_gradients"]
@@ -27,13 +27,13 @@ class context:
             )
         self._contexts = current_contexts()
         self._context = self._contexts.create()
-        self._outer = gradient_carrier.set(Scope(self._context))
+        self._outer = gradient_hook.set(Scope(self._context))
         return self._context.id
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._contexts.end(self._context.id)
         self._context.clear()
-        gradient_carrier.reset(self._outer)
+        gradient_hook.reset(self._outer)
 
 
 def backward(context_id: int, roots: Iterable[Any], retain_graph: bool = False) -> None:

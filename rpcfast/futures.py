@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from rpcfast._future import Future, adopt, try_set_result
-from rpcfast._pool import Pool
-from rpcfast._tally import wait_all
+from rpcfast._runtime.future import Future, adopt, try_set_result
+from rpcfast._runtime.thread_pool import Pool
+from rpcfast._runtime.wait_all import wait_all
 
 __all__ = ["Future", "as_completed", "collect_all", "fork", "wait_all"]
 
@@ -35,7 +35,7 @@ def fork(func: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
     """Run `func` on a local thread, in a copy of the current context."""
     if not callable(func):
         raise TypeError(f"fork needs a callable, not {func!r}")
-    return _pool.fork(func, args, kwargs)
+    return _pool.spawn(func, args, kwargs)
 
 
 def _when_done(futures: list[_F], callback: Callable[[_F, object], None]) -> None:

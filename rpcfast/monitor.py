@@ -8,8 +8,8 @@ import os
 import time
 from typing import Any
 
-from rpcfast import _inspection
-from rpcfast._group.visiting import visit
+from rpcfast._cluster.monitor_client import query_group
+from rpcfast._monitor import inspection
 from rpcfast.errors import RpcError
 from rpcfast.profiler import _group as captures
 
@@ -51,7 +51,7 @@ def status(url: str, *, secret: str | bytes | None = None, timeout: float = 2) -
 
     def survey(patience: float) -> dict[str, Any]:
         limit = timeout + _DOOR_SECONDS
-        return visit(url, _inspection.survey, (patience,), secret=secret, timeout=limit)
+        return query_group(url, inspection.survey, (patience,), secret=secret, timeout=limit)
 
     due = time.monotonic() + _SAMPLE_SECONDS
     before = {row["uid"]: row.get("facts") for row in survey(_SAMPLE_SECONDS)["workers"]}
@@ -90,7 +90,7 @@ def _longest_calls(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
             for call in facts["longest_out"]
             if call["callee"] not in answered
         ]
-    return heapq.nlargest(_inspection.LONGEST_CALLS, calls, key=lambda call: call["seconds"])
+    return heapq.nlargest(inspection.LONGEST_CALLS, calls, key=lambda call: call["seconds"])
 
 
 def profile(
@@ -112,14 +112,14 @@ def profile(
     token = os.urandom(8).hex()
 
     def ask(limit: float, function: Any, *args: Any) -> Any:
-        return visit(url, function, args, secret=secret, timeout=limit + _DOOR_SECONDS)
+        return query_group(url, function, args, secret=secret, timeout=limit + _DOOR_SECONDS)
 
     try:
         lease = timeout + seconds + captures.GRACE_SECONDS
-        began, absent = ask(timeout, _inspection.start_captures, timeout, token, lease, settings)
+        began, absent = ask(timeout, inspection.start_captures, timeout, token, lease, settings)
         time.sleep(seconds)
         patience = max(timeout, _COLLECT_SECONDS)
-        shifted, lost = ask(2 * patience, _inspection.finish_captures, patience, token, began)
+        shifted, lost = ask(2 * patience, inspection.finish_captures, patience, token, began)
     except KeyboardInterrupt:
         _cancel(url, secret, token)
         raise
@@ -130,6 +130,6 @@ def profile(
 
 def _cancel(url: str, secret: str | bytes | None, token: str) -> None:
     try:
-        visit(url, _inspection.cancel_captures, (token,), secret=secret, timeout=_DOOR_SECONDS)
+        query_group(url, inspection.cancel_captures, (token,), secret=secret, timeout=_DOOR_SECONDS)
     except RpcError as error:
         log.warning("The workers will go on recording until their lease ends: %s", error)

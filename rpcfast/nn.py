@@ -6,12 +6,12 @@ from typing import Any, NoReturn, Self
 import torch
 from torch.utils._pytree import tree_map_only
 
-from rpcfast._api import get_worker_info, rpc_async, rpc_sync
-from rpcfast._future import Future
-from rpcfast._info import WorkerInfo
+from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.agent import current_agent
 from rpcfast._rref.rref import RRef
-from rpcfast._torch.carrier import gradient_carrier
+from rpcfast._runtime.future import Future
+from rpcfast._torch.gradient_hook import gradient_hook
+from rpcfast._worker.api import get_worker_info, rpc_async, rpc_sync
 
 __all__ = ["RemoteModule"]
 
@@ -44,11 +44,11 @@ class RemoteModule(torch.nn.Module):
             raise TypeError(f"module_cls must be a class, not {module_cls!r}")
         if args is not None and not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}")
-        outer = gradient_carrier.set(None)  # parameters among the arguments must arrive as leaves
+        outer = gradient_hook.set(None)  # parameters among the arguments must arrive as leaves
         try:
             rref = rpc_sync(owner, _create, (module_cls, args or (), kwargs or {}, device))
         finally:
-            gradient_carrier.reset(outer)
+            gradient_hook.reset(outer)
         self._refer_to(rref, device)
 
     def _refer_to(self, module_rref: RRef[Any], device: str) -> None:

@@ -1,8 +1,8 @@
 # The Cython interface: mark your own operators, and observe with C functions. Hold the GIL.
 
 from rpcfast._core cimport EndFunction, StartFunction, add_c_observer, start_operator
-from rpcfast._observer cimport INPUTS, OPERATOR, OUTPUTS, Observer, maybe_due
-from rpcfast._record cimport Record
+from rpcfast._observe.observer cimport INPUTS, OPERATOR, OUTPUTS, Observer, maybe_due
+from rpcfast._observe.record cimport Record
 
 cdef enum:
     OPERATOR_SCOPE = 1

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from rpcfast._observer import Observer, add_callbacks, paused
-from rpcfast._record import SCOPE_NAMES, Record
+from rpcfast._observe.observer import Observer, add_callbacks, paused
+from rpcfast._observe.record import SCOPE_NAMES, Record
 
 __all__ = ["Observer", "Record", "add", "debug_info", "get_debug_info", "paused"]
 

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from rpcfast._core import observe_operator
-from rpcfast._dispatch import Dispatcher
-from rpcfast._overloads import Overload, choose
+from rpcfast._observe.dispatch import Dispatcher
+from rpcfast._observe.overloads import Overload, choose
 from rpcfast.errors import RpcError
 
 __all__ = ["DispatchError", "Operator", "get", "register", "unregister"]

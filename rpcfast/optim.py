@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from rpcfast._api import rpc_async
+from rpcfast._autograd.contexts import current_contexts
+from rpcfast._autograd.optimizer_shard import Shard
 from rpcfast._core import record_function
-from rpcfast._future import Future
-from rpcfast._grad.contexts import current_contexts
-from rpcfast._grad.shards import Shard
 from rpcfast._rref.rref import RRef
-from rpcfast._torch.carrier import gradient_carrier
+from rpcfast._runtime.future import Future
+from rpcfast._torch.gradient_hook import gradient_hook
+from rpcfast._worker.api import rpc_async
 
 __all__ = ["DistributedOptimizer"]
 
@@ -96,7 +96,7 @@ class DistributedOptimizer:
         """The others work while this worker does its own part."""
         calls: list[Future[Any]] = []
         own = None
-        outer = gradient_carrier.set(None)  # these calls are no part of any graph
+        outer = gradient_hook.set(None)  # these calls are no part of any graph
         try:
             for shard, args in zip(self._shards, arguments, strict=True):
                 if shard.is_owner():
@@ -105,7 +105,7 @@ class DistributedOptimizer:
                 else:
                     calls.append(shard._call_async(method, -1, args, None))
         finally:
-            gradient_carrier.reset(outer)
+            gradient_hook.reset(outer)
         if own is not None:
             shard, args, call = own
             try:

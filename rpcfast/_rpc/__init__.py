@@ -1,1 +1,1 @@
-"""Calls: packing them, making them and serving them. Services plug in through `seams`."""
+"""Calls: packing them, making them and serving them. Plugins plug in through `plugins`."""

@@ -1,6 +1,6 @@
-"""One worker's call machinery, and its directory of peers. This is what services are given.
+"""One worker's call machinery, and its directory of peers. This is what plugins are given.
 
-Any thread may read the directory. Only the keeper adds and loses peers.
+Any thread may read the directory. Only the control thread adds and loses peers.
 """
 
 import numbers
@@ -8,26 +8,27 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rpcfast._future import Future
-from rpcfast._info import WorkerInfo
-from rpcfast._net.keeper import Keeper
-from rpcfast._net.link import Link
-from rpcfast._net.loop import Loop
+from rpcfast._config.options import Options
+from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.callee import Callee
 from rpcfast._rpc.caller import Caller
-from rpcfast._rpc.packing import Packer, Parcel
+from rpcfast._rpc.demultiplexer import Demultiplexer
+from rpcfast._rpc.packing import Packer, Payload
 from rpcfast._rpc.peer import Peer
-from rpcfast._rpc.seams import Service
-from rpcfast._rpc.sorter import Sorter
+from rpcfast._rpc.plugins import Plugin
+from rpcfast._runtime.future import Future
+from rpcfast._transport.control_thread import ControlThread
+from rpcfast._transport.link import Link
+from rpcfast._transport.loop import Loop
 from rpcfast.errors import RpcError
 
 if TYPE_CHECKING:
     from rpcfast._rpc.coroutines import CoroutineRunner
 
-Reducer = Callable[[Any, Parcel], Any]
+Reducer = Callable[[Any, Payload], Any]
 ReducerFinder = Callable[[type], Reducer | None]
 
-# The keys of all services, in the order in which their riders board a request.
+# The keys of all plugins, in the order in which their interceptors board a request.
 PROFILE, AUTOGRAD, RREF, GROUP, GATHER, _DEFINITIONS = range(1, 7)
 
 _current: "Agent | None" = None
@@ -48,33 +49,26 @@ def set_current_agent(agent: "Agent | None", why_none: str = "") -> None:
 class Agent:
     own: Peer  # set once the group has let this worker in
 
-    def __init__(
-        self,
-        loop: Loop,
-        keeper: Keeper,
-        *,
-        rpc_timeout: float,
-        max_pending_bytes: int,
-        max_message_bytes: int,
-        device_maps: dict[str, dict[str, str]],
-    ) -> None:
-        self.loop, self.keeper, self.device_maps = loop, keeper, device_maps
-        self.services: dict[int, Service] = {}
+    def __init__(self, loop: Loop, control: ControlThread, options: Options) -> None:
+        self.loop, self.control, self.device_maps = loop, control, options.device_maps
+        self.plugins: dict[int, Plugin] = {}
         self.reducer_finders: list[ReducerFinder] = [_find_array_reducer]
         self.peers: dict[int, Peer] = {}  # by uid, lost ones too
         self.directory: dict[str | int, Peer] = {}  # the latest holder of each name and rank
-        packer = Packer(self.services, self._find_reducer, self._tell_known, max_message_bytes)
-        self.caller = Caller(loop, packer, keeper, max_pending_bytes, rpc_timeout)
-        self.callee = Callee(loop, packer, self.services, self._run_coroutine)
+        packer = Packer(
+            self.plugins, self._find_reducer, self._tell_known, options.max_message_bytes
+        )
+        self.caller = Caller(loop, packer, control, options.max_pending_bytes, options.rpc_timeout)
+        self.callee = Callee(loop, packer, self.plugins, self._run_coroutine)
         self._coroutines: CoroutineRunner | None = None
         self._coroutines_lock = threading.Lock()
 
-    def add_service(self, service: Service) -> None:
-        services = sorted({**self.services, service.key: service}.items())
-        self.services.clear()
-        self.services.update(services)
-        if service.follows is not None:
-            self.caller.add_follower(service)
+    def add_plugin(self, plugin: Plugin) -> None:
+        plugins = sorted({**self.plugins, plugin.key: plugin}.items())
+        self.plugins.clear()
+        self.plugins.update(plugins)
+        if plugin.follows is not None:
+            self.caller.add_follower(plugin)
 
     def find(self, to: object) -> Peer:
         """The peer for a name, a rank or a WorkerInfo. It may be lost."""
@@ -107,7 +101,7 @@ class Agent:
 
     def add_peer(self, link: Link, info: WorkerInfo, definitions: set[int] | None) -> Peer:
         peer = Peer(link, link.uid, info, definitions)
-        link.inbox = Sorter(peer, self.caller, self.callee, self._notice)
+        link.inbox = Demultiplexer(peer, self.caller, self.callee, self._notice)
         self.peers[peer.uid] = self.directory[info.name] = self.directory[info.id] = peer
         return peer
 
@@ -115,8 +109,8 @@ class Agent:
         peer.mark_lost(reason, by_us)
         peer.known_definitions = None
         self.caller.fail_calls_to(peer)
-        for service in self.services.values():
-            service.peer_lost(peer)
+        for plugin in self.plugins.values():
+            plugin.peer_lost(peer)
 
     def is_idle(self) -> bool:
         # Calls are looked at on both sides of callbacks, since each can turn into the other.
@@ -131,12 +125,12 @@ class Agent:
         return self.loop.is_own_thread() or bool(coroutines and coroutines.is_current())
 
     def close(self, patience: float) -> None:
-        """Fail all calls. The keeper must have stopped."""
+        """Fail all calls. The control thread must have stopped."""
         for peer in self.live_peers():
             peer.mark_lost("this worker has shut down", by_us=True)
             self.caller.fail_calls_to(peer)
-        for service in self.services.values():
-            service.close()
+        for plugin in self.plugins.values():
+            plugin.close()
         if self._coroutines:
             self._coroutines.close(patience)
 
@@ -150,7 +144,7 @@ class Agent:
         if peer.lost_because is not None:
             return
         if key != _DEFINITIONS:
-            self.services[key].notice(peer, data)
+            self.plugins[key].notice(peer, data)
         elif peer.known_definitions is not None:
             peer.known_definitions.add(data)
 
@@ -175,6 +169,6 @@ class Agent:
 def _find_array_reducer(cls: type) -> Reducer | None:
     if not any((base.__module__, base.__name__) == ("numpy", "ndarray") for base in cls.__mro__):
         return None
-    from rpcfast._rpc.arrays import reduce_array
+    from rpcfast._serialize.arrays import reduce_array
 
     return reduce_array

@@ -1,17 +1,17 @@
-from rpcfast._net.loop cimport Loop
-from rpcfast._net.message cimport Message
+from rpcfast._transport.loop cimport Loop
+from rpcfast._transport.message cimport Message
 from rpcfast._rpc.packing cimport Packer
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.targets cimport Target
-from rpcfast._rpc.turnstile cimport Turnstile
+from rpcfast._rpc.start_order cimport StartOrder
 
 
 cdef class Callee:
     cdef Loop loop
     cdef Packer packer
-    cdef dict services
+    cdef dict plugins
     cdef object run_coroutine
-    cdef Turnstile turnstile
+    cdef StartOrder start_order
     cdef dict targets
     cdef Target unnamed
     cdef list contexts

@@ -1,11 +1,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from rpcfast._future import Future
-from rpcfast._net.loop import Loop
 from rpcfast._rpc.packing import Packer
 from rpcfast._rpc.peer import Peer
-from rpcfast._rpc.seams import Service
+from rpcfast._rpc.plugins import Plugin
+from rpcfast._runtime.future import Future
+from rpcfast._transport.loop import Loop
 
 class Callee:
     served: int
@@ -14,7 +14,7 @@ class Callee:
         self,
         loop: Loop,
         packer: Packer,
-        services: dict[int, Service],
+        plugins: dict[int, Plugin],
         run_coroutine: Callable[[Any], Future[Any]],
     ) -> None: ...
     def in_progress(self, peer: Peer) -> list[tuple[str, float, str]]: ...

@@ -12,15 +12,15 @@ cimport cython
 from cpython.object cimport PyObject_Call
 from libc.string cimport memset
 
-from rpcfast._clock cimport now
-from rpcfast._future cimport Future, PyContext_Copy, PyContext_Enter, PyContext_Exit, adopt
-from rpcfast._net.frames cimport Header
-from rpcfast._net.message cimport Lease
-from rpcfast._pool cimport NESTED, OUTER, SERVICE, Pool, Task
+from rpcfast._runtime.clock cimport now
+from rpcfast._runtime.future cimport Future, PyContext_Copy, PyContext_Enter, PyContext_Exit, adopt
+from rpcfast._wire.frames cimport Header
+from rpcfast._transport.message cimport Lease
+from rpcfast._runtime.thread_pool cimport NESTED, OUTER, SERVICE, Pool, Task
 from rpcfast._rpc.caller cimport nesting
-from rpcfast._rpc.modes cimport reset_for_handler
-from rpcfast._rpc.packing cimport Parcel, meta_of
-from rpcfast._rpc.seams cimport (
+from rpcfast._rpc.grad_modes cimport reset_for_handler
+from rpcfast._rpc.packing cimport Payload, meta_of
+from rpcfast._rpc.plugins cimport (
     BODY_HAS_FUNCTION,
     ERROR,
     ERROR_REPORT,
@@ -28,17 +28,17 @@ from rpcfast._rpc.seams cimport (
     TOO_LATE,
     URGENT,
     WITHDRAWN,
-    Rider,
-    Service,
-    Trip,
+    Interceptor,
+    Plugin,
+    CallInfo,
 )
 from rpcfast._rpc.targets cimport is_coroutine, is_coroutine_function, is_deferred
 
 import logging
 from contextvars import Context
 
-from rpcfast._future import is_future
-from rpcfast._rpc import failures
+from rpcfast._runtime.future import is_future
+from rpcfast._serialize import exceptions
 from rpcfast.errors import CallCancelled, RpcError
 
 
@@ -57,7 +57,7 @@ cdef dict no_keywords = {}
 @cython.final
 cdef class Request(Task):
     cdef Callee callee
-    cdef Trip trip
+    cdef CallInfo info
     cdef Message message
     cdef Lease lease  # kept until the reply, which can then release it
     cdef Target target
@@ -83,7 +83,7 @@ cdef class Request(Task):
         cdef Request successor = self.successor
         series, self.series, self.successor = self.series, None, None
         if successor is None:
-            del self.trip.peer.unstarted[series]
+            del self.info.peer.unstarted[series]
             return False
         successor.clear_obstacle()
         return True
@@ -94,27 +94,28 @@ cdef class Request(Task):
     cdef void set_state(self, int state) noexcept:
         self.state = state
         cdef bint counted = state == QUEUED or state == OPENING or state == RUNNING
-        self.trip.peer.busy += counted - self.counted
+        self.info.peer.busy += counted - self.counted
         self.counted = counted
 
     def resume(self):
         """Let a held request go on."""
-        self.requeue()
-        self.callee.loop.dispatch_queued()
+        if self.leave_hold():
+            self.callee.loop.submit(self)
 
-    cdef int requeue(self) except -1:
+    cdef bint leave_hold(self) noexcept:
+        """Whether it must now be queued."""
         if self.state == HELD:
             self.set_state(QUEUED)
-            self.callee.loop.enqueue(self)
-        elif self.state == OPENING:  # the rider's `admit` has not returned yet
+            return True
+        if self.state == OPENING:  # the interceptor's `admit` has not returned yet
             self.obstacles = -1
-        return 0
+        return False
 
     cdef int run(self, Pool pool) except -1:
         if self.state != QUEUED:  # dismissed while it waited
             return self.let_successor_go()
         self.set_state(OPENING)
-        self.trip.began = now()
+        self.info.began = now()
         return self.perform(False)
 
     cdef int perform(self, bint dismissed) except -1:
@@ -130,7 +131,7 @@ cdef class Request(Task):
                     if not dismissed and not self.cancelled and not self.admit():
                         return self.let_successor_go()
                 if dismissed or self.cancelled:
-                    raise CallCancelled(f"{self.trip.name()} was cancelled before it started.")
+                    raise CallCancelled(f"{self.info.name()} was cancelled before it started.")
                 try:
                     value = self.call()
                 finally:
@@ -147,49 +148,49 @@ cdef class Request(Task):
         return 0
 
     cdef int open(self) except -1:
-        cdef Service service
-        cdef Rider rider
+        cdef Plugin plugin
+        cdef Interceptor interceptor
         self.meta = meta_of(self.message)
-        for service in self.callee.services.values():
-            data = None if self.meta is None else self.meta.get(service.key)
-            if data is not None or service.sees_every_request:
-                rider = service.serving(self.trip, data)
-                if rider is not None:
-                    rider.key = service.key
-                    if self.trip.riders is None:
-                        self.trip.riders = []
-                    self.trip.riders.append(rider)
+        for plugin in self.callee.plugins.values():
+            data = None if self.meta is None else self.meta.get(plugin.key)
+            if data is not None or plugin.sees_every_request:
+                interceptor = plugin.serving(self.info, data)
+                if interceptor is not None:
+                    interceptor.key = plugin.key
+                    if self.info.interceptors is None:
+                        self.info.interceptors = []
+                    self.info.interceptors.append(interceptor)
         return 0
 
     cdef bint admit(self) except -1:
-        cdef Rider rider
-        if self.trip.riders is not None:
-            for rider in self.trip.riders:
-                if not rider.admit(self.trip, self) and not self.obstacles and not self.cancelled:
+        cdef Interceptor interceptor
+        if self.info.interceptors is not None:
+            for interceptor in self.info.interceptors:
+                if not interceptor.admit(self.info, self) and not self.obstacles and not self.cancelled:
                     self.set_state(HELD)
                     return False
         return True
 
     cdef object call(self):
         """Return the function's result or, in the state DEFERRED, a future for it."""
-        cdef Trip trip = self.trip
-        cdef Rider rider
-        cdef list riders = trip.riders
-        if riders is not None:
-            for rider in riders:
-                rider.enter(trip)
+        cdef CallInfo info = self.info
+        cdef Interceptor interceptor
+        cdef list interceptors = info.interceptors
+        if interceptors is not None:
+            for interceptor in interceptors:
+                interceptor.enter(info)
                 self.entered += 1
         cdef tuple body = self.load()
         reset_for_handler()
-        function = trip.function
-        if riders is not None:
-            for rider in riders:
-                function = rider.target(trip, function)
+        function = info.function
+        if interceptors is not None:
+            for interceptor in interceptors:
+                function = interceptor.target(info, function)
         cdef bint deferred = is_deferred(function)
         if self.cancelled:
-            raise CallCancelled(f"{trip.name()} was cancelled before it started.")
+            raise CallCancelled(f"{info.name()} was cancelled before it started.")
         self.set_state(RUNNING)
-        trip.started = now()
+        info.started = now()
         if is_coroutine_function(function):
             # It starts when it reaches the asyncio loop, so the next must wait until then.
             value = self.callee.run_coroutine(function(*body[0], **body[1] or no_keywords))
@@ -206,7 +207,7 @@ cdef class Request(Task):
                 return value
             elif not is_future(value):
                 raise RpcError(
-                    f"{trip.name()} is marked async_execution, so it must return a future, but it "
+                    f"{info.name()} is marked async_execution, so it must return a future, but it "
                     f"returned {type(value).__name__}."
                 )
         value = adopt(value)
@@ -215,39 +216,39 @@ cdef class Request(Task):
         return value
 
     cdef int announce_start(self) except -1:
-        cdef Rider rider
+        cdef Interceptor interceptor
         cdef Request held = None
-        for rider in self.trip.riders or ():
-            held = rider.started(self.trip) or held
-        self.callee.turnstile.enter()
-        if held is not None:
-            held.requeue()
+        for interceptor in self.info.interceptors or ():
+            held = interceptor.started(self.info) or held
+        self.callee.start_order.enter()
+        if held is not None and held.leave_hold():
+            self.callee.loop.enqueue(held)
         if self.queue_successor() or held is not None:
             self.callee.loop.cover_for(self)
         return 0
 
     cdef tuple load(self):
-        cdef Trip trip = self.trip
+        cdef CallInfo info = self.info
         self.loaded = True
         self.lease = self.message.lease
         try:
-            body = self.callee.packer.unpack(trip.peer, self.message, self.meta)
+            body = self.callee.packer.unpack(info.peer, self.message, self.meta)
         except (ImportError, AttributeError) as error:
             raise RpcError(
                 f"The callee cannot load the call: {error}. Functions and classes of a module are "
                 "sent by name, so both workers must be able to import them."
             ) from error
         if self.message.header.flags & BODY_HAS_FUNCTION:
-            trip.function = body[2]
+            info.function = body[2]
         elif self.target.path is not None:
-            trip.function = self.target.resolve()
+            info.function = self.target.resolve()
         return body
 
     cdef int leave(self) except -1:
-        self.callee.turnstile.leave()
+        self.callee.start_order.leave()
         while self.entered:
             self.entered -= 1
-            (<Rider>self.trip.riders[self.entered]).leave(self.trip)
+            (<Interceptor>self.info.interceptors[self.entered]).leave(self.info)
         return 0
 
     def deferred_done(self, Future future):
@@ -256,88 +257,86 @@ cdef class Request(Task):
         self.reply(future.outcome if error is None else None, error)
 
     cdef int reply(self, object value, object error) except -1:
-        cdef Trip trip = self.trip
-        cdef Peer peer = trip.peer
-        cdef Rider rider
-        cdef Parcel parcel = None
+        cdef CallInfo info = self.info
+        cdef Peer peer = info.peer
+        cdef Interceptor interceptor
+        cdef Payload payload = None
         cdef Header header
-        trip.value, trip.error, trip.finished = value, error, now()
+        info.value, info.error, info.finished = value, error, now()
         try:
             if not self.loaded and peer.lost_because is None:
                 self.callee.packer.adopt(peer, self.meta)
             self.message = self.meta = None
-            if error is not None and not isinstance(error, CallCancelled) and not trip.is_errand:
+            if error is not None and not isinstance(error, CallCancelled) and not info.is_system:
                 self.callee.failed += 1
-                log.warning("%s, called by %r, raised %r", trip.name(), peer.name, error)
-            if trip.riders is not None:
-                for rider in reversed(trip.riders):
-                    rider.conclude(trip)
-            if trip.error is None:
-                parcel = self.callee.packer.pack(peer, trip.value, True)
+                log.warning("%s, called by %r, raised %r", info.name(), peer.name, error)
+            if info.interceptors is not None:
+                for interceptor in reversed(info.interceptors):
+                    interceptor.conclude(info)
+            if info.error is None:
+                payload = self.callee.packer.pack(peer, info.value, True)
         except BaseException as problem:
-            trip.error = failures.noted(problem, f"Raised in packing the result of {trip.name()}.")
+            info.error = exceptions.noted(problem, f"Raised in packing the result of {info.name()}.")
         try:
-            if parcel is None:
-                parcel = pack_error(self.callee.packer, peer, trip.error)
-            trip.sent = now()
-            trip.reply_bytes = parcel.size
-            self.gather_reply_data(parcel)
+            if payload is None:
+                payload = pack_error(self.callee.packer, peer, info.error)
+            info.sent = now()
+            info.reply_bytes = payload.size
+            self.gather_reply_data(payload)
             memset(&header, 0, sizeof(Header))
-            header.kind, header.id, header.flags = REPLY, self.id, parcel.flags
-            if self.cancelled and not trip.started:
+            header.kind, header.id, header.flags = REPLY, self.id, payload.flags
+            if self.cancelled and not info.started:
                 header.flags |= WITHDRAWN
             if self.lease is not None:
                 header.released = self.lease.hand_back()
             try:
-                transfer = peer.link.send(&header, parcel.meta_bytes(), None, parcel.parts, False)
+                peer.link.send(&header, payload.meta_bytes(), None, payload.parts, False)
             except Exception as problem:
-                parcel = pack_error(self.callee.packer, peer, problem)
-                header.flags = parcel.flags
-                transfer = peer.link.send(&header, parcel.meta_bytes(), None, parcel.parts, False)
+                payload = pack_error(self.callee.packer, peer, problem)
+                header.flags = payload.flags
+                peer.link.send(&header, payload.meta_bytes(), None, payload.parts, False)
             peer.messages_sent += 1
-            parcel.confirm()
-            if transfer is not None:
-                self.callee.loop.expect_traffic()
+            payload.confirm()
         finally:
-            for rider in trip.riders or ():
-                rider.replied(trip)
+            for interceptor in info.interceptors or ():
+                interceptor.replied(info)
             self.lease = None
             self.set_state(DONE)
-            self.callee.served += not trip.is_errand
+            self.callee.served += not info.is_system
             peer.requests.pop(self.id, None)
-            if trip.error is not None:
+            if info.error is not None:
                 # An RRef's stored error outlives this call, and must not keep its frames alive.
-                BaseException.with_traceback(trip.error, None)
-            trip.value = trip.error = trip.function = trip.riders = self.context = None
+                BaseException.with_traceback(info.error, None)
+            info.value = info.error = info.function = info.interceptors = self.context = None
         return 0
 
-    cdef int gather_reply_data(self, Parcel parcel) except -1:
-        cdef Rider rider
-        if self.trip.riders is not None:
-            for rider in reversed(self.trip.riders):
+    cdef int gather_reply_data(self, Payload payload) except -1:
+        cdef Interceptor interceptor
+        if self.info.interceptors is not None:
+            for interceptor in reversed(self.info.interceptors):
                 try:
-                    data = rider.reply_data(self.trip)
+                    data = interceptor.reply_data(self.info)
                 except Exception:
                     log.exception("Internal error at the end of a request")
                 else:
                     if data is not None:
-                        parcel.put_meta(rider.key, data)
+                        payload.put_meta(interceptor.key, data)
         return 0
 
 
-cdef Parcel pack_error(Packer packer, Peer peer, error):
-    cdef Parcel parcel = None
-    summary, text = failures.report(error)
-    if failures.can_travel(error):
+cdef Payload pack_error(Packer packer, Peer peer, error):
+    cdef Payload payload = None
+    summary, text = exceptions.report(error)
+    if exceptions.can_travel(error):
         try:
-            parcel = packer.pack(peer, error, True)
+            payload = packer.pack(peer, error, True)
         except Exception as problem:
             text += f"(The error itself could not be sent: {problem!r})"
-    if parcel is None:
-        parcel = packer.pack(peer, None, True)
-    parcel.flags |= ERROR
-    parcel.put_meta(ERROR_REPORT, (summary, text))
-    return parcel
+    if payload is None:
+        payload = packer.pack(peer, None, True)
+    payload.flags |= ERROR
+    payload.put_meta(ERROR_REPORT, (summary, text))
+    return payload
 
 
 @cython.final
@@ -356,12 +355,12 @@ cdef class Dismissal(Task):
 cdef class Callee:
     """`run_coroutine(coroutine)` returns a future for its outcome."""
 
-    def __init__(self, Loop loop, Packer packer, dict services, run_coroutine):
+    def __init__(self, Loop loop, Packer packer, dict plugins, run_coroutine):
         self.loop = loop
         self.packer = packer
-        self.services = services
+        self.plugins = plugins
         self.run_coroutine = run_coroutine
-        self.turnstile = Turnstile()
+        self.start_order = StartOrder()
         self.targets = {}
         self.unnamed = Target.__new__(Target)
         self.contexts = [context_at(depth) for depth in range(CACHED_CONTEXTS)]
@@ -385,15 +384,15 @@ cdef class Callee:
     cdef int request_arrived(self, Peer peer, Message message) except -1:
         cdef Request request = Request.__new__(Request)
         cdef Request before
-        cdef Trip trip = Trip.__new__(Trip)
+        cdef CallInfo info = CallInfo.__new__(CallInfo)
         cdef Header* header = &message.header
-        request.callee, request.trip, request.message = self, trip, message
+        request.callee, request.info, request.message = self, info, message
         request.id = header.id
-        request.pace = request.target = self.target_named(message.target)
-        trip.is_errand = header.flags & URGENT
-        request.lane = SERVICE if trip.is_errand else NESTED if header.depth else OUTER
-        trip.peer, trip.label = peer, request.target.label
-        trip.arrived, trip.request_bytes = message.arrived, message.size
+        request.timing = request.target = self.target_named(message.target)
+        info.is_system = header.flags & URGENT
+        request.lane = SERVICE if info.is_system else NESTED if header.depth else OUTER
+        info.peer, info.label = peer, request.target.label
+        info.arrived, info.request_bytes = message.arrived, message.size
         request.obstacles = 1
         request.set_state(QUEUED)
         peer.messages_received += 1
@@ -413,15 +412,16 @@ cdef class Callee:
     cdef int request_completed(self, Message message) except -1:
         cdef Request request = message.recipient
         message.recipient = None
-        request.trip.arrived = message.arrived
-        return request.clear_obstacle()
+        request.info.arrived = message.arrived
+        request.obstacles -= 1
+        return 0 if request.obstacles else self.loop.submit(request)
 
     cdef int cancel(self, Peer peer, object call_id) except -1:
         cdef Dismissal task = Dismissal.__new__(Dismissal)
         cdef Request request = peer.requests.get(call_id)
         if request is None or request.cancelled:
             return 0
-        request.trip.is_unwanted = True
+        request.info.is_unwanted = True
         if request.state >= RUNNING:
             return peer.link.signal(TOO_LATE, call_id)
         request.cancelled = True
@@ -429,16 +429,16 @@ cdef class Callee:
             return 0
         request.set_state(OPENING)
         task.request, task.lane = request, SERVICE
-        return self.loop.enqueue(task)
+        return self.loop.submit(task)
 
     def in_progress(self, Peer peer not None):
         """(function, seconds since it arrived, stage) for each of the peer's unanswered calls."""
         cdef Request request
         stages = "queued", "loading", "queued", "running", "awaiting", "done"
         return [
-            (request.trip.name(), now() - request.trip.arrived, stages[request.state])
+            (request.info.name(), now() - request.info.arrived, stages[request.state])
             for request in list(peer.requests.values())
-            if not request.trip.is_errand
+            if not request.info.is_system
         ]
 
 

@@ -1,9 +1,9 @@
-from rpcfast._future cimport Future
-from rpcfast._net.loop cimport Loop
-from rpcfast._net.message cimport Message, Transfer
-from rpcfast._rpc.packing cimport Packer, Parcel
+from rpcfast._runtime.future cimport Future
+from rpcfast._transport.loop cimport Loop
+from rpcfast._transport.message cimport Message, Transfer
+from rpcfast._rpc.packing cimport Packer, Payload
 from rpcfast._rpc.peer cimport Peer
-from rpcfast._rpc.seams cimport Rider, Trip
+from rpcfast._rpc.plugins cimport Interceptor, CallInfo
 
 cdef object nesting
 
@@ -12,7 +12,7 @@ cdef class Caller
 
 cdef class Call(Future):
     cdef Caller caller
-    cdef Trip trip
+    cdef CallInfo info
     cdef object id
     cdef unsigned int depth
     cdef size_t charge
@@ -30,7 +30,7 @@ cdef class Call(Future):
 cdef class Caller:
     cdef Loop loop
     cdef Packer packer
-    cdef object keeper
+    cdef object control
     cdef list followers
     cdef dict pending
     cdef dict targets
@@ -41,10 +41,10 @@ cdef class Caller:
     cdef public object never_waits
 
     cpdef object call(self, Peer peer, str mode, function, args, kwargs, timeout,
-                      Rider rider=*, str label=*, bint ordered=*)
+                      Interceptor interceptor=*, str label=*, bint ordered=*)
     cpdef object call_sync(self, Peer peer, function, args, kwargs, timeout)
     cdef Call start(self, Peer peer, str mode, function, args, kwargs, timeout,
-                    Rider rider, str label, bint ordered, bint waited_for)
+                    Interceptor interceptor, str label, bint ordered, bint waited_for)
     cdef int transmit(self, Call call, tuple args, dict kwargs, bint ordered,
                       bint waited_for) except -1
     cdef bytes target_of(self, Peer peer, object function)

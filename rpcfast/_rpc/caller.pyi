@@ -1,12 +1,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from rpcfast._future import Future
-from rpcfast._net.keeper import Keeper
-from rpcfast._net.loop import Loop
 from rpcfast._rpc.packing import Packer
 from rpcfast._rpc.peer import Peer
-from rpcfast._rpc.seams import Rider, Service
+from rpcfast._rpc.plugins import Interceptor, Plugin
+from rpcfast._runtime.future import Future
+from rpcfast._transport.control_thread import ControlThread
+from rpcfast._transport.loop import Loop
 
 def detach(call: Future[Any]) -> None: ...
 def tie(call: Future[Any], earlier: Future[Any]) -> None: ...
@@ -16,9 +16,14 @@ class Caller:
     default_timeout: float
     never_waits: Callable[[], bool] | None
     def __init__(
-        self, loop: Loop, packer: Packer, keeper: Keeper, window: int, default_timeout: float
+        self,
+        loop: Loop,
+        packer: Packer,
+        control: ControlThread,
+        window: int,
+        default_timeout: float,
     ) -> None: ...
-    def add_follower(self, service: Service) -> None: ...
+    def add_follower(self, plugin: Plugin) -> None: ...
     def call(
         self,
         peer: Peer,
@@ -27,7 +32,7 @@ class Caller:
         args: Any,
         kwargs: Any,
         timeout: float,
-        rider: Rider | None = None,
+        interceptor: Interceptor | None = None,
         label: str | None = None,
         ordered: bool = False,
     ) -> Future[Any]: ...

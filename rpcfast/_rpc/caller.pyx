@@ -1,7 +1,7 @@
 """The caller's side of a call: sending it, and ending it exactly once.
 
 A call *ends* with its reply, its deadline or the loss of its peer, whichever is first. It stays
-in `pending`, with its riders and its share of the flow-control window, until the callee has
+in `pending`, with its interceptors and its share of the flow-control window, until the callee has
 answered or is lost. The GIL guards all state.
 """
 
@@ -10,14 +10,14 @@ from cpython.contextvars cimport get_value
 from libc.math cimport INFINITY
 from libc.string cimport memset
 
-from rpcfast._clock cimport now
-from rpcfast._future cimport PENDING, SUCCEEDED, Latch, Waiter
-from rpcfast._net.frames cimport Header
-from rpcfast._pool cimport SERVICE, Pool, Task
+from rpcfast._runtime.clock cimport now
+from rpcfast._runtime.future cimport PENDING, SUCCEEDED, Waiter
+from rpcfast._wire.frames cimport Header
+from rpcfast._runtime.thread_pool cimport SERVICE, Pool, Task
 from rpcfast._rpc.arguments cimport as_arguments, as_keywords, seconds_from
 from rpcfast._rpc.packing cimport meta_of
-from rpcfast._rpc.plain cimport to_marshal
-from rpcfast._rpc.seams cimport (
+from rpcfast._serialize.plain cimport to_marshal
+from rpcfast._rpc.plugins cimport (
     BODY_HAS_FUNCTION,
     CANCEL,
     ERROR,
@@ -29,14 +29,14 @@ from rpcfast._rpc.seams cimport (
     REQUEST,
     URGENT,
     WITHDRAWN,
-    Service,
+    Plugin,
 )
 
 import logging
 import types
 from contextvars import ContextVar
 
-from rpcfast._rpc import definitions, failures
+from rpcfast._serialize import definitions, exceptions
 from rpcfast.errors import CallCancelled, CallTimeout, RpcError
 
 
@@ -63,26 +63,26 @@ cdef class Call(Future):
         if self.ended:
             return 0
         self.ended = True
-        cdef Trip trip = self.trip
-        cdef Rider rider
+        cdef CallInfo info = self.info
+        cdef Interceptor interceptor
         try:
-            if trip.riders is not None:
-                trip.value, trip.error, trip.finished = value, error, now()
-                for rider in reversed(trip.riders):
-                    if rider.watches or error is not None:
+            if info.interceptors is not None:
+                info.value, info.error, info.finished = value, error, now()
+                for interceptor in reversed(info.interceptors):
+                    if interceptor.watches or error is not None:
                         try:
-                            rider.ended(trip, None if meta is None else meta.get(rider.key))
+                            interceptor.ended(info, None if meta is None else meta.get(interceptor.key))
                         except Exception:
                             log.exception("Internal error at the end of a call")
         finally:
-            trip.value = trip.error = trip.function = None
+            info.value = info.error = info.function = None
             if self.id not in self.caller.pending:
-                trip.riders = None
+                info.interceptors = None
             self.poller = None
             self.caller.loop.settle(self, value, error)
             if self.verdict is not None:
                 self.verdict.publish(SUCCEEDED, None)
-            trip.peer.awaited -= 1
+            info.peer.awaited -= 1
         return 0
 
     cdef int give_up(self, object error) except -1:
@@ -90,14 +90,13 @@ cdef class Call(Future):
         if not self.ended:
             self.withdraw()
             self.end(None, error, None)
-            self.caller.loop.dispatch_queued()
         return 0
 
     cdef int withdraw(self) except -1:
         if self.id in self.caller.pending:
-            self.trip.peer.link.signal(CANCEL, self.id)
+            self.info.peer.link.signal(CANCEL, self.id)
             if self.transfer is not None:
-                self.trip.peer.link.abort(self.transfer)
+                self.info.peer.link.abort(self.transfer)
         return 0
 
     def cancel(self):
@@ -121,12 +120,12 @@ cdef object timeout_error(Call call, str what):
     if call.caller.never_waits is not None and call.caller.never_waits():
         advice = "Waiting for it held up this worker's async handlers. Use `await` there."
     return CallTimeout(
-        f"{call.trip.name()} on {call.trip.peer.name!r} {what} in {call.timeout:g} s. {advice}"
+        f"{call.info.name()} on {call.info.peer.name!r} {what} in {call.timeout:g} s. {advice}"
     )
 
 
 @cython.final
-cdef class Ending(Task):
+cdef class ReplyTask(Task):
     """Loads a reply, or delivers an error, where Python code may run."""
 
     cdef Call call
@@ -138,10 +137,10 @@ cdef class Ending(Task):
         cdef Message message = self.message
         if message is None:
             return call.end(None, self.error, None)
-        cdef Peer peer = call.trip.peer
+        cdef Peer peer = call.info.peer
         cdef dict meta = meta_of(message)
         if call.ended:
-            call.trip.riders = None
+            call.info.interceptors = None
             if peer.lost_because is None:
                 call.caller.packer.adopt(peer, meta)
             return 0
@@ -150,9 +149,9 @@ cdef class Ending(Task):
             try:
                 value = call.caller.packer.unpack(peer, message, meta)
             except Exception as problem:
-                error = failures.noted(problem, f"Raised while loading the reply of {peer.name!r}.")
+                error = exceptions.noted(problem, f"Raised while loading the reply of {peer.name!r}.")
             if message.header.flags & ERROR:
-                value, error = None, failures.arrive(value, meta[ERROR_REPORT], peer.name)
+                value, error = None, exceptions.arrive(value, meta[ERROR_REPORT], peer.name)
         except BaseException as interrupt:
             if pool.is_own_thread():
                 return call.end(None, RpcError(f"Loading the reply raised {interrupt!r}"), meta)
@@ -170,10 +169,10 @@ cdef class Ending(Task):
 cdef class Caller:
     """`never_waits()` says whether the current thread must not be made to wait for room."""
 
-    def __init__(self, Loop loop, Packer packer, keeper, size_t window, double default_timeout):
+    def __init__(self, Loop loop, Packer packer, control, size_t window, double default_timeout):
         self.loop = loop
         self.packer = packer
-        self.keeper = keeper
+        self.control = control
         self.window = window
         self.default_timeout = default_timeout
         self.followers = []
@@ -181,19 +180,19 @@ cdef class Caller:
         self.targets = {}
         self.next_sweep = INFINITY
 
-    def add_follower(self, Service service not None):
-        self.followers.append(service)
+    def add_follower(self, Plugin plugin not None):
+        self.followers.append(plugin)
 
     cpdef object call(self, Peer peer, str mode, function, args, kwargs, timeout,
-                      Rider rider=None, str label=None, bint ordered=False):
+                      Interceptor interceptor=None, str label=None, bint ordered=False):
         """Start a call and return its future.
 
         A `mode` of None marks an errand of the library's own: it does not queue behind handlers
         and, unless `ordered`, may overtake earlier calls. With a `label` and no function, the
-        rider at the callee supplies the function. An "rpc_sync" borrows its arguments' memory and
+        interceptor at the callee supplies the function. An "rpc_sync" borrows its arguments' memory and
         has no timer, so it must be passed to `wait_or_give_up` at once.
         """
-        return self.start(peer, mode, function, args, kwargs, timeout, rider, label,
+        return self.start(peer, mode, function, args, kwargs, timeout, interceptor, label,
                           ordered or mode is not None, mode == "rpc_sync")
 
     cpdef object call_sync(self, Peer peer, function, args, kwargs, timeout):
@@ -202,10 +201,10 @@ cdef class Caller:
         )
 
     cdef Call start(self, Peer peer, str mode, function, args, kwargs, timeout,
-                    Rider rider, str label, bint ordered, bint waited_for):
+                    Interceptor interceptor, str label, bint ordered, bint waited_for):
         cdef Call call = Call.__new__(Call)
-        cdef Trip trip = Trip.__new__(Trip)
-        cdef Service service
+        cdef CallInfo info = CallInfo.__new__(CallInfo)
+        cdef Plugin plugin
         if type(args) is not tuple:
             args = as_arguments(args)
         if kwargs is not None and type(kwargs) is not dict:
@@ -213,93 +212,90 @@ cdef class Caller:
         if label is None and not callable(function):
             raise TypeError(f"The function to call must be callable, not {function!r}")
         call.timeout = seconds_from(timeout, self.default_timeout)
-        trip.began = now()
-        call.deadline = trip.began + call.timeout
-        call.caller, call.trip, call.poller = self, trip, self.loop
+        info.began = now()
+        call.deadline = info.began + call.timeout
+        call.caller, call.info, call.poller = self, info, self.loop
         call.depth = get_value(nesting, 0)
-        trip.peer, trip.mode, trip.function, trip.label = peer, mode, function, label
-        trip.is_errand = mode is None
+        info.peer, info.mode, info.function, info.label = peer, mode, function, label
+        info.is_system = mode is None
         peer.awaited += 1
         try:
-            if rider is not None:
-                trip.riders = [rider]
-            trip.args, trip.kwargs = args, kwargs
-            for service in self.followers:
-                if service.follows is True or get_value(service.follows) is not None:
-                    rider = service.calling(trip)
-                    if rider is not None:
-                        trip.riders = [rider] if trip.riders is None else [rider, *trip.riders]
-            trip.args = trip.kwargs = None
+            if interceptor is not None:
+                info.interceptors = [interceptor]
+            info.args, info.kwargs = args, kwargs
+            for plugin in self.followers:
+                if plugin.follows is True or get_value(plugin.follows) is not None:
+                    interceptor = plugin.calling(info)
+                    if interceptor is not None:
+                        info.interceptors = [interceptor] if info.interceptors is None else [interceptor, *info.interceptors]
+            info.args = info.kwargs = None
             self.transmit(call, args, kwargs, ordered, waited_for)
         except BaseException as error:
             if self.pending.pop(call.id, None) is not None:
                 self.release(call)
             call.end(None, error, None)
             call.error(True)
-            self.loop.dispatch_queued()
             raise
         return call
 
     cdef int transmit(self, Call call, tuple args, dict kwargs, bint ordered,
                       bint waited_for) except -1:
         global thread_number, threads_seen
-        cdef Trip trip = call.trip
-        cdef Peer peer = trip.peer
+        cdef CallInfo info = call.info
+        cdef Peer peer = info.peer
         cdef Header header
-        cdef Rider rider
+        cdef Interceptor interceptor
         cdef bytes target
         if peer.lost_because is not None or (peer.leaving and not call.depth):
-            return call.end(None, peer.lost_error(trip.name()), None)
+            return call.end(None, peer.lost_error(info.name()), None)
         memset(&header, 0, sizeof(Header))
-        if trip.function is None:
-            target = b":" + trip.label.encode(errors="replace")
+        if info.function is None:
+            target = b":" + info.label.encode(errors="replace")
         else:
-            target = self.target_of(peer, trip.function)
+            target = self.target_of(peer, info.function)
         if target is None:
             header.flags = BODY_HAS_FUNCTION
-            body = (args, kwargs, trip.function)
+            body = (args, kwargs, info.function)
         else:
             body = (args, kwargs)
-        cdef Parcel parcel = self.packer.pack(peer, body, False)
-        call.charge = parcel.size + CALL_OVERHEAD
-        if not peer.has_room(call.depth, call.charge, self.window) and not trip.is_errand:
+        cdef Payload payload = self.packer.pack(peer, body, False)
+        call.charge = payload.size + CALL_OVERHEAD
+        if not peer.has_room(call.depth, call.charge, self.window) and not info.is_system:
             self.wait_for_room(call)
             if call.ended:
                 return 0
-        for rider in trip.riders or ():
-            if rider.data is not None:
-                parcel.put_meta(rider.key, rider.data)
-        meta = parcel.meta_bytes()
+        for interceptor in info.interceptors or ():
+            if interceptor.data is not None:
+                payload.put_meta(interceptor.key, interceptor.data)
+        meta = payload.meta_bytes()
         if ordered and not thread_number:
             threads_seen += 1
             thread_number = threads_seen
         self.last_id += 1
         call.id = header.id = self.last_id
         header.kind = REQUEST
-        header.flags |= parcel.flags | (URGENT if trip.is_errand else 0)
+        header.flags |= payload.flags | (URGENT if info.is_system else 0)
         header.thread = thread_number if ordered else 0
         header.depth = call.depth
-        trip.request_bytes = parcel.size
+        info.request_bytes = payload.size
         peer.charge(call.depth, call.charge)
         self.pending[call.id] = call
         if peer.lost_because is not None:  # it was lost while we packed
             if self.pending.pop(call.id, None) is not None:
                 self.release(call)
-            return call.end(None, peer.lost_error(trip.name()), None)
-        riders = trip.riders
-        trip.sent = now()
-        call.transfer = peer.link.send(&header, meta, target, parcel.parts, waited_for)
+            return call.end(None, peer.lost_error(info.name()), None)
+        interceptors = info.interceptors
+        info.sent = now()
+        call.transfer = peer.link.send(&header, meta, target, payload.parts, waited_for)
         peer.messages_sent += 1
-        parcel.confirm()
-        for rider in riders or ():
-            if rider.on_sent is not None:
-                rider.on_sent()
-                rider.on_sent = None
+        payload.confirm()
+        for interceptor in interceptors or ():
+            if interceptor.on_sent is not None:
+                interceptor.on_sent()
+                interceptor.on_sent = None
         if call.deadline < self.next_sweep and not waited_for:
             self.next_sweep = call.deadline
             self.loop.mailbox.post(self._sweep, (call.deadline,))
-        if call.transfer is not None and not waited_for:
-            self.loop.expect_traffic()
         return 0
 
     cdef bytes target_of(self, Peer peer, object function):
@@ -320,7 +316,7 @@ cdef class Caller:
         return entry[0] if entry[1] in peer.known_definitions else None
 
     cdef int wait_for_room(self, Call call) except -1:
-        cdef Peer peer = call.trip.peer
+        cdef Peer peer = call.info.peer
         if self.never_waits is not None and self.never_waits():
             return 0
         while peer.lost_because is None:
@@ -341,7 +337,7 @@ cdef class Caller:
         return room
 
     cdef int release(self, Call call) except -1:
-        cdef Peer peer = call.trip.peer
+        cdef Peer peer = call.info.peer
         cdef Future room = peer.room
         call.transfer = None
         peer.charge(call.depth, -<long long>call.charge)
@@ -353,31 +349,29 @@ cdef class Caller:
     cdef int reply_arrived(self, Peer peer, Message message) except -1:
         cdef Call call = self.pending.get(message.header.id)
         peer.messages_received += 1
-        if call is None or call.trip.peer is not peer or message.error is not None and (
+        if call is None or call.info.peer is not peer or message.error is not None and (
             peer.link.closed_because is not None
         ):
             return 0
         del self.pending[call.id]
         if call.ended:
-            self.loop.trash.append(call)  # its error may be all that keeps a user's frame alive
+            self.loop.free_later(call)  # its error may be all that keeps a user's frame alive
         if call.transfer is not None:
             peer.link.abort(call.transfer)
         self.release(call)
         call.withdrawn = message.header.flags & WITHDRAWN
-        call.trip.arrived = message.arrived
-        call.trip.reply_bytes = message.size
-        if self.loop.awaited is not call and type(call.waiters) is Latch:
-            self.loop.expect_traffic()
-        if not message.header.flags & (PICKLED | HOLLOW | ERROR) and is_unwatched(call.trip):
+        call.info.arrived = message.arrived
+        call.info.reply_bytes = message.size
+        if not message.header.flags & (PICKLED | HOLLOW | ERROR) and is_unwatched(call.info):
             if message.outside is None:
-                self.loop.trash.append((call.trip.function, call.trip.riders))
+                self.loop.free_later((call.info.function, call.info.interceptors))
                 call.end(self.packer.unpack(peer, message, None), None, meta_of(message))
-                call.trip.riders = None
+                call.info.interceptors = None
                 return 0
-        cdef Ending task = Ending.__new__(Ending)
+        cdef ReplyTask task = ReplyTask.__new__(ReplyTask)
         task.call, task.message, task.lane = call, message, SERVICE
         if message.header.flags & HAS_ATTACHMENTS:  # adopting them must not be interrupted
-            return self.loop.enqueue(task)
+            return self.loop.submit(task)
         return self.loop.hand_over(call, task)
 
     cdef int too_late(self, Peer peer, object call_id) except -1:
@@ -390,12 +384,12 @@ cdef class Caller:
         return 0
 
     cdef int end_later(self, Call call, object error) except -1:
-        cdef Ending task = Ending.__new__(Ending)
+        cdef ReplyTask task = ReplyTask.__new__(ReplyTask)
         task.call, task.error, task.lane = call, error, SERVICE
         return self.loop.submit(task)
 
     def notify(self, Peer peer not None, int key, data):
-        """Send a notice to the service with this key. It is dropped if the peer is lost."""
+        """Send a notice to the plugin with this key. It is dropped if the peer is lost."""
         cdef Header header
         if peer.lost_because is not None:
             return
@@ -405,13 +399,13 @@ cdef class Caller:
         peer.link.send(&header, to_marshal(data), None, [], False)
 
     def _sweep(self, double due):
-        """On the keeper: time out what is overdue. One pass serves all calls, with no heap."""
+        """On the control thread: time out what is overdue. One pass serves all calls, with no heap."""
         cdef double start = now(), earliest = INFINITY
         cdef Call call
         if due != self.next_sweep:
             return
         if start < due:
-            self.keeper.after(due - start, self._sweep, due)
+            self.control.after(due - start, self._sweep, due)
             return
         self.next_sweep = INFINITY
         self.loop.drain()
@@ -427,18 +421,17 @@ cdef class Caller:
         earliest = max(earliest, now() + 10 * min(now() - start, 0.02))
         if earliest < self.next_sweep:
             self.next_sweep = earliest
-            self.keeper.after(earliest - now(), self._sweep, earliest)
+            self.control.after(earliest - now(), self._sweep, earliest)
 
     def fail_calls_to(self, Peer peer not None):
         """The peer has been marked lost."""
         cdef Call call
         for call in list(self.pending.values()):
-            if call.trip.peer is peer and self.pending.pop(call.id, None) is not None:
+            if call.info.peer is peer and self.pending.pop(call.id, None) is not None:
                 self.release(call)
-                self.end_later(call, peer.lost_error(call.trip.name()))
+                self.end_later(call, peer.lost_error(call.info.name()))
         if peer.room is not None:
             self.loop.settle(peer.room, None, None)
-        self.loop.dispatch_queued()
 
     def orphan_calls(self):
         """Fail the pending calls without running their callbacks, which are the parent's."""
@@ -446,16 +439,16 @@ cdef class Caller:
         for call in list(self.pending.values()):
             call.ended = True
             call.first = call.last = None
-            call.publish_error(call.trip.peer.lost_error())
+            call.publish_error(call.info.peer.lost_error())
             call.error(True)
 
     def in_flight(self):
         """(callee, function, seconds so far) for each call that awaits its reply."""
         cdef Call call
         return [
-            (call.trip.peer.name, call.trip.name(), now() - call.trip.began)
+            (call.info.peer.name, call.info.name(), now() - call.info.began)
             for call in list(self.pending.values())
-            if not call.ended and call.trip.mode is not None
+            if not call.ended and call.info.mode is not None
         ]
 
 
@@ -500,7 +493,7 @@ cdef class Tie(Waiter):
 
     cdef int wake(self, Future future) except -1:
         error = future.error(False)
-        if isinstance(error, CallTimeout) and not (<Call>future).trip.arrived:
+        if isinstance(error, CallTimeout) and not (<Call>future).info.arrived:
             self.call.caller.end_later(self.call, error)
         return 0
 
@@ -513,11 +506,11 @@ cdef Future room_at(Peer peer, Loop loop):
     return peer.room
 
 
-cdef bint is_unwatched(Trip trip) except -1:
-    cdef Rider rider
-    if trip.riders is not None:
-        for rider in trip.riders:
-            if rider.watches and not rider.is_brief:
+cdef bint is_unwatched(CallInfo info) except -1:
+    cdef Interceptor interceptor
+    if info.interceptors is not None:
+        for interceptor in info.interceptors:
+            if interceptor.watches and not interceptor.is_brief:
                 return False
     return True
 

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Coroutine
 from typing import Any
 
-from rpcfast._future import Future
-from rpcfast._rpc.modes import InModes, Modes
+from rpcfast._rpc.grad_modes import InModes, Modes
+from rpcfast._runtime.future import Future
 
 log = logging.getLogger("rpcfast")
 

@@ -1,22 +1,22 @@
-from rpcfast._net.message cimport Message
+from rpcfast._transport.message cimport Message
 from rpcfast._rpc.peer cimport Peer
 
 
 cdef class Packer:
-    cdef dict services
+    cdef dict plugins
     cdef object find_reducer
     cdef object on_known_definition
     cdef dict reducers
     cdef list spare
     cdef size_t max_bytes
 
-    cdef Parcel pack(self, Peer peer, object value, bint is_reply)
+    cdef Payload pack(self, Peer peer, object value, bint is_reply)
     cdef object unpack(self, Peer peer, Message message, dict meta)
     cdef dict adopt(self, Peer peer, dict meta)
     cdef object reducer_for(self, object cls)
 
 
-cdef class Parcel:
+cdef class Payload:
     cdef Packer packer
     cdef readonly Peer peer
     cdef readonly bint is_reply

@@ -7,8 +7,8 @@ second part. All else is pickled, into the first part. Buffers follow as parts o
 cimport cython
 from cpython.bytes cimport PyBytes_GET_SIZE
 
-from rpcfast._net.blocks cimport size_of, view_of
-from rpcfast._rpc.plain cimport (
+from rpcfast._transport.blocks cimport size_of, view_of
+from rpcfast._serialize.plain cimport (
     PLAIN_LENGTH,
     describe,
     from_hollow,
@@ -16,7 +16,7 @@ from rpcfast._rpc.plain cimport (
     to_hollow,
     to_marshal,
 )
-from rpcfast._rpc.seams cimport ATTACHMENTS, HAS_ATTACHMENTS, HOLLOW, PICKLED, Service
+from rpcfast._rpc.plugins cimport ATTACHMENTS, HAS_ATTACHMENTS, HOLLOW, PICKLED, Plugin
 
 import copyreg
 import pickle
@@ -24,9 +24,9 @@ from types import FunctionType
 
 import cloudpickle
 
-from rpcfast._net.blocks import pin
-from rpcfast._rpc import definitions, failures
-from rpcfast._rpc.plain import plain_loader
+from rpcfast._transport.blocks import pin
+from rpcfast._serialize import definitions, exceptions
+from rpcfast._serialize.plain import plain_loader
 from rpcfast.errors import MessageTooLarge, RpcError
 
 
@@ -57,7 +57,7 @@ cdef class Writer:
     """A pickler, with the file and the callbacks that it writes to. Reused, by one thread."""
 
     cdef object pickler
-    cdef Parcel parcel
+    cdef Payload payload
     cdef list stream
     cdef list buffers  # None while writing a definition by value, which keeps its buffers in line
 
@@ -95,8 +95,8 @@ cdef class Writer:
         self.buffers.append(data if type(data) is bytes else pin(data))
         return True
 
-    cdef bytes dump(self, Parcel parcel, object value, list buffers):
-        self.parcel, self.stream, self.buffers = parcel, [], buffers
+    cdef bytes dump(self, Payload payload, object value, list buffers):
+        self.payload, self.stream, self.buffers = payload, [], buffers
         try:
             dump(self.pickler, value)
             if len(self.stream) == 1:
@@ -105,22 +105,22 @@ cdef class Writer:
         finally:
             self.pickler.clear_memo()
             self.pickler.globals_ref.clear()
-            self.parcel = self.stream = self.buffers = None
+            self.payload = self.stream = self.buffers = None
 
     def reduce(self, value):
         cls = type(value)
         if cls is FunctionType or isinstance(value, type):
             return self.reduce_definition(value)
-        reducer = self.parcel.packer.reducer_for(cls)
+        reducer = self.payload.packer.reducer_for(cls)
         if reducer is not None:
-            if self.parcel.reduced is not None and id(value) in self.parcel.reduced:
-                return self.parcel.reduced[id(value)]
-            return reducer(value, self.parcel)
+            if self.payload.reduced is not None and id(value) in self.payload.reduced:
+                return self.payload.reduced[id(value)]
+            return reducer(value, self.payload)
         reducer = copyreg_table.get(cls)
         if reducer is not None:
             return reducer(value)
         if isinstance(value, BaseException):
-            return failures.reduce_error(value)
+            return exceptions.reduce_error(value)
         return NotImplemented
 
     cdef object reduce_definition(self, value):
@@ -131,14 +131,14 @@ cdef class Writer:
             return NotImplemented
         if not definitions.is_main_definition(value):
             return cloud_override(self.pickler, value)
-        known = self.parcel.peer.known_definitions
+        known = self.payload.peer.known_definitions
         digest = definitions.digest(value)
         if known is None or digest in known:
             return _named_definition, (value.__qualname__,)
         if self.buffers is None:
             return cloud_override(self.pickler, value)
         try:
-            by_value = Writer().dump(self.parcel, value, None)
+            by_value = Writer().dump(self.payload, value, None)
         except Exception as error:
             by_value = f"{type(error).__name__}: {error}"  # it matters only if the peer lacks it
         return _either_definition, (value.__qualname__, digest, by_value)
@@ -157,16 +157,16 @@ cdef bint ends_outside_frame(bytes written, bytes opcode) except -1:
 
 @cython.final
 @cython.freelist(16)
-cdef class Parcel:
+cdef class Payload:
     """An outgoing message while it is packed. A reducer gets it as its second argument."""
 
-    def attach(self, Service service not None, item):
-        """Return what a reducer returns for an item that `service` is to carry."""
+    def attach(self, Plugin plugin not None, item):
+        """Return what a reducer returns for an item that `plugin` is to carry."""
         if self.attachments is None:
             self.attachments = {}
-        items = self.attachments.setdefault(service.key, [])
+        items = self.attachments.setdefault(plugin.key, [])
         items.append(item)
-        return _attachment, (service.key, len(items) - 1)
+        return _attachment, (plugin.key, len(items) - 1)
 
     cdef bint add_hollow(self, bytes hollow, list others) except -1:
         """False if the value needs pickle after all, which then takes over what is `reduced`."""
@@ -216,7 +216,7 @@ cdef class Parcel:
         """The message has been sent."""
         if self.attachments is not None:
             for key, exported in self.meta[ATTACHMENTS].items():
-                (<Service>self.packer.services[key]).on_exported(self.attachments[key], exported)
+                (<Plugin>self.packer.plugins[key]).on_exported(self.attachments[key], exported)
         return 0
 
 
@@ -272,11 +272,11 @@ cdef object load_objects(Load load, list parts, bint is_hollow):
 
 @cython.final
 cdef class Packer:
-    """`find_reducer(cls)` gives a function of (value, parcel) that works like `__reduce__`, or
+    """`find_reducer(cls)` gives a function of (value, payload) that works like `__reduce__`, or
     None. `on_known_definition(peer, digest)` hears when a definition came by value needlessly."""
 
-    def __init__(self, dict services, find_reducer, on_known_definition, size_t max_bytes):
-        self.services = services
+    def __init__(self, dict plugins, find_reducer, on_known_definition, size_t max_bytes):
+        self.plugins = plugins
         self.find_reducer = find_reducer
         self.on_known_definition = on_known_definition
         self.max_bytes = max_bytes
@@ -291,32 +291,32 @@ cdef class Packer:
             reducer = self.reducers[cls] = self.find_reducer(cls)
         return reducer
 
-    cdef Parcel pack(self, Peer peer, object value, bint is_reply):
-        cdef Parcel parcel = Parcel.__new__(Parcel)
-        parcel.packer, parcel.peer, parcel.is_reply = self, peer, is_reply
+    cdef Payload pack(self, Peer peer, object value, bint is_reply):
+        cdef Payload payload = Payload.__new__(Payload)
+        payload.packer, payload.peer, payload.is_reply = self, peer, is_reply
         cdef list others = []
         hollow = to_hollow(value, self.reducers, others)
         if hollow is not None and not others:
-            parcel.parts = [hollow]
-        elif hollow is None or not parcel.add_hollow(hollow, others):
-            parcel.add_pickle(value)
-        parcel.reduced = None
-        parcel.measure()
-        if parcel.attachments is not None:
+            payload.parts = [hollow]
+        elif hollow is None or not payload.add_hollow(hollow, others):
+            payload.add_pickle(value)
+        payload.reduced = None
+        payload.measure()
+        if payload.attachments is not None:
             exported = {
-                key: self.services[key].export(peer, items)
-                for key, items in parcel.attachments.items()
+                key: self.plugins[key].export(peer, items)
+                for key, items in payload.attachments.items()
             }
-            parcel.put_meta(ATTACHMENTS, exported)
-            parcel.flags |= HAS_ATTACHMENTS
-        return parcel
+            payload.put_meta(ATTACHMENTS, exported)
+            payload.flags |= HAS_ATTACHMENTS
+        return payload
 
     cdef dict adopt(self, Peer peer, dict meta):
         """Take the attachments. They are in the meta, which arrives even if the parts do not."""
         if meta is None or ATTACHMENTS not in meta:
             return None
         exported = meta[ATTACHMENTS]
-        return {key: self.services[key].adopt(peer, exported[key]) for key in exported}
+        return {key: self.plugins[key].adopt(peer, exported[key]) for key in exported}
 
     cdef object unpack(self, Peer peer, Message message, dict meta):
         """Without attachments this can be repeated."""

@@ -1,5 +1,5 @@
-from rpcfast._future cimport Future
-from rpcfast._net.link cimport Link
+from rpcfast._runtime.future cimport Future
+from rpcfast._transport.link cimport Link
 
 
 cdef class Account:

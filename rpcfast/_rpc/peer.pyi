@@ -1,5 +1,5 @@
-from rpcfast._info import WorkerInfo
-from rpcfast._net.link import Link
+from rpcfast._config.worker_info import WorkerInfo
+from rpcfast._transport.link import Link
 from rpcfast.errors import WorkerLost
 
 class Peer:

@@ -1,7 +1,7 @@
-from rpcfast._pool cimport Pace
+from rpcfast._runtime.thread_pool cimport TaskTiming
 
 
-cdef class Target(Pace):
+cdef class Target(TaskTiming):
     cdef str label
     cdef str module_name
     cdef list path

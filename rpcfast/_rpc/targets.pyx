@@ -26,7 +26,7 @@ cdef dict modules = sys.modules
 
 
 @cython.final
-cdef class Target(Pace):
+cdef class Target(TaskTiming):
     """A name that requests call. It is looked up each time, since it can be rebound."""
 
     def __init__(self, bytes name not None):

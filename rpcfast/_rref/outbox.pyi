@@ -1,9 +1,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from rpcfast._net.mailbox import Mailbox
 from rpcfast._rref.ledger import Fork, RefId
 from rpcfast._rref.slot import Slot
+from rpcfast._transport.mailbox import Mailbox
 
 class Outbox:
     held: dict[Fork, tuple[int, RefId]]

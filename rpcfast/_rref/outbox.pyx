@@ -1,12 +1,12 @@
 """The queue of ADDs and DROPs, and the claim that stands for a held fork.
 
 These steps are compiled so that neither Ctrl-C nor another thread can fall between their halves.
-Any thread and any finalizer may add to the outbox. Only the keeper empties it.
+Any thread and any finalizer may add to the outbox. Only the control thread empties it.
 """
 
 cimport cython
 
-from rpcfast._net.mailbox cimport Mailbox
+from rpcfast._transport.mailbox cimport Mailbox
 
 
 @cython.final

@@ -1,11 +1,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from rpcfast._future import Future
 from rpcfast._rpc.peer import Peer
 from rpcfast._rref.ledger import RefId
 from rpcfast._rref.registry import Registry
 from rpcfast._rref.slot import Slot
+from rpcfast._runtime.future import Future
 
 class Reference:
     _registry: Registry

@@ -2,17 +2,17 @@
 
 cimport cython
 
-from rpcfast._future cimport FAILED, Future
+from rpcfast._runtime.future cimport FAILED, Future
 from rpcfast._rpc.caller cimport Caller
 from rpcfast._rpc.peer cimport Peer
-from rpcfast._rpc.seams cimport name_of
-from rpcfast._rref.riders cimport asking
+from rpcfast._rpc.plugins cimport name_of
+from rpcfast._rref.interceptors cimport asking
 from rpcfast._rref.slot cimport Slot
 
 from functools import partial
 
 from rpcfast._rpc.caller import tie, wait_or_give_up
-from rpcfast._rref.riders import APPLY, FETCH
+from rpcfast._rref.interceptors import APPLY, FETCH
 from rpcfast.errors import RpcError
 
 
@@ -44,10 +44,10 @@ cdef class Reference:
             raise self._failure.with_traceback(None)
 
     cdef object request(self, str mode, action, str label, function, args, kwargs, timeout):
-        """Start a call about the value. See `riders` for the actions."""
-        rider = asking(self._registry, self, (self._id, action, None))
+        """Start a call about the value. See `interceptors` for the actions."""
+        interceptor = asking(self._registry, self, (self._id, action, None))
         call = self.caller.call(
-            self._owner, mode, function, args, kwargs, timeout, rider, label, True
+            self._owner, mode, function, args, kwargs, timeout, interceptor, label, True
         )
         if self._creation is not None:
             tie(call, self._creation)

@@ -1,6 +1,6 @@
 """One worker's books: the values that it owns, and the forks that it holds.
 
-The keeper alone empties the outbox and touches the ledger, so that ADDs, DROPs and census
+The control thread alone empties the outbox and touches the ledger, so that ADDs, DROPs and census
 answers reach each owner in the order they were made.
 """
 
@@ -32,7 +32,7 @@ class Registry:
         self._kept: dict[RefId, Slot] = {}
         self._freed: list[Slot] = []
         self.outbox = Outbox(
-            agent.keeper.mailbox, partial(agent.keeper.after, _BATCH_SECONDS, self._flush)
+            agent.control.mailbox, partial(agent.control.after, _BATCH_SECONDS, self._flush)
         )
         self._dead: set[int] = set()
         self._questions: dict[int, tuple[int, frozenset[int]]] = {}
@@ -83,7 +83,7 @@ class Registry:
         self._kept.clear()
         self.outbox.close()
 
-    # The rest runs on the keeper.
+    # The rest runs on the control thread.
 
     def _flush(self) -> None:
         batches: dict[int, list[tuple[RefId, Fork, int]]] = {}
@@ -118,14 +118,14 @@ class Registry:
             self._ledger.answered(peer.uid, *details)
         else:
             ref, text = details
-            self.agent.loop.fork(self.slot(ref).settle, (None, CallTimeout(text)))
+            self.agent.loop.spawn(self.slot(ref).settle, (None, CallTimeout(text)))
         self._let_go()
 
     def peer_lost(self, peer: Peer) -> None:
         self._dead.add(peer.uid)
         for ref, slot in self._all_slots():
             if ref[0] == peer.uid and not slot.future.done():
-                self.agent.loop.fork(self._orphan, (ref, slot))
+                self.agent.loop.spawn(self._orphan, (ref, slot))
         self._ledger.worker_died(peer.uid)
         self._answer_questions()
         self._let_go()
@@ -159,4 +159,4 @@ class Registry:
         """A value's finalizer is user code, so the last reference is dropped on the pool."""
         if self._freed:
             freed, self._freed = self._freed, []
-            self.agent.loop.fork(freed.clear)
+            self.agent.loop.spawn(freed.clear)

@@ -1,23 +1,23 @@
-"""The RRef that users hold, and the service that lets it travel in calls."""
+"""The RRef that users hold, and the plugin that lets it travel in calls."""
 
 import importlib
 import sys
 from collections.abc import Generator
 from typing import Any, Generic, NoReturn, TypeVar
 
-from rpcfast._future import Future
-from rpcfast._info import WorkerInfo
+from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.agent import RREF, Agent, Reducer, current_agent
 from rpcfast._rpc.arguments import seconds_from
 from rpcfast._rpc.caller import detach, tie, wait_or_give_up
-from rpcfast._rpc.packing import Parcel
+from rpcfast._rpc.packing import Payload
 from rpcfast._rpc.peer import Peer
-from rpcfast._rpc.seams import Rider, Service, Trip
+from rpcfast._rpc.plugins import CallInfo, Interceptor, Plugin
+from rpcfast._rref.interceptors import asking, serving
 from rpcfast._rref.ledger import RefId
 from rpcfast._rref.outbox import Claim
 from rpcfast._rref.reference import Proxy, Reference
 from rpcfast._rref.registry import Registry
-from rpcfast._rref.riders import asking, serving
+from rpcfast._runtime.future import Future
 from rpcfast.errors import CallTimeout, RpcError
 
 _T = TypeVar("_T")
@@ -166,11 +166,11 @@ def create(
     fork = registry.new_fork(registry.uid)
     rref: RRef[Any] = RRef.__new__(RRef)
     rref._attach(registry, owner, fork[:2])
-    rider = asking(registry, subject, (subject and subject._id, method, fork))
+    interceptor = asking(registry, subject, (subject and subject._id, method, fork))
     rref._claim = Claim(registry.outbox, owner.uid, rref._id, fork)
-    rider.on_sent = rref._claim.hold
+    interceptor.on_sent = rref._claim.hold
     creation = registry.agent.caller.call(
-        owner, "remote", function, args, kwargs, timeout, rider, method
+        owner, "remote", function, args, kwargs, timeout, interceptor, method
     )
     rref._creation = creation
     if subject is not None and subject._creation is not None:
@@ -179,7 +179,7 @@ def create(
     return rref
 
 
-class RRefService(Service):
+class RRefPlugin(Plugin):
     """Carries each RRef in a message as its owner, id, new fork and known timeout."""
 
     def __init__(self, agent: Agent) -> None:
@@ -191,9 +191,9 @@ class RRefService(Service):
     def _find_reducer(self, cls: type) -> Reducer | None:
         return self._reduce if issubclass(cls, RRef) else None
 
-    def _reduce(self, rref: RRef[Any], parcel: Parcel) -> Any:
+    def _reduce(self, rref: RRef[Any], payload: Payload) -> Any:
         rref._registry.check_open()
-        return parcel.attach(self, rref)
+        return payload.attach(self, rref)
 
     def export(self, peer: Peer, items: list[RRef[Any]]) -> list[tuple[Any, ...]]:
         exported = []
@@ -223,7 +223,7 @@ class RRefService(Service):
             raise peer.lost_error("Receiving an RRef")
         return adopted
 
-    def serving(self, trip: Trip, data: Any) -> Rider:
+    def serving(self, info: CallInfo, data: Any) -> Interceptor:
         return serving(self.registry, data)
 
     def notice(self, peer: Peer, data: Any) -> None:
@@ -237,6 +237,6 @@ class RRefService(Service):
 
 
 def current_registry() -> Registry:
-    service = current_agent().services[RREF]
-    assert isinstance(service, RRefService)
-    return service.registry
+    plugin = current_agent().plugins[RREF]
+    assert isinstance(plugin, RRefPlugin)
+    return plugin.registry

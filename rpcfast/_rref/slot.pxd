@@ -1,4 +1,4 @@
-from rpcfast._future cimport Future
+from rpcfast._runtime.future cimport Future
 
 
 cdef class Slot:

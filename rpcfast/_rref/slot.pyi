@@ -1,6 +1,6 @@
 from typing import Any
 
-from rpcfast._future import Future
+from rpcfast._runtime.future import Future
 
 SERIAL_MARK: str
 

@@ -2,7 +2,7 @@
 
 cimport cython
 
-from rpcfast._future cimport Future
+from rpcfast._runtime.future cimport Future
 
 import traceback
 from collections import OrderedDict

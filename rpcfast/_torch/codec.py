@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from rpcfast._rpc.agent import Agent, Reducer, current_agent
-from rpcfast._rpc.packing import Parcel
+from rpcfast._rpc.packing import Payload
 from rpcfast._torch.dense import offer, outside_inference, reduce_tensor, set_state
 from rpcfast.errors import RpcError
 
@@ -41,13 +41,13 @@ class Codec:
         wrapper = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         return offer if own_pickling or wrapper else self._reduce_subclass
 
-    def _reduce_other(self, data: Any, requires_grad: bool, parcel: Parcel) -> Any:
+    def _reduce_other(self, data: Any, requires_grad: bool, payload: Payload) -> Any:
         if data.is_cpu or data.is_meta:
             return _reduce_unusual(data, requires_grad)
-        return self._reduce_staged(data, requires_grad, parcel)
+        return self._reduce_staged(data, requires_grad, payload)
 
-    def _reduce_subclass(self, tensor: Any, parcel: Parcel) -> Any:
-        if (carried := offer(tensor, parcel)) is not NotImplemented:
+    def _reduce_subclass(self, tensor: Any, payload: Payload) -> Any:
+        if (carried := offer(tensor, payload)) is not NotImplemented:
             return carried
         with torch._C.DisableTorchFunctionSubclass():
             data, requires_grad = tensor.detach(), tensor.requires_grad
@@ -56,13 +56,13 @@ class Codec:
         arguments = type(tensor), data, requires_grad
         return _subclass, arguments, tensor.__getstate__(), None, None, set_state
 
-    def _reduce_staged(self, tensor: Any, requires_grad: bool, parcel: Parcel) -> Any:
-        device, peer = str(tensor.device), parcel.peer.name
+    def _reduce_staged(self, tensor: Any, requires_grad: bool, payload: Payload) -> Any:
+        device, peer = str(tensor.device), payload.peer.name
         if torch.cuda.is_initialized() and tensor.is_cuda:
             torch.cuda.synchronize(device)  # we cannot know which stream made it
         if peer == self._own_name:
             return _placed, (tensor.cpu(), device, requires_grad)
-        if parcel.is_reply:  # only the caller has the map
+        if payload.is_reply:  # only the caller has the map
             return _placed_back, (tensor.cpu(), self._own_name, device, requires_grad)
         mapped = self._device_maps.get(peer, {}).get(device)
         if mapped is None:
@@ -142,7 +142,7 @@ def _subclass(cls: Any, data: Any, requires_grad: bool) -> Any:
     return torch.Tensor._make_subclass(cls, data, requires_grad)
 
 
-def _reduce_operator(operator: Any, _parcel: Parcel) -> Any:
+def _reduce_operator(operator: Any, _payload: Payload) -> Any:
     return _operator, (str(operator),)
 
 
@@ -156,7 +156,7 @@ def _save(script: Any) -> bytes:
     return file.getvalue()
 
 
-def _reduce_script(script: Any, _parcel: Parcel) -> Any:
+def _reduce_script(script: Any, _payload: Payload) -> Any:
     if isinstance(script, torch.jit.ScriptModule):
         return _script_module, (_save(script),)
     if script not in _saved_functions:

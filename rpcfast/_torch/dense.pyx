@@ -3,15 +3,15 @@
 from cpython.contextvars cimport get_value
 from libc.string cimport memcpy
 
-from rpcfast._net.blocks cimport Block, allocate, view_of, window
-from rpcfast._net.copying cimport copy
+from rpcfast._transport.blocks cimport Block, allocate, view_of, window
+from rpcfast._transport.copying cimport copy
 
 from pickle import PickleBuffer
 
 import torch
 
-from rpcfast._rpc.plain import plain_loader
-from rpcfast._torch.carrier import gradient_carrier
+from rpcfast._serialize.plain import plain_loader
+from rpcfast._torch.gradient_hook import gradient_hook
 from rpcfast.errors import RpcError
 
 
@@ -34,25 +34,25 @@ cdef dict empty_keywords = {
 }
 
 
-def reduce_tensor(reduce_other, tensor, parcel):
+def reduce_tensor(reduce_other, tensor, payload):
     """For a `torch.Tensor` itself. `reduce_other` takes the data of one that is not dense."""
     requires_grad = tensor.requires_grad
-    if requires_grad and (carried := offer(tensor, parcel)) is not NotImplemented:
+    if requires_grad and (carried := offer(tensor, payload)) is not NotImplemented:
         return carried
     cdef tuple fields = dense_fields(tensor)
     if fields is not None:
         reduced = load_dense, fields + (requires_grad,)
     else:
-        reduced = reduce_other(tensor.detach(), requires_grad, parcel)
+        reduced = reduce_other(tensor.detach(), requires_grad, payload)
     if tensor.__dict__ and len(reduced) == 2:
         return (*reduced, tensor.__dict__, None, None, set_state)
     return reduced
 
 
-def offer(tensor, parcel):
+def offer(tensor, payload):
     """The gradient carrier's reduction of a tensor, or NotImplemented."""
-    carrier = get_value(gradient_carrier)
-    if carrier is None or not tensor.requires_grad or (carried := carrier(tensor, parcel)) is None:
+    carrier = get_value(gradient_hook)
+    if carrier is None or not tensor.requires_grad or (carried := carrier(tensor, payload)) is None:
         return NotImplemented
     # A wrapper's fields are its data, and travel as that.
     if tensor.__dict__ and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:

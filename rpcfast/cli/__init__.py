@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from rpcfast._group.visiting import NoGroup
+from rpcfast._cluster.monitor_client import NoGroup
 from rpcfast.cli._arguments import Exit, make_parser
 from rpcfast.errors import RpcError, StartupError
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from rpcfast._options import Options
+from rpcfast._config.options import Options
 
 
 class Exit(enum.IntEnum):

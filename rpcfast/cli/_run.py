@@ -17,10 +17,10 @@ from typing import IO, TextIO
 
 from rich.console import Console
 
-from rpcfast._group import launchers
-from rpcfast._group.places import port_beside
-from rpcfast._net.folder import sweep
-from rpcfast._net.transport import reserve_descriptors
+from rpcfast._cluster import launchers
+from rpcfast._cluster.locations import port_beside
+from rpcfast._transport.socket_folder import sweep
+from rpcfast._transport.transport import reserve_descriptors
 
 _STOP_SECONDS = 3  # between asking the workers to stop and killing them
 _CAUSE_SECONDS = 2  # a worker that failed because it lost another may end before that one

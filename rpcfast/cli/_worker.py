@@ -9,10 +9,11 @@ import sys
 import time
 from types import FrameType
 
-from rpcfast import _api, _inspection
-from rpcfast._group.places import beside, host_and_port
-from rpcfast._group.visiting import NoGroup, visit_places
-from rpcfast._options import Options
+from rpcfast._cluster.locations import beside, host_and_port
+from rpcfast._cluster.monitor_client import NoGroup, query_locations
+from rpcfast._config.options import Options
+from rpcfast._monitor import inspection
+from rpcfast._worker import api, lifecycle
 from rpcfast.cli._arguments import Exit
 from rpcfast.errors import CallTimeout, WorkerLost
 
@@ -46,14 +47,14 @@ def main(arguments: argparse.Namespace) -> int:
         _join(arguments.name, options, signals)
     except _Stopped:
         return Exit.OK
-    own, expelled = _api.get_worker_info(), _api.current_worker().group.ending.finished
+    own, expelled = api.get_worker_info(), lifecycle.current_worker().group.shutdown.finished
     print(f"{own.name} is serving as rank {own.id} of {arguments.join}", flush=True)
     while not signals:
         with contextlib.suppress(CallTimeout):
             expelled.wait(_SIGNAL_SECONDS)
             raise WorkerLost(f"The group has declared {own.name!r} lost.")
     print(f"{own.name} is finishing its calls", flush=True)
-    _api.shutdown()
+    lifecycle.shutdown()
     return Exit.OK
 
 
@@ -68,15 +69,15 @@ def _join(name: str | None, options: Options, signals: list[int]) -> None:
         if options.init_method.startswith("tcp:") and time.monotonic() > next_look:
             place = beside(options, *host_and_port(options.init_method))
             with contextlib.suppress(NoGroup):
-                visit_places([place], _inspection.world_size, secret=None, timeout=15)
+                query_locations([place], inspection.world_size, secret=None, timeout=15)
                 raise _StartedWithEnv
             next_look = time.monotonic() + _LOOK_SECONDS
 
     try:
         check()
-        _api.start_worker(name, None, None, options, check)
+        lifecycle.start_worker(name, None, None, options, check)
     except _StartedWithEnv:
         host, port = host_and_port(options.init_method)
         os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
         options.init_method = "env://"
-        _api.start_worker(name, None, None, options, check)
+        lifecycle.start_worker(name, None, None, options, check)

@@ -8,7 +8,7 @@ cdef enum:
     FROM_TORCH = 8
 
 cdef enum:
-    # The places in a tuple of details. `Detail` in _segments.py names them for Python.
+    # The places in a tuple of details. `Detail` in _timelines.py names them for Python.
     D_ARGS = 0
     D_ERROR = 1
     D_SHAPES = 2

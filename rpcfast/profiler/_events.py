@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rpcfast.profiler._buffer import read_call, text_of
-from rpcfast.profiler._segments import IS_ASYNC, Call, Detail, Segment, split_label
+from rpcfast.profiler._counters import Counters, Totals
 from rpcfast.profiler._sinks import WANTS
-from rpcfast.profiler._totals import Tally, Totals
+from rpcfast.profiler._timelines import IS_ASYNC, Call, Detail, Timeline, split_label
 
 _SCOPES = ("operator", "user", "call")
 _NO_DETAIL = Detail()
@@ -144,11 +144,11 @@ def call_stats(call: Call) -> CallStats:
     return CallStats(serializing, in_transit, queued, running, call.request_bytes, call.reply_bytes)
 
 
-def list_events(segments: list[Segment], wants: int) -> list[FunctionEvent]:
-    made: dict[Segment, list[FunctionEvent]] = {}
-    for segment in segments:
-        cause = None if segment.cause is None else made[segment.cause[0]][segment.cause[1]]
-        made[segment] = _events_of(segment, cause, wants)
+def list_events(timelines: list[Timeline], wants: int) -> list[FunctionEvent]:
+    made: dict[Timeline, list[FunctionEvent]] = {}
+    for timeline in timelines:
+        cause = None if timeline.cause is None else made[timeline.cause[0]][timeline.cause[1]]
+        made[timeline] = _events_of(timeline, cause, wants)
     # Reversed, a parent comes before its children, and a tie keeps that order.
     events = [event for each in made.values() for event in reversed(each)]
     events.sort(key=lambda event: event.time_range.start)
@@ -158,21 +158,21 @@ def list_events(segments: list[Segment], wants: int) -> list[FunctionEvent]:
     return events
 
 
-def _events_of(segment: Segment, cause: FunctionEvent | None, wants: int) -> list[FunctionEvent]:
+def _events_of(timeline: Timeline, cause: FunctionEvent | None, wants: int) -> list[FunctionEvent]:
     events = []
     by_id: dict[int, FunctionEvent] = {}
-    names = {label: segment.prefix + split_label(label)[0] for label in segment.buffer.labels}
-    for index in reversed(range(len(segment.buffer))):
-        label, thread, start, end, self_ns, number, parent, flags, values = segment.buffer[index]
+    names = {label: timeline.prefix + split_label(label)[0] for label in timeline.buffer.labels}
+    for index in reversed(range(len(timeline.buffer))):
+        label, thread, start, end, self_ns, number, parent, flags, values = timeline.buffer[index]
         event = by_id[number] = FunctionEvent(
             names[label],
             split_label(label)[1],
             _SCOPES[flags & 3],
-            segment.node,
+            timeline.node,
             thread[0],
-            segment.is_remote,
+            timeline.is_remote,
             bool(flags & IS_ASYNC),
-            Interval((start + segment.shift) / 1e3, (end + segment.shift) / 1e3),
+            Interval((start + timeline.shift) / 1e3, (end + timeline.shift) / 1e3),
             (end - start) / 1e3,
             self_ns / 1e3,
         )
@@ -201,15 +201,15 @@ class Grouping(NamedTuple):
     module: bool
 
 
-def _key_of(grouping: Grouping, wants: int, segment: Segment, label: Any, values: Any) -> Any:
+def _key_of(grouping: Grouping, wants: int, timeline: Timeline, label: Any, values: Any) -> Any:
     name, overload = split_label(label)
     detail = shown(values, wants)
     return (
-        segment.prefix + name,
+        timeline.prefix + name,
         overload if grouping.overload else "",
         _frozen(detail.shapes or ()) if grouping.shape else (),
         (detail.module or "") if grouping.module else "",
-        segment.node if grouping.node else None,
+        timeline.node if grouping.node else None,
     )
 
 
@@ -221,34 +221,34 @@ def _thawed(shapes: Any) -> Any:
     return shapes if isinstance(shapes, int) else list(map(_thawed, shapes))
 
 
-def sum_segments(segments: list[Segment], grouping: Grouping, wants: int) -> Totals:
+def sum_timelines(timelines: list[Timeline], grouping: Grouping, wants: int) -> Totals:
     totals = Totals()
     by_detail = grouping.shape or grouping.module
-    for segment in segments:
-        key_of = partial(_key_of, grouping, wants, segment)
-        totals.add_buffer(segment.buffer, key_of, by_detail, segment.node, segment.is_remote)
+    for timeline in timelines:
+        key_of = partial(_key_of, grouping, wants, timeline)
+        totals.add_buffer(timeline.buffer, key_of, by_detail, timeline.node, timeline.is_remote)
     return totals
 
 
 def list_averages(totals: Totals, wants: int, sampling_prob: float) -> Averages:
     rows = [
-        _average(key, tally, wants, 1 / sampling_prob)
-        for key, tally in totals.tallies.copy().items()
+        _average(key, counters, wants, 1 / sampling_prob)
+        for key, counters in totals.counters_by_key.copy().items()
     ]
     return Averages(row for row in rows if row.samples)
 
 
-def _average(key: Any, tally: Tally, wants: int, weight: float) -> Average:
+def _average(key: Any, counters: Counters, wants: int, weight: float) -> Average:
     name, overload, shapes, module = (key, "", (), "") if isinstance(key, str) else key[:4]
-    sums, (least, median, high, most) = tally.read()
+    sums, (least, median, high, most) = counters.read()
     count, total, own, flops, memory, own_memory, errors, *call = (each * weight for each in sums)
     serializing, in_transit, queued, running = (time / 1e3 for time in call[:4])
     stats = CallStats(serializing, in_transit, queued, running, round(call[4]), round(call[5]))
     return Average(
         key=name,
         overload_name=overload,
-        node_id=tally.node,
-        is_remote=tally.is_remote,
+        node_id=counters.node,
+        is_remote=counters.is_remote,
         input_shapes=_thawed(shapes),
         module_hierarchy=module,
         samples=sums[0],

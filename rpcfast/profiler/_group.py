@@ -13,15 +13,15 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rpcfast._future import Future
-from rpcfast._observer import paused
+from rpcfast._observe.observer import paused
+from rpcfast._runtime.future import Future
 from rpcfast.errors import RpcError
 from rpcfast.profiler._profile import profile
 from rpcfast.profiler._report import Report
 from rpcfast.profiler._sinks import WANTS
 
 if TYPE_CHECKING:
-    from rpcfast.profiler._segments import Segment
+    from rpcfast.profiler._timelines import Timeline
 
 # A worker forgets a capture this long after it should have been collected.
 GRACE_SECONDS = 300.0
@@ -96,7 +96,7 @@ class GroupProfile(Report):
     def __init__(
         self, captures: list[tuple[Capture, int]], missing: Mapping[str, BaseException]
     ) -> None:
-        from rpcfast.profiler._segments import Segment, align_roots, expand, unpack_events
+        from rpcfast.profiler._timelines import Timeline, align_roots, expand, unpack_events
 
         self.missing = dict(missing)
         self._dropped = sum(capture.dropped for capture, _ in captures)
@@ -105,12 +105,12 @@ class GroupProfile(Report):
         for capture, shift in captures:
             self._wants |= capture.wants
             buffer = unpack_events(capture.events, capture.wants)
-            self._roots.append(Segment(buffer, capture.node, capture.worker, shift - origin))
+            self._roots.append(Timeline(buffer, capture.node, capture.worker, shift - origin))
         align_roots(self._roots)
         for root in self._roots:
             expand(root, self._wants)
 
-    def _segments(self) -> "list[Segment]":
+    def _timelines(self) -> "list[Timeline]":
         return self._roots
 
     @property
@@ -119,7 +119,7 @@ class GroupProfile(Report):
 
 
 def _clock_shift(ask: Callable[..., Future[Any]]) -> int:
-    from rpcfast.profiler._segments import best_shift
+    from rpcfast.profiler._timelines import best_shift
 
     probes = [(read_clock(), ask(read_clock).wait(), read_clock()) for _ in range(CLOCK_PROBES)]
     return best_shift(

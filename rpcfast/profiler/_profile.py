@@ -6,14 +6,14 @@ import time
 from typing import TYPE_CHECKING, Any, Self
 
 from rpcfast.errors import RpcError
+from rpcfast.profiler._counters import Totals
 from rpcfast.profiler._report import Report
 from rpcfast.profiler._sinks import WANTS, Recorder
-from rpcfast.profiler._totals import Totals
 
 if TYPE_CHECKING:
-    from rpcfast._torch.tap import Listener
+    from rpcfast._torch.profiler_bridge import Listener
     from rpcfast.profiler._events import Averages, Grouping
-    from rpcfast.profiler._segments import Segment
+    from rpcfast.profiler._timelines import Timeline
 
 MAX_AGGREGATE_NAMES = 4096
 
@@ -75,7 +75,7 @@ class profile(Report):
         self._recorder: Recorder | None = None
         self._tap: Listener | None = None
         self._start_ns = 0
-        self._read: tuple[Any, list[Segment]] | None = None
+        self._read: tuple[Any, list[Timeline]] | None = None
 
     def __enter__(self) -> Self:
         self.start()
@@ -96,7 +96,7 @@ class profile(Report):
                 if "torch" not in sys.modules and importlib.util.find_spec("torch"):
                     importlib.import_module("torch")
         if self._aggregate:
-            from rpcfast.profiler._segments import fold_reply
+            from rpcfast.profiler._timelines import fold_reply
 
             recorder = Recorder(self._wants, 0, Totals(MAX_AGGREGATE_NAMES), fold_reply)
         else:
@@ -130,8 +130,8 @@ class profile(Report):
             raise RpcError("This profile has not been started. Use it in a with block.")
         return self._recorder
 
-    def _segments(self) -> "list[Segment]":
-        from rpcfast.profiler._segments import Segment, expand, with_torch_ops
+    def _timelines(self) -> "list[Timeline]":
+        from rpcfast.profiler._timelines import Timeline, expand, with_torch_ops
 
         recorder = self._started()
         if self._aggregate:
@@ -146,7 +146,7 @@ class profile(Report):
             if recorder.enabled or len(buffer.details) > 1:
                 buffer = buffer.copy()
             buffer = with_torch_ops(buffer, operators, self._wants)
-            root = Segment(buffer, recorder.node, recorder.worker, -self._start_ns)
+            root = Timeline(buffer, recorder.node, recorder.worker, -self._start_ns)
             self._read = version, expand(root, self._wants)
         return self._read[1]
 

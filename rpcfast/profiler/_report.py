@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rpcfast.profiler._events import Averages, FunctionEvent, Grouping
-    from rpcfast.profiler._segments import Segment
+    from rpcfast.profiler._timelines import Timeline
 
 
 class Report:
     _wants = 0
-    _listed: "tuple[list[Segment], list[FunctionEvent]] | None" = None
+    _listed: "tuple[list[Timeline], list[FunctionEvent]] | None" = None
 
-    def _segments(self) -> "list[Segment]":
+    def _timelines(self) -> "list[Timeline]":
         """The events so far. The same list comes back while nothing has changed."""
         raise NotImplementedError
 
@@ -29,9 +29,9 @@ class Report:
         """The finished events, in order of start."""
         from rpcfast.profiler._events import list_events
 
-        segments = self._segments()
-        if self._listed is None or self._listed[0] is not segments:
-            self._listed = segments, list_events(segments, self._wants)
+        timelines = self._timelines()
+        if self._listed is None or self._listed[0] is not timelines:
+            self._listed = timelines, list_events(timelines, self._wants)
         return self._listed[1]
 
     def events(self) -> "list[FunctionEvent]":
@@ -57,15 +57,17 @@ class Report:
         return rows
 
     def _averages(self, grouping: "Grouping") -> "Averages":
-        from rpcfast.profiler._events import list_averages, sum_segments
+        from rpcfast.profiler._events import list_averages, sum_timelines
 
-        return list_averages(sum_segments(self._segments(), grouping, self._wants), self._wants, 1)
+        return list_averages(
+            sum_timelines(self._timelines(), grouping, self._wants), self._wants, 1
+        )
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a trace for Perfetto or chrome://tracing, gzipped if `path` ends in .gz."""
         from rpcfast.profiler._trace import write_trace
 
-        write_trace(path, self._segments(), self._wants, self.dropped)
+        write_trace(path, self._timelines(), self._wants, self.dropped)
 
     def _repr_html_(self) -> str:
         return self.key_averages()._repr_html_()

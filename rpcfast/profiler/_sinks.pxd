@@ -1,9 +1,9 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from rpcfast._record cimport Record, Sink
+from rpcfast._observe.record cimport Record, Sink
 from rpcfast.profiler._buffer cimport Buffer
-from rpcfast.profiler._totals cimport Totals
+from rpcfast.profiler._counters cimport Totals
 
 
 cdef class Store(Sink):

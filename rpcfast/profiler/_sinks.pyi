@@ -1,10 +1,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from rpcfast._observer import Observer
-from rpcfast._torch.tap import Listener
+from rpcfast._observe.observer import Observer
+from rpcfast._torch.profiler_bridge import Listener
 from rpcfast.profiler._buffer import Buffer
-from rpcfast.profiler._totals import Totals
+from rpcfast.profiler._counters import Totals
 
 WANTS: dict[str, int]
 

@@ -8,7 +8,7 @@ cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.string cimport memcpy
 
-from rpcfast._observer cimport (
+from rpcfast._observe.observer cimport (
     CALL,
     FLOPS,
     MEMORY,
@@ -20,7 +20,7 @@ from rpcfast._observer cimport (
     install,
     mute_thread,
 )
-from rpcfast._record cimport Notes
+from rpcfast._observe.record cimport Notes
 from rpcfast.profiler._buffer cimport CallFacts, Event, IS_ASYNC
 
 import logging
@@ -132,7 +132,7 @@ cdef class Store(Sink):
         return buffer.append(&event, label, record.thread, detail)
 
     cdef bytes pack(self):
-        """What `_segments.unpack_events` reads. marshal is several times as fast as pickle."""
+        """What `_timelines.unpack_events` reads. marshal is several times as fast as pickle."""
         cdef Buffer buffer = Buffer.__new__(Buffer) if self.buffer is None else self.buffer
         return marshal.dumps((buffer.pack(), self.torch_ops or []), 4)
 
@@ -187,7 +187,7 @@ cdef bint torch_is_ready() except -1:
 def listen_to_torch(*settings):
     global listen
     if listen is None:
-        from rpcfast._torch.tap import Listener
+        from rpcfast._torch.profiler_bridge import Listener
         listen = Listener
     return listen(*settings)
 
@@ -228,4 +228,4 @@ cdef class Recorder(Store):
         cdef int64_t span = record.end_ns - record.start_ns, own = self_time(record)
         if record.notes is not None and record.notes.reply is not None:
             own = max(0, own - self.fold_reply(self.totals, self.wants, record.name, detail))
-        return self.totals.tally(record.name, self.node, False).add(span, own, detail)
+        return self.totals.counters_for(record.name, self.node, False).add(span, own, detail)

@@ -1,4 +1,4 @@
-"""Writes segments as a Chrome trace, one event at a time.
+"""Writes timelines as a Chrome trace, one event at a time.
 
 A viewer requires the slices of a lane to nest. Each thread of each worker has a lane, and gets
 further lanes for what overlaps on it: calls in flight and interleaved coroutines. Events are laid
@@ -16,8 +16,8 @@ from typing import IO, Any
 
 from rpcfast.profiler._buffer import read_call, text_of
 from rpcfast.profiler._events import call_stats, shown
-from rpcfast.profiler._segments import FROM_TORCH, IS_ASYNC, Call, Detail, Segment, split_label
 from rpcfast.profiler._sinks import WANTS
+from rpcfast.profiler._timelines import FROM_TORCH, IS_ASYNC, Call, Detail, Timeline, split_label
 
 _CATEGORIES = ("operator", "user", "call")
 
@@ -109,52 +109,58 @@ class Writer:
             where = {"pid": at.lane.pid, "tid": at.lane.tid, "ts": at.start / 1e3}
             self.emit(ph=phase, name="call", cat="call", id=self.arrows, bp="e", **where)
 
-    def write(self, segments: list[Segment]) -> None:
-        replies = {each.cause: each for each in segments if each.cause is not None}
-        for segment in segments:
-            pid = self.process(segment.node, segment.worker)
-            self.thread_names |= {(pid, ident): name for ident, name in segment.buffer.threads}
-        roots = [each for each in segments if each.cause is None]
+    def write(self, timelines: list[Timeline]) -> None:
+        replies = {each.cause: each for each in timelines if each.cause is not None}
+        for timeline in timelines:
+            pid = self.process(timeline.node, timeline.worker)
+            self.thread_names |= {(pid, ident): name for ident, name in timeline.buffer.threads}
+        roots = [each for each in timelines if each.cause is None]
         # In the profile of a group, each worker draws the requests that it served.
         profiled = set() if self.wants & WANTS["remote_events"] else {each.node for each in roots}
-        waiting: list[tuple[int, int, Segment, int, Slice]] = []
+        waiting: list[tuple[int, int, Timeline, int, Slice]] = []
         unmatched = []
         for root in roots:
-            self.write_segment(root, None, waiting)
+            self.write_timeline(root, None, waiting)
         while waiting:
-            _, _, segment, index, source = heapq.heappop(waiting)
-            label, *_, values = segment.buffer[index]
+            _, _, timeline, index, source = heapq.heappop(waiting)
+            label, *_, values = timeline.buffer[index]
             call = Call(*read_call(values[-2], 0))
-            reply = replies.get((segment, index))
-            if call.peer in profiled or index not in segment.callee_shifts or not call.thread:
-                unmatched.append((source, (segment.node, call.peer, call.number)))
+            reply = replies.get((timeline, index))
+            if call.peer in profiled or index not in timeline.callee_shifts or not call.thread:
+                unmatched.append((source, (timeline.node, call.peer, call.number)))
                 continue
-            handler = self.write_handler(segment, index, split_label(label)[0], Detail(*values))
+            handler = self.write_handler(timeline, index, split_label(label)[0], Detail(*values))
             self.arrow(source, handler)
             if reply is not None:
-                self.write_segment(reply, (handler, call.thread), waiting)
+                self.write_timeline(reply, (handler, call.thread), waiting)
         for source, key in unmatched:
             if key in self.served:
                 self.arrow(source, self.served[key])
 
-    def write_handler(self, segment: Segment, index: int, name: str, detail: Detail) -> Slice:
+    def write_handler(self, timeline: Timeline, index: int, name: str, detail: Detail) -> Slice:
         call = Call(*read_call(detail.call or b"", 0))
-        shift = segment.callee_shifts[index]
+        shift = timeline.callee_shifts[index]
         start, end = call.started + shift, call.finished + shift
         at = self.place(self.process(call.peer, detail.peer), call.thread, False, start, end, None)
         args = {"queued_us": call.queued / 1e3}
         self.draw(at, end, "serve#" + name.partition("#")[2], "call", args)
         return at
 
-    def write_segment(
-        self, segment: Segment, handler: tuple[Slice, int] | None, waiting: list[Any]
+    def write_timeline(
+        self, timeline: Timeline, handler: tuple[Slice, int] | None, waiting: list[Any]
     ) -> None:
-        pid = self.process(segment.node, segment.worker)
+        pid = self.process(timeline.node, timeline.worker)
         placed: dict[int, Slice] = {}
         sweep_at = 1024
-        for index in reversed(range(len(segment.buffer))):
-            label, (thread, _), start, end, _, number, parent, flags, values = segment.buffer[index]
-            start, end, is_async = start + segment.shift, end + segment.shift, flags & IS_ASYNC > 0
+        for index in reversed(range(len(timeline.buffer))):
+            label, (thread, _), start, end, _, number, parent, flags, values = timeline.buffer[
+                index
+            ]
+            start, end, is_async = (
+                start + timeline.shift,
+                end + timeline.shift,
+                flags & IS_ASYNC > 0,
+            )
             outer = placed.get(parent)
             if outer is None and handler is not None and handler[1] == thread and not is_async:
                 outer = handler[0]
@@ -166,16 +172,16 @@ class Writer:
                 call = Call(*read_call(detail.call, end - start))
                 args |= {key: value for key, value in call_stats(call)._asdict().items() if value}
                 if call.is_served:
-                    self.served[call.peer, segment.node, call.number] = at
+                    self.served[call.peer, timeline.node, call.number] = at
                 elif call.sent:
                     # A viewer draws an arrow from the end of a slice, so the call's own won't do.
-                    sent = call.sent + segment.shift
+                    sent = call.sent + timeline.shift
                     sending = self.place(pid, thread, is_async, start, sent, at)
                     self.draw(sending, sent, "send", "call", {})
-                    finished = call.finished + segment.callee_shifts.get(index, 0)
-                    heapq.heappush(waiting, (-finished, next(self.ties), segment, index, sending))
-            if segment.prefix:
-                args["full_name"] = segment.prefix + name
+                    finished = call.finished + timeline.callee_shifts.get(index, 0)
+                    heapq.heappush(waiting, (-finished, next(self.ties), timeline, index, sending))
+            if timeline.prefix:
+                args["full_name"] = timeline.prefix + name
             self.draw(
                 at, end, name, "torch" if flags & FROM_TORCH else _CATEGORIES[flags & 3], args
             )
@@ -220,8 +226,8 @@ def _replacing(path: str) -> Iterator[IO[str]]:
             os.unlink(draft)
 
 
-def write_trace(path: Any, segments: list[Segment], wants: int, dropped: int) -> None:
+def write_trace(path: Any, timelines: list[Timeline], wants: int, dropped: int) -> None:
     with _replacing(os.fsdecode(path)) as file:
         file.write(f'{{"otherData":{{"dropped_events":{dropped}}},"traceEvents":[\n')
-        Writer(file, wants).write(segments)
+        Writer(file, wants).write(timelines)
         file.write("\n]}\n")

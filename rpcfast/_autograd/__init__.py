@@ -1,0 +1,1 @@
+"""Distributed autograd. `contexts` and `plugin` load without torch, and the rest on first need."""

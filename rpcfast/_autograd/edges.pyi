@@ -1,0 +1,8 @@
+from typing import Any
+
+from rpcfast._autograd.contexts import Context
+
+ANCHOR: Any
+
+def running_share() -> Any: ...
+def reduce_sent(context: Context, tensor: Any, is_reply: bool, records: bool) -> Any: ...

@@ -1,0 +1,169 @@
+"""The two ends of a graph's edge between workers: a Send where a tensor left, a Recv where it came.
+
+Each tensor has a pair of its own, so backward visits just what a local graph would. The nodes only
+name the edge. What they do in backward is up to the pass that is running on this thread.
+"""
+
+cimport cython
+from cpython.contextvars cimport get_value
+
+from rpcfast._autograd.contexts cimport Context, current_contexts
+from rpcfast._rpc.grad_modes cimport is_recording
+from rpcfast._torch.dense cimport dense_fields, make_dense
+
+from contextvars import ContextVar
+
+import torch
+
+from rpcfast._autograd.ddp import any_replicas
+from rpcfast._serialize.plain import plain_loader
+from rpcfast.errors import RpcError
+
+
+cdef enum:
+    PREVIEW_NODES = 48
+
+cdef object Tensor = torch.Tensor
+cdef object Parameter = torch.nn.Parameter
+
+running = ContextVar("rpcfast.backward", default=None)
+
+with torch.inference_mode(False):
+    # A node exists only if one of its inputs requires grad. This one never gets a gradient.
+    ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+    NOTHING = ANCHOR.detach()
+
+
+@cython.final
+cdef class Crossing:
+    """An edge, as its receiver knows it."""
+
+    cdef tuple reached(self, bint with_preview):
+        """How the edge is reported to the leader of a pass."""
+        return self.sender, self.sent, self.received, self.preview if with_preview else None
+
+
+def running_share():
+    return get_value(running)
+
+
+cdef object required_share():
+    share = get_value(running)
+    if share is None:
+        raise RpcError(
+            "This graph has a tensor that came from another worker, which torch's own backward "
+            "cannot reach. Use rpcfast.autograd.backward inside the context, or detach the tensor."
+        )
+    return share
+
+
+class Send(torch.autograd.Function):
+    @staticmethod
+    def forward(node, tensor, number):
+        node.number, node.device = number, None if tensor.is_cpu else tensor.device
+        return NOTHING.detach()
+
+    @staticmethod
+    def backward(node, _token):
+        gradient = required_share().gradient_of(node.number)
+        if gradient is None or (node.device is None and gradient.is_cpu):
+            return gradient, None
+        return gradient.to(node.device or "cpu"), None
+
+
+class Recv(torch.autograd.Function):
+    @staticmethod
+    def forward(node, _anchor, list boxed, crossing):
+        # An input that is returned would become a view, and refuse changes in place.
+        node.crossing = crossing
+        node.materialize_grads = False
+        return boxed[0]
+
+    @staticmethod
+    def backward(node, gradient):
+        required_share().ship(node.crossing, gradient)
+        return None, None, None
+
+
+# Function.apply, less its Python layer for functorch, which costs as much as the rest.
+cdef object apply_send = super(torch.autograd.Function, Send).apply
+cdef object apply_recv = super(torch.autograd.Function, Recv).apply
+RecvNode = Recv._backward_cls
+# The engine calls a node's `apply`, whose only work is to find `backward`.
+Send._backward_cls.apply, RecvNode.apply = Send.backward, Recv.backward
+
+
+cdef object record(apply, tuple arguments):
+    """Messages are packed and loaded on any thread, whose grad mode says nothing about them."""
+    if is_recording():
+        return apply(*arguments)
+    with torch.inference_mode(False), torch.enable_grad():
+        return apply(*arguments)
+
+
+cdef tuple preview_of(send, Context context):
+    """The edges behind a Send, if its graph is so small that asking later would cost more."""
+    cdef Crossing crossing
+    if any_replicas():
+        return None
+    cdef list nodes = [send], edges = []
+    for node in nodes:
+        if type(node) is RecvNode:
+            crossing = node.crossing
+            if crossing.context_id != context.id or crossing.sender == context.own_uid:
+                return None
+            edges.append(crossing.reached(False))
+            continue
+        for child, _ in <tuple>node.next_functions:
+            if child is not None and child not in nodes:
+                nodes.append(child)
+                if len(nodes) > PREVIEW_NODES:
+                    return None
+    return tuple(edges)
+
+
+def reduce_sent(Context context not None, tensor, bint is_reply, bint records):
+    """How a tensor that requires grad travels inside a context; None for the ordinary way."""
+    if not records:
+        return None if tensor.is_leaf else (_untracked, (tensor.detach(),))
+    number = context.tick()
+    token = context.sends[number] = record(apply_send, (tensor, number))
+    send = token.grad_fn
+    send._set_sequence_nr(number)  # see local_pass.pyx
+    preview = preview_of(send, context) if is_reply else None
+    kind = type(tensor)
+    is_parameter = (kind is not Tensor or tensor.__dict__) and isinstance(tensor, Parameter)
+    edge = context.id, context.own_uid, number, preview, bool(is_parameter)
+    cdef tuple fields = dense_fields(tensor) if kind is Tensor or kind is Parameter else None
+    if fields is None:
+        return _received, (tensor.detach(), edge)
+    return _received_dense, fields + (edge,)
+
+
+def _untracked(tensor):
+    return tensor
+
+
+def _received(data, tuple edge):
+    with torch.inference_mode(False):
+        tensor = data.clone() if data.is_inference() else data
+    return connect(tensor, edge)
+
+
+@plain_loader
+def _received_dense(memory, dtype_name, tuple shape, strides, tuple edge):
+    return connect(make_dense(memory, dtype_name, shape, strides), edge)
+
+
+cdef object connect(tensor, tuple edge):
+    cdef Crossing crossing = Crossing.__new__(Crossing)
+    crossing.context_id, crossing.sender, crossing.sent, crossing.preview, is_parameter = edge
+    cdef Context context = current_contexts().open.get(crossing.context_id)
+    if context is None:
+        tensor.requires_grad_()
+    else:
+        crossing.received = context.tick()
+        tensor = record(apply_recv, (ANCHOR, [tensor], crossing))
+    if is_parameter:
+        tensor._is_param = True  # isinstance honours this; a real Parameter would have to be a leaf
+    return tensor

@@ -1,0 +1,16 @@
+from typing import Any
+
+from rpcfast._autograd.contexts import Context, Contexts
+from rpcfast._rpc.agent import Agent
+from rpcfast._rpc.packing import Payload
+from rpcfast._rpc.plugins import Plugin
+
+class Scope:
+    def __init__(self, context: Context, records_reply: bool = True) -> None: ...
+    def __call__(self, tensor: Any, payload: Payload) -> Any: ...
+
+def current_context() -> Context | None: ...
+
+class AutogradPlugin(Plugin):
+    contexts: Contexts
+    def __init__(self, agent: Agent) -> None: ...

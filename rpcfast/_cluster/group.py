@@ -1,0 +1,191 @@
+"""Ties membership to links and calls. Everything here runs on the control thread."""
+
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rpcfast._cluster.membership import Fact, Member, Membership
+from rpcfast._cluster.shutdown import GroupShutdown, Shutdown, SoloShutdown
+from rpcfast._config.worker_info import WorkerInfo
+from rpcfast._rpc.agent import GROUP, Agent
+from rpcfast._rpc.peer import Peer
+from rpcfast._rpc.plugins import Plugin
+from rpcfast._runtime.future import Future, try_set_result
+from rpcfast._transport.link import Link
+from rpcfast._transport.transport import Contact, Transport
+
+log = logging.getLogger("rpcfast")
+PYTHON = f"{sys.implementation.name} {sys.version_info[0]}.{sys.version_info[1]}"
+_CATCH_UP_SECONDS = 0.3
+
+
+class Welcome(NamedTuple):
+    """What a worker is told when it is let in."""
+
+    group_id: int
+    world_size: int | None
+    cards: list[Any]
+    history: list[Any]
+
+
+class Group(Plugin):
+    def __init__(
+        self, agent: Agent, transport: Transport, own: int, welcome: Welcome, door_address: str
+    ) -> None:
+        self.key = GROUP
+        self._agent, self._transport = agent, transport
+        self.id, self.world_size = welcome.group_id, welcome.world_size
+        self.door_address = door_address
+        self.listeners: list[Callable[[str, WorkerInfo], None]] = []
+        self.on_met: Callable[[int, int], None] | None = None
+        self._farewell: Future[None] = Future()
+        self._yet_to_answer: set[int] | None = None  # of those we said goodbye to
+
+        cards = [Member(*fields) for fields in welcome.cards]
+        self.membership = Membership(own, cards, self._send_facts, self._joined, self._gone)
+        ending = SoloShutdown if self.world_size is None else GroupShutdown
+        self.shutdown: Shutdown = ending(agent, self.membership, self.send)
+        transport.on_broken, transport.on_rejected = self._broken, self._rejected
+        for card in cards:
+            self._open(card)
+        agent.own = agent.peers[own]
+        self.membership.learn(map(tuple, welcome.history))
+        self._watch()
+
+    def send(self, uid: int, kind: str, *details: Any) -> None:
+        self._agent.caller.notify(self._agent.peers[uid], GROUP, (kind, *details))
+
+    def notice(self, peer: Peer, data: Any) -> None:
+        kind, *details = data
+        handler = getattr(self, f"_on_{kind}", None) or getattr(self.shutdown, f"on_{kind}")
+        handler(peer.uid, *details)
+
+    def _send_facts(self, uid: int, facts: list[Fact]) -> None:
+        self.send(uid, "facts", facts)
+
+    def _on_facts(self, sender: int, facts: list[Fact]) -> None:
+        # A worker that can send but not receive accuses everyone, so it must show that it hears.
+        if sender != self.membership.coordinator and self.membership.accuse_anyone(facts):
+            self.send(sender, "repeat", facts)
+        else:
+            self._on_sound_facts(sender, facts)
+
+    def _on_repeat(self, sender: int, facts: list[Fact]) -> None:
+        self.send(sender, "sound_facts", facts)
+
+    def _on_sound_facts(self, _sender: int, facts: list[Fact]) -> None:
+        if not self.shutdown.finished.done():
+            self._agent.loop.drain()  # hearsay must not overtake a worker's last replies
+            self.membership.learn(facts)
+
+    def _on_introduce(self, sender: int, card: tuple[Any, ...]) -> None:
+        self.membership.add(Member(*card))
+        self.send(sender, "met", card[0])
+
+    def _on_met(self, sender: int, newcomer: int) -> None:
+        if self.on_met:
+            self.on_met(sender, newcomer)
+
+    def _open(self, card: Member) -> Peer:
+        contact = Contact(*card.contact)
+        link = self._transport.open_link(
+            contact._replace(address=contact.address or self.door_address)
+        )
+        # Code cannot travel by value between versions of Python, so there it goes by name.
+        known = set(card.definitions) if card.python == PYTHON else None
+        return self._agent.add_peer(link, WorkerInfo(card.name, card.rank), known)
+
+    def _watch(self) -> None:
+        """The coordinator and each member watch one another, even if they never talk."""
+        membership = self.membership
+        leading = membership.coordinator == membership.own
+        for uid in membership.live if leading else [membership.coordinator]:
+            self._agent.peers[uid].link.connect()
+
+    def _joined(self, card: Member) -> None:
+        log.info("Worker %r joined as rank %d", card.name, card.rank)
+        self._changed("joined", self._open(card).info)
+
+    def _gone(self, card: Member, reason: str, left: bool) -> None:
+        if card.uid == self.membership.own:
+            self._expelled(reason)
+            return
+        log.log(logging.INFO if left else logging.WARNING, "Lost %r: %s", card.name, reason)
+        peer = self._agent.peers[card.uid]
+        self._drop(peer, reason)
+        if not left:
+            self._transport.reject(peer.link, self.membership.coordinator == self.membership.own)
+        self._changed("left" if left else "lost", peer.info)
+
+    def _drop(self, peer: Peer, reason: str) -> None:
+        self._transport.close_link(peer.link, reason)
+        self._agent.lose_peer(peer, reason, self.membership.own not in self.membership.live)
+
+    def _changed(self, event: str, worker: WorkerInfo) -> None:
+        self._watch()
+        self.shutdown.members_changed()
+        self._announce(event, worker)
+
+    def _announce(self, event: str, worker: WorkerInfo) -> None:
+        for listener in list(self.listeners):
+            listener(event, worker)
+
+    def _expelled(self, reason: str) -> None:
+        name = self._agent.own.name
+        log.error("The group has declared this worker, %r, lost: %s", name, reason)
+        for peer in self._agent.live_peers():
+            self._drop(peer, f"the group has declared this worker, {name!r}, lost")
+            if peer is not self._agent.own:  # or one that missed the news would wait on us
+                self._transport.reject(peer.link, False)
+        self.shutdown.finish()
+        self._announce("lost", self._agent.own.info)
+
+    def _broken(self, link: Link, reason: str) -> None:
+        if self.shutdown.finished.done():
+            self._on_seen_off(link.uid)
+        else:
+            self.membership.remove(link.uid, reason)
+
+    def _rejected(self, link: Link, by_coordinator: bool, may_wait: bool = True) -> None:
+        """A peer holds us lost. Only a coordinator speaks for the group."""
+        if link.uid not in self.membership.live or self.shutdown.finished.done():
+            return
+        if by_coordinator and self.membership.may_expel_us(link.uid):
+            judge = self._agent.peers[link.uid].name
+            self.membership.remove(self.membership.own, f"{judge!r} could not reach it")
+        elif by_coordinator and may_wait:
+            # Either it hears nobody, or those senior to it have gone and we are about to notice.
+            self._agent.control.after(_CATCH_UP_SECONDS, self._rejected, link, True, False)
+        else:
+            self.membership.remove(link.uid, f"it could not reach {self._agent.own.name!r}")
+
+    def say_goodbye(self) -> Future[None]:
+        """Tell those we have dealt with. The future is done when all have heard."""
+        group_is_done = self.shutdown.finished.done() and self.world_size is not None
+        self.shutdown.finish()
+        self._yet_to_answer = {
+            peer.uid
+            for peer in self._agent.live_peers()
+            if peer is not self._agent.own and (peer.link.connected or peer.link.received_bytes)
+        }
+        for uid in self._yet_to_answer:
+            self.send(uid, "goodbye", group_is_done)
+        self._on_seen_off(self.membership.own)
+        return self._farewell
+
+    def _on_goodbye(self, sender: int, group_is_done: bool) -> None:
+        self.send(sender, "seen_off")
+        if group_is_done:
+            self.shutdown.finish()
+        if self.shutdown.finished.done():
+            self._drop(self._agent.peers[sender], "it has shut down")
+            self._on_seen_off(sender)
+        else:
+            self.membership.remove(sender, "it has shut down", left=True)
+
+    def _on_seen_off(self, sender: int) -> None:
+        if self._yet_to_answer is not None:
+            self._yet_to_answer.discard(sender)
+            if not self._yet_to_answer:
+                try_set_result(self._farewell, None)

@@ -1,0 +1,151 @@
+"""The two graceful ways out of a group. Everything here runs on the control thread."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rpcfast._cluster.membership import Membership
+from rpcfast._cluster.quiescence import Report, is_quiet
+from rpcfast._rpc.agent import Agent
+from rpcfast._runtime.future import Future, try_set_result
+
+Send = Callable[..., None]
+_FIRST_POLL_SECONDS = 0.001
+_LONGEST_POLL_SECONDS = 0.1
+
+
+class Shutdown:
+    """`finished` is done once this worker may close."""
+
+    def __init__(self, agent: Agent, membership: Membership, send: Send) -> None:
+        self._agent, self._membership, self._send = agent, membership, send
+        self.finished: Future[None] = Future()
+        self.begun = False
+
+    def finish(self) -> None:
+        try_set_result(self.finished, None)
+
+    def _poll(self, condition: Callable[[], bool], wait: float = _FIRST_POLL_SECONDS) -> None:
+        """Check less and less often, so that the path of calls need not signal idleness."""
+        if not self.finished.done() and not condition():
+            later = min(wait * 1.3, _LONGEST_POLL_SECONDS)
+            self._agent.control.after(wait, self._poll, condition, later)
+
+    def begin(self) -> None:
+        raise NotImplementedError
+
+    def members_changed(self) -> None:
+        """Called after each join and each loss."""
+
+    def waiting_for(self) -> list[int]:
+        raise NotImplementedError
+
+
+class GroupShutdown(Shutdown):
+    """A fixed group ends when all have asked to and nobody has work.
+
+    Reports begin only when all have asked, since a server may sit in `shutdown` for a whole job.
+    """
+
+    def __init__(self, agent: Agent, membership: Membership, send: Send) -> None:
+        super().__init__(agent, membership, send)
+        self._reporting = False
+        self._told: int | None = None
+        self._last_report: tuple[int, Report] | None = None
+        self._entered: set[int] = set()
+        self._asked: set[int] = set()
+        self._reports: dict[int, Report] = {}
+
+    def begin(self) -> None:
+        self.begun = True
+        self.members_changed()
+
+    def members_changed(self) -> None:
+        if self.begun and self._told != self._membership.coordinator:
+            self._told = self._membership.coordinator
+            self._send(self._told, "entered")
+        self._judge()
+
+    def waiting_for(self) -> list[int]:
+        if self._membership.coordinator != self._membership.own:
+            return []
+        return list(self._membership.live.keys() - self._entered)
+
+    def on_entered(self, sender: int) -> None:
+        self._entered.add(sender)
+        self._judge()
+
+    def on_start_reports(self, _sender: int) -> None:
+        if not self._reporting:
+            self._reporting = True
+            self._poll(self._report)
+
+    def _report(self) -> bool:
+        # The counts are read on both sides of the test, as other threads run in between.
+        report = self._count()
+        latest = self._membership.coordinator, report
+        if latest != self._last_report and self._agent.is_idle() and report == self._count():
+            self._last_report = latest
+            self._send(self._membership.coordinator, "report", *report)
+        return False
+
+    def _count(self) -> Report:
+        peers = self._agent.live_peers()
+        return Report(
+            frozenset(self._membership.live),
+            {peer.uid: peer.messages_sent for peer in peers if peer.messages_sent},
+            {peer.uid: peer.messages_received for peer in peers if peer.messages_received},
+        )
+
+    def on_report(self, sender: int, *report: Any) -> None:
+        self._reports[sender] = Report(*report)
+        self._judge()
+
+    def _judge(self) -> None:
+        live = self._membership.live.keys()
+        if self._membership.coordinator != self._membership.own or not live <= self._entered:
+            return
+        for uid in live - self._asked:
+            self._asked.add(uid)
+            self._send(uid, "start_reports")
+        if is_quiet(live, self._reports):
+            self.finish()  # the others hear of it in our goodbye
+
+
+class SoloShutdown(Shutdown):
+    """A member of an elastic group finishes its own calls, then those of others, and leaves."""
+
+    def __init__(self, agent: Agent, membership: Membership, send: Send) -> None:
+        super().__init__(agent, membership, send)
+        self._told: set[int] = set()
+        self._released_by: set[int] = set()
+
+    def begin(self) -> None:
+        self.begun = True
+        self._poll(self._try_to_leave)
+
+    def waiting_for(self) -> list[int]:
+        return list((self._told - self._released_by) & self._membership.live.keys())
+
+    def _try_to_leave(self) -> bool:
+        if not self._told and any(peer.awaited for peer in self._agent.live_peers()):
+            return False
+        for uid in self._membership.live.keys() - self._told:
+            self._told.add(uid)
+            self._send(uid, "leaving")
+        if not self.waiting_for() and self._agent.is_idle():
+            self.finish()
+        return False
+
+    def on_leaving(self, sender: int) -> None:
+        peer = self._agent.peers[sender]
+        peer.leaving = True
+
+        def release() -> bool:
+            if not peer.awaited:
+                self._send(sender, "released")
+            return not peer.awaited
+
+        self._poll(release)
+
+    def on_released(self, sender: int) -> None:
+        self._released_by.add(sender)

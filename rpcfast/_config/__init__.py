@@ -1,0 +1,1 @@
+"""Settings and identities, which every layer may read."""

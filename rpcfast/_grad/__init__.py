@@ -1,1 +1,0 @@
-"""Distributed autograd. `contexts` and `service` load without torch, and the rest on first need."""

@@ -1,8 +1,0 @@
-from typing import Any
-
-from rpcfast._grad.contexts import Context
-
-ANCHOR: Any
-
-def running_share() -> Any: ...
-def reduce_sent(context: Context, tensor: Any, is_reply: bool, records: bool) -> Any: ...

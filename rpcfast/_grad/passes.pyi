@@ -1,5 +1,0 @@
-from typing import Any
-
-from rpcfast._grad.contexts import Context
-
-def backward(context: Context, roots: list[Any], retain_graph: bool) -> None: ...

@@ -1,0 +1,1 @@
+"""What runs inside a group to answer `rpcfast.monitor`."""

@@ -1,3 +1,0 @@
-import zmq
-
-def stand_guard(socket: zmq.Socket[bytes], client_key: bytes, password: bytes) -> None: ...

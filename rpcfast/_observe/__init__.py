@@ -1,0 +1,1 @@
+"""What RecordFunction rests on: observers, records, and the choice among overloads."""

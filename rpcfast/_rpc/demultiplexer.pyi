@@ -1,0 +1,16 @@
+from collections.abc import Callable
+from typing import Any
+
+from rpcfast._rpc.callee import Callee
+from rpcfast._rpc.caller import Caller
+from rpcfast._rpc.peer import Peer
+from rpcfast._transport.link import Inbox
+
+class Demultiplexer(Inbox):
+    def __init__(
+        self,
+        peer: Peer,
+        caller: Caller,
+        callee: Callee,
+        on_notice: Callable[[Peer, int, Any], None],
+    ) -> None: ...

@@ -1,0 +1,75 @@
+from rpcfast._rpc.peer cimport Peer
+
+cdef enum:
+    # Kinds of message
+    REQUEST = 16
+    REPLY = 17
+    CANCEL = 18
+    TOO_LATE = 19  # answers a CANCEL for a call that has started
+    NOTICE = 20
+
+cdef enum:
+    # Flags of a message
+    PICKLED = 1  # otherwise the body is in marshal's format
+    ERROR = 2
+    URGENT = 4
+    BODY_HAS_FUNCTION = 8
+    WITHDRAWN = 16  # the call was stopped before it started
+    HAS_ATTACHMENTS = 32
+    HOLLOW = 64  # see plain.pyx
+
+cdef enum:
+    # Keys in a message's meta that no plugin may use
+    ATTACHMENTS = 0
+    ERROR_REPORT = -1
+
+
+cdef class CallInfo:
+    cdef readonly Peer peer
+    cdef readonly str mode
+    cdef readonly bint is_system
+    cdef readonly bint is_unwanted  # at the callee: the caller has asked to withdraw it
+    cdef public str label
+    cdef readonly object function
+    cdef readonly tuple args
+    cdef readonly dict kwargs
+    cdef readonly double began
+    cdef readonly double sent
+    cdef readonly double arrived
+    cdef readonly double started
+    cdef readonly double finished
+    cdef readonly size_t request_bytes
+    cdef readonly size_t reply_bytes
+    cdef public object value
+    cdef public object error
+    cdef list interceptors
+    cpdef str name(self)
+
+
+cdef class Interceptor:
+    cdef public int key
+    cdef public object data
+    cdef public bint watches
+    cdef public object on_sent
+    cdef public bint is_brief
+    cpdef object ended(self, CallInfo info, object data)
+    cpdef bint admit(self, CallInfo info, object request) except -1
+    cpdef object enter(self, CallInfo info)
+    cpdef object target(self, CallInfo info, object function)
+    cpdef object started(self, CallInfo info)
+    cpdef object leave(self, CallInfo info)
+    cpdef object conclude(self, CallInfo info)
+    cpdef object reply_data(self, CallInfo info)
+    cpdef object replied(self, CallInfo info)
+
+
+cdef class Plugin:
+    cdef public int key
+    cdef public object follows
+    cdef public object on_exported
+    cdef public bint sees_every_request
+    cpdef Interceptor calling(self, CallInfo info)
+    cpdef Interceptor serving(self, CallInfo info, object data)
+
+
+cpdef str name_of(object function)

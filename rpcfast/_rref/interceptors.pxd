@@ -1,0 +1,4 @@
+from rpcfast._rpc.plugins cimport Interceptor
+
+
+cpdef Interceptor asking(registry, pinned, tuple data)

@@ -1,0 +1,1 @@
+"""Futures, the thread pool and the clock. They work with no group at all."""

@@ -1,0 +1,1 @@
+"""Values and code to bytes, and back."""

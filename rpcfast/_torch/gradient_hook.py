@@ -1,0 +1,12 @@
+"""The seam between the tensor codec and autograd. It loads without torch."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from rpcfast._rpc.packing import Payload
+
+# While this is set, it is offered each tensor that requires grad, and may return its reduction.
+gradient_hook: ContextVar[Callable[[Any, Payload], Any] | None] = ContextVar(
+    "rpcfast.gradient_hook", default=None
+)

@@ -1,0 +1,227 @@
+"""Listens to torch's operators on one thread, for any number of profiles at once.
+
+Torch allows one profiler per thread, and only that thread can start or stop it. So each thread
+has one Tap, which runs torch's legacy profiler while anyone listens, and gives each listener what
+fell within its time. Another thread may only mark a listener closed; the owner acts on that at its
+next use of the tap, when it reads the profile, or when it ends. The main thread is asked at once.
+
+Torch's own profilers come first. The functions through which they start and stop are wrapped, so
+that the tap steps aside for them and afterwards takes its operators from their result.
+"""
+
+import atexit
+import ctypes
+import functools
+import threading
+from bisect import bisect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+from torch.autograd import profiler, profiler_legacy
+
+from rpcfast._observe.observer import pause_hooks
+from rpcfast._torch.operators import Annotator, Reader, now
+from rpcfast._torch.scopes import end_early
+
+_enable = torch.autograd._enable_profiler_legacy
+_disable = torch.autograd._disable_profiler_legacy
+_is_taken = torch.autograd._profiler_enabled
+_local = threading.local()
+
+
+class Listener:
+    """Passes the operators of this thread to `deliver`, from now until `close`.
+
+    A `patient` listener that closes while torch's own profiler runs still gets them at its end.
+    """
+
+    def __init__(
+        self,
+        deliver: Callable[[list[Any]], None],
+        on_close: Callable[[int], None],
+        shapes: bool,
+        memory: bool,
+        flops: bool,
+        module_path: Callable[[], str | None] | None,
+        patient: bool,
+    ) -> None:
+        self.deliver, self.on_close, self.patient = deliver, on_close, patient
+        self.shapes, self.memory, self.flops, self.module_path = shapes, memory, flops, module_path
+        self.start = now()
+        self.end: int | None = None
+        self.tap = _tap_here()
+        self.tap.listeners.append(self)
+        self.tap.settle()
+
+    def close(self) -> None:
+        if self.end is None:
+            self.end = now()
+            self.on_close(self.tap.thread)
+            if self.tap.thread == threading.get_ident():
+                self.catch_up()
+            elif self.tap.thread == threading.main_thread().ident:
+                ctypes.pythonapi.Py_AddPendingCall(_settle_main_thread, None)
+
+    def catch_up(self) -> None:
+        """Deliver what has been seen so far, if the calling thread is the one that can."""
+        if self.tap.thread == threading.get_ident() and self in self.tap.listeners:
+            self.tap.settle(drain=True)
+
+
+@functools.cache
+def _config(shapes: bool, memory: bool) -> Any:
+    extra = _ExperimentalConfig()
+    return ProfilerConfig(ProfilerState.CPU, shapes, memory, False, False, False, extra)
+
+
+class Tap:
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.listeners: list[Listener] = []
+        self.running: tuple[bool, bool] | None = None  # (shapes, memory) while torch records for us
+        self.busy = self.asked_again = False
+        self.began = (0, 0)
+        self.pause_depth = 0
+        self.pauses: list[int] = []  # the starts and ends of `paused` blocks
+        self.reader = Reader(self.thread)
+        self.annotator = Annotator()
+
+    def settle(self, drain: bool = False, step_aside: bool = False) -> None:
+        """Bring torch's profiler into line with the listeners."""
+        # A finalizer or a request from another thread can arrive while we are in here.
+        if self.busy:
+            self.asked_again = True
+            return
+        self.busy = True
+        try:
+            self._settle(drain, step_aside)
+            while self.asked_again:
+                self.asked_again = False
+                self._settle(True, step_aside)
+        finally:
+            self.busy = False
+
+    def _settle(self, drain: bool, step_aside: bool) -> None:
+        live, shapes, memory, flops, module_path = [], False, False, False, None
+        for each in self.listeners:
+            if each.end is None:
+                live.append(each)
+                shapes, memory, flops = (
+                    shapes | each.shapes,
+                    memory | each.memory,
+                    flops | each.flops,
+                )
+                module_path = module_path or each.module_path
+        wanted = (shapes, memory) if live and not step_aside else None
+        closed = [each for each in self.listeners if each not in live]
+        if self.running is not None and (drain or closed or wanted != self.running):
+            self.running = None
+            self.share(self.reader.read_legacy(_disable(), self.began))
+        taken = self.running is None and _is_taken()
+        for each in closed:
+            if not (taken and each.patient):
+                self.listeners.remove(each)
+        if not self.listeners:
+            self.reader.forget()
+        if flops or module_path or self.annotator.is_installed:
+            self.annotator.configure(flops, module_path)
+        if wanted is not None and self.running is None and not taken:
+            config, before = _config(*wanted), now()
+            _enable(config)
+            self.running, self.began = wanted, (before, now())
+
+    def note_exit(self, name: str) -> None:
+        if self.thread == threading.get_ident():
+            self.deliver(self.reader.finish(name))
+
+    def close_all(self) -> None:
+        for listener in list(self.listeners):
+            listener.close()
+        self.settle()
+
+    def share(self, operators: list[Any]) -> None:
+        operators = self.annotator.annotate(operators, any(each.flops for each in self.listeners))
+        pauses, self.pauses = self.pauses, self.pauses[-1:] if self.pause_depth else []
+        if pauses:
+            operators = [op for op in operators if bisect(pauses, op[1]) % 2 == 0]
+        self.deliver(operators)
+
+    def deliver(self, operators: list[Any]) -> None:
+        for listener in self.listeners if operators else ():
+            end = listener.end or now()
+            listener.deliver([op for op in operators if listener.start <= op[1] and op[2] <= end])
+
+
+class Farewell:
+    """Its end, when its thread ends, is the last chance to stop that thread's profiler."""
+
+    def __init__(self, tap: Tap) -> None:
+        self.tap = tap
+        self.is_owner = lambda ident=threading.get_ident: ident() == tap.thread
+
+    def __del__(self) -> None:
+        if self.tap.listeners and self.is_owner():
+            self.tap.close_all()
+
+
+def _tap_here() -> Tap:
+    try:
+        return _local.farewell.tap
+    except AttributeError:
+        _local.farewell = Farewell(Tap())
+        return _local.farewell.tap
+
+
+def _note_pause(change: int) -> None:
+    tap = _tap_here()
+    was_paused, tap.pause_depth = tap.pause_depth > 0, max(0, tap.pause_depth + change)
+    if was_paused != (tap.pause_depth > 0):
+        if not was_paused and not tap.listeners:
+            tap.pauses.clear()
+        tap.pauses.append(now())
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+def _settle_main_thread(_unused: object) -> int:
+    _tap_here().settle()
+    return 0
+
+
+def _give_way(module: Any, start_name: str, stop_name: str, is_legacy: bool) -> None:
+    start, stop = getattr(module, start_name), getattr(module, stop_name)
+
+    def start_theirs(*args: Any, **kwargs: Any) -> Any:
+        tap = _tap_here()
+        tap.settle(step_aside=True)
+        try:
+            if not _is_taken():
+                end_early(tap.reader.unfinished_names(), tap.note_exit)
+            return start(*args, **kwargs)
+        finally:
+            tap.settle()
+
+    def stop_theirs(*args: Any, **kwargs: Any) -> Any:
+        tap = _tap_here()
+        tap.settle(step_aside=True)
+        try:
+            asked, result = now(), stop(*args, **kwargs)
+            if tap.listeners:
+                operators = (tap.reader.read_legacy if is_legacy else tap.reader.read_kineto)(
+                    result
+                )
+                end_early({name for name, _, end, *_ in operators if name and end >= asked})
+                tap.share(operators)
+            return result
+        finally:
+            tap.settle()
+
+    setattr(module, start_name, start_theirs)
+    setattr(module, stop_name, stop_theirs)
+
+
+atexit.register(lambda: _tap_here().close_all())
+pause_hooks.append(_note_pause)
+_give_way(profiler, "_enable_profiler", "_disable_profiler", False)
+_give_way(profiler_legacy, "_enable_profiler_legacy", "_disable_profiler_legacy", True)

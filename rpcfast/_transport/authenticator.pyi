@@ -1,0 +1,3 @@
+import zmq
+
+def serve_authentication(socket: zmq.Socket[bytes], client_key: bytes, password: bytes) -> None: ...

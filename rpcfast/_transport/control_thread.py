@@ -1,0 +1,112 @@
+"""The control thread: one thread for timers, membership and bookkeeping, off the path of calls.
+
+What runs here runs one piece at a time, so it needs no locks. It must not block or run user code.
+Other threads may use `post` and `ask`; all else is for the control thread itself, or before `start`.
+"""
+
+import heapq
+import itertools
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import zmq
+
+from rpcfast._runtime.future import Future, try_set_exception, try_set_result
+from rpcfast._transport.mailbox import Mailbox
+from rpcfast.errors import RpcError
+
+log = logging.getLogger("rpcfast")
+_T = TypeVar("_T")
+
+
+class ControlThread:
+    def __init__(self) -> None:
+        self.mailbox = Mailbox()
+        self._timers: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
+        self._order = itertools.count()
+        self._poller = zmq.Poller()
+        self._poller.register(self.mailbox.fileno(), zmq.POLLIN)
+        self._readers: dict[Any, Callable[[], object]] = {}
+        self._questions: set[Future[Any]] = set()
+        self._running = True
+        self._thread = threading.Thread(target=self._run, name="rpcfast-control", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._running = False
+        self.post(self._readers.clear)
+        if self._thread.ident is not None:
+            self._thread.join()
+        self.mailbox.close()
+        self._timers.clear()
+        for question in list(self._questions):
+            try_set_exception(question, RpcError("This worker has shut down."))
+
+    def post(self, function: Callable[..., object], *args: Any) -> None:
+        self.mailbox.post(function, args)
+
+    def ask(self, function: Callable[..., _T], *args: Any) -> _T:
+        """Run a function on the control thread, and wait for its result."""
+        answer: Future[_T] = Future()
+
+        def run() -> None:
+            try:
+                try_set_result(answer, function(*args))
+            except Exception as error:
+                try_set_exception(answer, error)
+
+        self._questions.add(answer)
+        try:
+            if not self._running:
+                raise RpcError("This worker has shut down.")
+            self.post(run)
+            return answer.wait()
+        finally:
+            self._questions.discard(answer)
+
+    def after(self, seconds: float, function: Callable[..., object], *args: Any) -> None:
+        timer = (time.monotonic() + seconds, next(self._order), function, args)
+        heapq.heappush(self._timers, timer)
+
+    def every(self, seconds: float, function: Callable[[], object]) -> None:
+        def tick() -> None:
+            self.after(seconds, tick)
+            function()
+
+        self.after(seconds, tick)
+
+    def watch(self, socket: zmq.Socket[bytes], reader: Callable[[], object]) -> None:
+        self._readers[socket] = reader
+        self._poller.register(socket, zmq.POLLIN)
+
+    def unwatch(self, socket: zmq.Socket[bytes]) -> None:
+        if self._readers.pop(socket, None):
+            self._poller.unregister(socket)
+
+    def _run(self) -> None:
+        while self._running:
+            wait = self._timers[0][0] - time.monotonic() if self._timers else 60
+            for source, _ in self._poller.poll(math.ceil(min(max(wait, 0), 60) * 1000)):
+                if source in self._readers:
+                    self._perform(self._readers[source], ())
+            self._read_mail()
+            now = time.monotonic()
+            while self._timers and self._timers[0][0] <= now:
+                self._perform(*heapq.heappop(self._timers)[2:])
+
+    def _read_mail(self) -> None:
+        for function, args in self.mailbox.take_all():
+            self._perform(function, args)
+
+    @staticmethod
+    def _perform(function: Callable[..., object], args: tuple[Any, ...]) -> None:
+        try:
+            function(*args)
+        except Exception:
+            log.exception("Internal error in %r", function)

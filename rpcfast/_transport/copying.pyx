@@ -1,0 +1,83 @@
+"""Large copies: without the GIL, and on several cores, since one core cannot fill the bus."""
+
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy
+
+from rpcfast._runtime.clock cimport now
+
+import os
+
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_t:
+        pass
+    int pthread_create(pthread_t* thread, void* attributes, void* (*run)(void*) noexcept nogil,
+                       void* argument)
+    int pthread_join(pthread_t thread, void** result)
+
+cdef enum:
+    MAX_THREADS = 4
+
+cdef struct Piece:
+    char* target
+    const char* source
+    size_t size
+
+cdef size_t WITHOUT_GIL_BYTES = 512 << 10
+cdef size_t THREAD_BYTES = 4 << 20  # the least that pays for starting a thread
+cdef double TURN_SECONDS = 0.005  # Python's default switch interval
+
+cdef size_t cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
+cdef double keep_gil_until = 0
+cdef bint heap_is_warm = False
+cdef void* (*allocate)(size_t) noexcept nogil
+
+
+cdef void* copy_piece(void* piece) noexcept nogil:
+    return memcpy((<Piece*>piece).target, (<Piece*>piece).source, (<Piece*>piece).size)
+
+
+cdef void copy_in_parallel(char* target, const char* source, size_t size) noexcept nogil:
+    cdef pthread_t threads[MAX_THREADS]
+    cdef Piece pieces[MAX_THREADS]
+    cdef size_t count = min(size // THREAD_BYTES, cores, <size_t>MAX_THREADS), started = 0, i
+    while started + 1 < count:
+        pieces[started] = Piece(target, source, size // (count - started) // 4096 * 4096)
+        if pthread_create(&threads[started], NULL, copy_piece, &pieces[started]):
+            break
+        target += pieces[started].size
+        source += pieces[started].size
+        size -= pieces[started].size
+        started += 1
+    memcpy(target, source, size)
+    for i in range(started):
+        pthread_join(threads[i], NULL)
+
+
+cdef void copy(char* target, const char* source, size_t size) noexcept:
+    global keep_gil_until
+    cdef double copied
+    if size >= WITHOUT_GIL_BYTES and (size > THREAD_BYTES or now() > keep_gil_until):
+        with nogil:
+            copy_in_parallel(target, source, size)
+            copied = now()
+        if now() - copied > TURN_SECONDS / 2:
+            # Busy Python code kept the GIL for a whole turn. Paying that for each chunk would
+            # starve the transfer, so take a turn of our own.
+            keep_gil_until = now() + TURN_SECONDS
+    elif size:
+        memcpy(target, source, size)
+
+
+cdef void keep_heap_warm() noexcept:
+    """Stop glibc from handing each chunk's pages back to the kernel, to fault them in again.
+
+    It keeps twice the largest block that was ever freed, as it would after any 8 MiB array.
+    """
+    global heap_is_warm
+    if not heap_is_warm:
+        heap_is_warm = True
+        free(allocate(8 << 20))
+
+
+allocate = malloc  # through a variable, or the compiler would drop a block that nobody uses

@@ -1,0 +1,67 @@
+from rpcfast._runtime.future cimport Future
+from rpcfast._transport.link cimport Link
+from rpcfast._transport.mailbox cimport Mailbox
+from rpcfast._transport.polling cimport Token
+from rpcfast._transport.spinner cimport Spinner
+from rpcfast._runtime.thread_pool cimport TaskTiming, Pool, Task
+
+
+cdef class Loop(Pool):
+    cdef object socket
+    cdef void* handle
+    cdef int signal_fd
+    cdef int kick_fds[2]
+    cdef readonly Spinner spinner
+    cdef Mailbox mailbox
+    cdef dict senders
+    cdef bytes last_routing_id
+    cdef Link last_link
+    cdef bint pumping
+    cdef unsigned long pumping_thread
+    cdef Future pumping_for
+    cdef int is_armed  # the socket was read to its end, so it will signal the next message
+    cdef list trash
+    cdef double pumped_at
+
+    cdef unsigned long long looks  # how often a pool thread has looked at the queue
+    cdef Token tokens
+    cdef Token driver
+    cdef Token sleeper
+    cdef int in_poll
+    cdef unsigned long driver_thread
+    cdef Future awaited
+    cdef Task reply_task
+    cdef double shared_until
+    cdef double worked_at
+    cdef long long moved_at
+    cdef TaskTiming last_timing
+
+    cdef bint has_standby
+    cdef void* bell
+    cdef int rung
+    cdef int called
+    cdef int dozing
+    cdef int napping
+    cdef long long task_at
+
+    cdef int pump(self, Future until) except -1
+    cdef bint has_brief_task(self) noexcept
+    cdef int dispatch(self, const char* routing_id, size_t routing_id_size,
+                      const char* data, size_t size) except -1
+    cdef int hand_over(self, Future future, Task task) except -1
+    cdef int dispatch_queued(self) except -1
+    cdef int expect_traffic(self) except -1
+    cdef int note_sleeper(self, Future future) except -1
+    cdef bint is_reading_here(self) noexcept
+    cdef int free_later(self, object value) except -1
+    cdef int cover_for(self, Task task) except -1
+    cdef int drive(self) except -1
+    cdef void depose(self) noexcept
+    cdef void sleep(self, Token token, int milliseconds) noexcept nogil
+    cdef Task drive_for(self, Future future, Token token, double until)
+    cdef int sleep_for(self, Future future, Token token, double until) except -1
+    cdef int stand_by(self) except -1
+    cdef long long next_look(self) noexcept nogil
+    cdef bint watch(self) noexcept nogil
+    cdef void ring(self) noexcept
+    cdef int keep_standby(self) except -1

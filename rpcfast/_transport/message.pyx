@@ -1,0 +1,190 @@
+"""A received message: decoding its frame, and gathering the parts that come another way."""
+
+cimport cython
+from cpython.object cimport PyObject
+from cpython.ref cimport _Py_REFCNT
+from libc.string cimport memcpy
+
+from rpcfast._runtime.clock cimport now
+from rpcfast._transport.blocks cimport (
+    ALIGNMENT,
+    AS_BLOCK,
+    AS_BYTEARRAY,
+    data_of,
+    new_part,
+    size_of,
+    window,
+)
+from rpcfast._transport.copying cimport copy, keep_heap_warm
+from rpcfast._wire.frames cimport IN_SEGMENT, INLINE, SEGMENT_KEPT, SEGMENT_RELEASED, Part
+from rpcfast._transport.segments cimport fork_count
+
+cdef size_t MAX_PART_BYTES = (<size_t>1) << 46
+cdef size_t SMALL_PART_BYTES = 1 << 20
+
+
+@cython.final
+cdef class Transfer:
+    """A place in a series of parts, which chunks are read from or written to."""
+
+    cdef int move(self, char* other, size_t size, bint inward) except -1:
+        """Copy the next bytes. Other threads may run meanwhile, but must not call this."""
+        cdef size_t count
+        cdef list pieces = self.pieces
+        self.left -= size
+        while size:
+            piece = pieces[self.index]
+            count = min(size, size_of(piece) - self.offset)
+            if inward:
+                copy(data_of(piece) + self.offset, other, count)
+            else:
+                copy(other, data_of(piece) + self.offset, count)
+            other += count
+            size -= count
+            self.offset += count
+            if self.offset == size_of(piece):
+                self.index += 1
+                self.offset = 0
+        return 0
+
+
+cdef Transfer transfer_of(unsigned long long transfer_id, list pieces):
+    cdef Transfer transfer = Transfer.__new__(Transfer)
+    keep_heap_warm()
+    transfer.id = transfer_id
+    transfer.pieces = pieces
+    for piece in pieces:
+        transfer.left += size_of(piece)
+    return transfer
+
+
+@cython.final
+@cython.no_gc
+cdef class Lease:
+    """Keeps the writer off a segment for as long as any array points into it."""
+
+    def __dealloc__(self):
+        if self.segment_id:
+            kind = SEGMENT_RELEASED if self.forks == fork_count() else SEGMENT_KEPT
+            self.channel.signal(kind, self.segment_id)
+
+    cdef unsigned long long hand_back(self) noexcept:
+        """If the one reference left is the caller's, the id for its next header's `released`."""
+        cdef unsigned long long segment_id = self.segment_id
+        if _Py_REFCNT(<PyObject*>self) > 1 or self.forks != fork_count():
+            return 0
+        self.segment_id = 0
+        return segment_id
+
+
+cdef size_t padded(size_t size) noexcept:
+    return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+@cython.final
+@cython.freelist(16)
+cdef class Message:
+    """`outside` lists (index, form, size) for each part that was not in the frame."""
+
+    cdef int expect_chunks(self) except -1:
+        pieces = []
+        try:
+            for index, form, size in self.outside:
+                self.parts[index] = new_part(form, size)
+                pieces.append(self.parts[index])
+        except MemoryError as error:
+            self.parts = None
+            self.error = error
+        else:
+            self.transfer = transfer_of(self.header.sequence, pieces)
+        return 0
+
+    cdef int use_segment(self, Channel channel, Mapping mapping) except -1:
+        cdef size_t needed = 0
+        for _index, _form, size in self.outside:
+            needed += padded(size)
+        if needed > mapping.size:
+            raise ValueError("the parts overrun their segment")
+        self.lease = Lease.__new__(Lease)
+        self.lease.channel = channel
+        self.lease.mapping = mapping
+        self.lease.segment_id = self.ref.id
+        self.lease.forks = fork_count()
+        return 0
+
+    cdef list gather_parts(self):
+        """Return all the parts. This may copy much, so the event loop does not call it."""
+        cdef list parts = self.parts
+        cdef Lease lease = self.lease
+        cdef char* data
+        cdef size_t size
+        self.lease = None
+        if self.error is not None:
+            raise self.error
+        if lease is None:
+            return parts
+        data = lease.mapping.data
+        for index, form, size in self.outside:
+            # A small array that outlives its neighbours must not hold a large segment.
+            if form == AS_BLOCK and size >= min(SMALL_PART_BYTES, lease.mapping.size // 16):
+                parts[index] = window(lease, data, size)
+            else:
+                parts[index] = new_part(form, size)
+                copy(data_of(parts[index]), data, size)
+            data += padded(size)
+        return parts
+
+
+cdef inline const char* advance(const char** cursor, const char* end, size_t size) except NULL:
+    cdef const char* start = cursor[0]
+    if size > <size_t>(end - start):
+        raise ValueError("the frame is cut short")
+    cursor[0] = start + size
+    return start
+
+
+cdef Message decode(const char* data, size_t size):
+    """Copy a frame into a Message. Raises ValueError if it is malformed."""
+    cdef Message message = Message.__new__(Message)
+    cdef Header* header = &message.header
+    cdef const char* end = data + size
+    cdef const char* start
+    cdef const Part* table
+    cdef size_t i
+    memcpy(header, advance(&data, end, sizeof(Header)), sizeof(Header))
+    message.size = size
+    message.arrived = now()
+    if header.meta_size:
+        message.meta = advance(&data, end, header.meta_size)[:header.meta_size]
+    if header.target_size:
+        message.target = advance(&data, end, header.target_size)[:header.target_size]
+    table = <const Part*>advance(&data, end, header.part_count * sizeof(Part))
+    message.parts = []
+    for i in range(header.part_count):
+        if table[i].form > AS_BYTEARRAY or table[i].place > IN_SEGMENT:
+            raise ValueError("a part is of an unknown kind")
+        if table[i].place == INLINE:
+            start = advance(&data, end, table[i].size)
+            part = new_part(table[i].form, table[i].size)
+            memcpy(data_of(part), start, table[i].size)
+            message.parts.append(part)
+            continue
+        if table[i].size > MAX_PART_BYTES or message.size > MAX_PART_BYTES:
+            raise ValueError("a part is impossibly large")
+        if message.outside is None:
+            message.outside = []
+        message.outside.append((i, table[i].form, table[i].size))
+        message.parts.append(None)
+        message.size += table[i].size
+        message.shared |= table[i].place == IN_SEGMENT
+    if message.shared:
+        memcpy(&message.ref, advance(&data, end, sizeof(SegmentRef)), sizeof(SegmentRef))
+    if data != end:
+        raise ValueError("the frame has bytes left over")
+    return message
+
+
+def inspect_frame(bytes frame not None):
+    """Decode one frame into (kind, meta, target, parts), for tests of the decoder."""
+    cdef Message message = decode(frame, len(frame))
+    return message.header.kind, message.meta, message.target, message.parts

@@ -1,0 +1,1 @@
+"""Frame formats and link protocols, with no I/O."""

@@ -1,0 +1,163 @@
+"""Starts and stops this process's one worker."""
+
+import atexit
+import copy
+import numbers
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+from rpcfast._cluster import launchers
+from rpcfast._cluster.locations import query_of
+from rpcfast._config.options import BackendType, Options
+from rpcfast._config.worker_info import check_name
+from rpcfast._rpc.agent import current_agent, set_current_agent
+from rpcfast._rpc.arguments import seconds_from
+from rpcfast._worker.worker import Worker
+from rpcfast.errors import RpcError
+
+_FORKED = (
+    "rpcfast cannot be used in this process: it is a fork of a worker, and the connections are "
+    "the parent's. Make the call in the parent, or start the child with 'spawn'."
+)
+
+_worker: Worker | None = None
+_previous_group: int | None = None
+_lifecycle = threading.RLock()
+start_hooks: list[Callable[[Worker], None]] = []  # each runs before a new worker serves
+_inherited: list[Worker] = []  # never freed: their sockets and threads are the parent's
+
+
+def current_worker() -> Worker:
+    worker = _worker
+    if worker is None:
+        current_agent()  # raises, with the reason
+        raise RpcError("This worker is shutting down.")
+    return worker
+
+
+def is_available() -> bool:
+    """Always True. Programs written for torch ask, since some of its builds have no RPC."""
+    return True
+
+
+def init_rpc(
+    name: str | None = None,
+    backend: BackendType | None = None,
+    rank: int = -1,
+    world_size: int | None = None,
+    rpc_backend_options: Options | None = None,
+) -> None:
+    """Join a group, and return when it is complete.
+
+    What is left out comes from the launcher's environment, and `name` defaults to `worker{rank}`.
+    With no world size anywhere the group is elastic: workers join and leave at any time.
+    """
+    if backend is not None and getattr(backend, "name", None) != "TENSORPIPE":
+        raise TypeError(f"backend must be None or BackendType.TENSORPIPE, not {backend!r}")
+    options = Options() if rpc_backend_options is None else rpc_backend_options
+    if not isinstance(options, Options):
+        raise TypeError(f"rpc_backend_options must be an rpcfast.Options, not {options!r}")
+    query = query_of(options.init_method)
+    given_rank = _count("rank", rank, 0, query)
+    given_size = _count("world_size", world_size, 1, query)
+    start_worker(name, *launchers.rank_and_size(given_rank, given_size), options)
+
+
+def _count(argument: str, value: object, minimum: int, query: dict[str, str]) -> int | None:
+    if value is None or value == -1:
+        text = query.get(argument)
+        if text is None:
+            return None
+        value = int(text) if text.isdecimal() else text
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{argument} must be an int, not {value!r}")
+    if not minimum <= int(value) < 2**31:
+        raise ValueError(f"{argument} must be at least {minimum} and below 2**31, not {value}")
+    return int(value)
+
+
+def start_worker(
+    name: str | None,
+    rank: int | None,
+    world_size: int | None,
+    options: Options,
+    check: Callable[[], None] | None = None,
+) -> None:
+    """`init_rpc` without a look at the launcher. While it waits, `check` may raise."""
+    global _worker
+    if name is not None:
+        check_name(name)
+    with _lifecycle:
+        if _worker is not None:
+            raise RpcError("rpcfast is already initialized. Call shutdown first.")
+        worker = Worker(copy.copy(options), world_size)
+        try:
+            worker.join(name, rank, _previous_group, check)
+            _worker = worker
+            for hook in start_hooks:
+                hook(worker)
+            worker.serve()
+        except BaseException:
+            _worker = None
+            set_current_agent(None, "rpcfast is not initialized: init_rpc failed.")
+            worker.close()
+            raise
+    # Registered anew, to run before the exit handlers of what has been imported since.
+    atexit.unregister(_close_at_exit)
+    atexit.register(_close_at_exit)
+    if "multiprocessing.util" in sys.modules:  # its children skip atexit
+        sys.modules["multiprocessing.util"].Finalize(None, _close_at_exit, exitpriority=-1)
+
+
+def shutdown(graceful: bool = True, timeout: float = 0) -> None:
+    """Leave the group and release everything. Does nothing if this process is not in one.
+
+    A graceful shutdown serves until every worker has called it and all are idle; lost workers do
+    not count. In an elastic group it waits only for the calls that this worker is part of.
+    After `timeout` seconds (0 is no limit), or on Ctrl-C, it closes at once and raises.
+    """
+    seconds_from(timeout, 0)
+    worker = _worker
+    if worker is None:
+        return
+    if graceful and worker.agent.runs_this_thread():
+        raise RpcError(
+            "A graceful shutdown inside a handler or a callback would wait for itself. "
+            "Signal the main thread, or pass graceful=False."
+        )
+    try:
+        if graceful:
+            worker.wait_for_group(max(timeout, 0))
+    finally:
+        _close(worker)
+
+
+def _close(worker: Worker) -> None:
+    global _worker, _previous_group
+    with _lifecycle:
+        if _worker is not worker:
+            return
+        try:
+            worker.close()
+        finally:
+            _worker, _previous_group = None, worker.group.id
+            set_current_agent(None, "rpcfast has shut down. Call init_rpc to start again.")
+
+
+def _close_at_exit() -> None:
+    shutdown(graceful=False)
+
+
+def _after_fork() -> None:
+    global _worker, _previous_group, _lifecycle
+    _lifecycle, _previous_group = threading.RLock(), None
+    if _worker is not None:
+        _inherited.append(_worker)
+        _worker = None
+        set_current_agent(None, _FORKED)
+        _inherited[-1].detach()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,74 @@
+"""Workers that come, go and come back."""
+
+import pytest
+from groups import Member, everyone, form, local_url
+
+
+@pytest.fixture(params=["tcp", "file"])
+def url(request, tmp_path):
+    return local_url() if request.param == "tcp" else f"file://{tmp_path}/group"
+
+
+def test_workers_that_start_together_form_one_group(launch, url):
+    members = [Member(launch).join(url) for _ in range(4)]
+    for member in members:
+        member.result()
+    assert sorted(everyone(members, "rpc.get_worker_info().id")) == [0, 1, 2, 3]
+    for member in members:
+        member.sees("worker0", "worker1", "worker2", "worker3")
+    everyone(members, "rpc.shutdown()")
+
+
+def test_the_group_outlives_its_founder(launch, url):
+    founder, second = form([Member(launch), Member(launch)], url, elastic=True)
+    founder("rpc.shutdown()")
+    second.keeps_the_address()
+    founder.join(url, "later", 7).result()
+    second.reaches(7, founder)
+    founder.reaches("w1", second)
+    founder.sees("later", "w1")
+
+
+def test_a_name_in_use_is_refused_and_a_default_name_avoids_it(launch):
+    url, first, second = local_url(), Member(launch), Member(launch)
+    first.join(url, "worker1").result()
+    assert "duplicate name 'worker1'" in second.join(url, "worker1").error()
+    second.join(url).result()
+    first.sees("worker1", "worker2")
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("elastic", [False, True])
+def test_a_restarted_worker_gets_new_calls_only(launch, url, victim, elastic):
+    members = form([Member(launch) for _ in range(3)], url, elastic)
+    caller, name, again = members[2], f"w{victim}", Member(launch)
+    assert caller(f"old = rpc.remote({name!r}, list, ('ab',)) ;; old.to_here()") == ["a", "b"]
+    caller(f"call = rpc.rpc_async({name!r}, support.wait_event, ('never', 'began')) ;; 0")
+    members[victim]("support.wait_event('began')")
+    members[victim].kill()
+    assert "WorkerLost" in caller.begin("call.wait()").error()
+    if elastic:
+        members[1 - victim].keeps_the_address()
+    again.join(url, name, *(() if elastic else (victim, 3))).result()
+    caller.reaches(name, again)
+    again.reaches("w2", caller)
+    assert again("rpc.get_worker_info().id") == victim
+    assert "WorkerLost" in caller.begin("old.to_here()").error()
+    assert not again("support.is_set('began')")
+    everyone([again, members[1 - victim], caller], "rpc.shutdown()")
+
+
+def test_a_barrier_of_those_who_saw_a_loss_survives_the_leader_seeing_it_later(launch):
+    leader, member, victim = form([Member(launch) for _ in range(3)], local_url(), elastic=True)
+    member.reaches("w2", victim)
+    # The leader takes in the member's arrival, and only then the loss.
+    leader(
+        "g = rpc._worker.lifecycle.current_worker().barriers ;; late, g.peer_lost = g.peer_lost, bool ;; "
+        "lost = rpc._worker.lifecycle.current_agent().find('w2') ;; 0"
+    )
+    victim.kill()
+    member.sees("w0", "w1")
+    member.begin("sorted(rpc.all_gather(0))")
+    leader.sees("w0", "w1")
+    leader("support.eventually(lambda: bool(g._waiting)) ;; g._agent.control.ask(late, lost)")
+    assert leader("sorted(rpc.all_gather(0))") == member.result() == ["w0", "w1"]
