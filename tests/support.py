@@ -18,6 +18,7 @@ from rpcfast._cluster.locations import port_beside
 from rpcfast._rpc.agent import current_agent
 
 TESTS = Path(__file__).parent
+FOLDERS = sorted({path.parent for path in TESTS.glob("*/test_*.py")})
 PATIENCE = 30
 
 
@@ -64,7 +65,7 @@ class Process:
     """A command in a process group of its own, whose output can be read line by line."""
 
     def __init__(self, command, env=None, cwd=None):
-        path = os.pathsep.join([str(TESTS), str(Path(rpc.__file__).parents[1])])
+        path = os.pathsep.join(map(str, [TESTS, *FOLDERS, Path(rpc.__file__).parents[1]]))
         merged = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", **(env or {})}
         self.popen = subprocess.Popen(
             [str(word) for word in command],

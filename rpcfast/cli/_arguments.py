@@ -118,11 +118,18 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--port", type=_whole(1, 65535), help="MASTER_PORT (default: as set, or else a free one)"
     )
+    run.add_argument(
+        "--restarts",
+        type=_whole(0, 1_000_000),
+        default=0,
+        metavar="N",
+        help="start each rank that fails again, up to N times, while the others go on (default: 0)",
+    )
     run.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name")
     run.add_argument(
         "script", metavar="SCRIPT [ARG ...]", nargs=argparse.REMAINDER, help="what each one runs"
     )
-    run.usage = "%(prog)s [-h] -n N [--port PORT] [-m] SCRIPT [ARG ...]"
+    run.usage = "%(prog)s [-h] -n N [--port PORT] [--restarts N] [-m] SCRIPT [ARG ...]"
 
     worker = command(
         "worker", "serve in an elastic group", _WORKER, "--join tcp://head:29500 --name gpu3"
