@@ -24,6 +24,7 @@ _FORKED = (
 
 _worker: Worker | None = None
 _previous_group: int | None = None
+_serves_only = False
 _lifecycle = threading.RLock()
 start_hooks: list[Callable[[Worker], None]] = []  # each runs before a new worker serves
 _inherited: list[Worker] = []  # never freed: their sockets and threads are the parent's
@@ -35,6 +36,18 @@ def current_worker() -> Worker:
         current_agent()  # raises, with the reason
         raise RpcError("This worker is shutting down.")
     return worker
+
+
+def serves_only() -> bool:
+    """Whether this process was started only to serve, so that waiting in `shutdown` is its job."""
+    return _serves_only
+
+
+def serve_until_shutdown() -> None:
+    """The whole life of a LocalCluster's worker, once it has joined."""
+    global _serves_only
+    _serves_only = True
+    shutdown()
 
 
 def is_available() -> bool:

@@ -156,4 +156,4 @@ def _serve(parent: int, main: dict[str, Any], rank: int, world_size: int, option
         spawn.prepare(main)
         _importing_main = False
     lifecycle.start_worker(None, rank, world_size, options)
-    lifecycle.shutdown()
+    lifecycle.serve_until_shutdown()
