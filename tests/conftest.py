@@ -1,11 +1,14 @@
 import contextlib
-import logging
+import gc
 import os
+import re
 import signal
+import tempfile
 
+import error_log
 import pytest
 from hypothesis import HealthCheck, settings
-from support import Launcher
+from support import STARTUP, Launcher
 
 import rpcfast as rpc
 
@@ -19,7 +22,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Tests use neither the user's secret file nor the launcher that they may be running under.
-_INHERITED = ("RPCFAST_", "SLURM_", "OMPI_", "MASTER_", "RANK", "WORLD_SIZE", "JOB_COMPLETION")
+_INHERITED = ("RPCFAST_", "SLURM_", "OMPI_", "PMI", "MASTER_", "RANK", "WORLD_SIZE", "JOB_COMPL")
 for _name in [name for name in os.environ if name.startswith(_INHERITED)]:
     del os.environ[_name]
 os.environ.update(RPCFAST_SECRET=os.urandom(16).hex(), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
@@ -29,6 +32,43 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the randomized tests at length")
+    parser.addoption("--zeromq-only", action="store_true", help="run without shared memory")
+
+
+_ERRORS = pytest.StashKey()
+
+
+def pytest_configure(config):
+    descriptor, path = tempfile.mkstemp(prefix="logged-errors-")
+    os.close(descriptor)
+    config.add_cleanup(lambda: os.unlink(path))
+    config.stash[_ERRORS] = error_log.Reader(path)
+    os.environ[error_log.VARIABLE] = path
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(STARTUP), *inherited])
+    error_log.install()
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("--zeromq-only") and item.get_closest_marker("needs_shared_memory"):
+        pytest.skip("needs shared memory")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """Fail a test in which any process logged an error that no `logs_errors` mark allows."""
+    allowed = [pattern for mark in item.iter_markers("logs_errors") for pattern in mark.args]
+    try:
+        result = yield
+    finally:
+        if allowed:
+            gc.collect()  # a failed future logs when it is freed, which must not be in a later test
+        errors = item.config.stash[_ERRORS].new_errors()
+    unexpected = [text for text in errors if not any(re.search(each, text) for each in allowed)]
+    if unexpected:
+        advice = "If they are expected, mark the test with @pytest.mark.logs_errors(pattern)."
+        pytest.fail("\n".join(["Errors were logged.", *unexpected[:10], advice]), pytrace=False)
+    return result
 
 
 @pytest.fixture
@@ -36,21 +76,19 @@ def long(request):
     return request.config.getoption("--long")
 
 
-@pytest.fixture(autouse=True)
-def no_internal_errors(caplog):
-    yield
-    logged = [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
-    internal = ("Internal error", "A task of the thread pool")
-    assert not [record for record in logged if record.getMessage().startswith(internal)]
+@pytest.fixture(scope="session")
+def base_options(request):
+    """Keywords for the `Options` of a test that starts a LocalCluster by itself."""
+    return {"shared_memory_bytes": 0} if request.config.getoption("--zeromq-only") else {}
 
 
 @pytest.fixture
-def cluster():
+def cluster(base_options):
     """`cluster(n, **options)` starts a LocalCluster for this test, and returns its workers."""
     with contextlib.ExitStack() as stack:
 
         def start(n=1, **options):
-            local = rpc.LocalCluster(n, rpc.Options(**options))
+            local = rpc.LocalCluster(n, rpc.Options(**{**base_options, **options}))
             workers = local.__enter__()
             # As if on an error, so that a test may leave handlers running and workers frozen.
             stack.callback(local.__exit__, Exception, Exception(), None)
@@ -60,15 +98,16 @@ def cluster():
 
 
 @pytest.fixture(scope="module")
-def workers():
+def workers(base_options):
     """Two workers shared by a module's tests, which then cannot use `cluster`."""
-    with rpc.LocalCluster(2) as started:
+    with rpc.LocalCluster(2, rpc.Options(**base_options)) as started:
         yield started
 
 
 @pytest.fixture
-def launch(tmp_path):
-    launcher = Launcher(tmp_path)
+def launch(request, tmp_path):
+    zeromq_only = request.config.getoption("--zeromq-only")
+    launcher = Launcher(tmp_path, {"RPCFAST_TRANSPORT": "tcp"} if zeromq_only else {})
     yield launcher
     for process in launcher.processes:
         process.close()

@@ -18,6 +18,7 @@ from rpcfast._cluster.locations import port_beside
 from rpcfast._rpc.agent import current_agent
 
 TESTS = Path(__file__).parent
+STARTUP = TESTS / "startup"
 FOLDERS = sorted({path.parent for path in TESTS.glob("*/test_*.py")})
 PATIENCE = 30
 
@@ -65,7 +66,7 @@ class Process:
     """A command in a process group of its own, whose output can be read line by line."""
 
     def __init__(self, command, env=None, cwd=None):
-        path = os.pathsep.join(map(str, [TESTS, *FOLDERS, Path(rpc.__file__).parents[1]]))
+        path = os.pathsep.join(map(str, [STARTUP, TESTS, *FOLDERS, Path(rpc.__file__).parents[1]]))
         merged = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", **(env or {})}
         self.popen = subprocess.Popen(
             [str(word) for word in command],
@@ -130,12 +131,13 @@ class Process:
 class Launcher:
     """Starts scripts and commands for one test."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, env=None):
         self.folder = folder
+        self.env = env or {}
         self.processes = []
 
     def command(self, *command, env=None):
-        self.processes.append(Process(command, env, self.folder))
+        self.processes.append(Process(command, {**self.env, **(env or {})}, self.folder))
         return self.processes[-1]
 
     def write(self, source):

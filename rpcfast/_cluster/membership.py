@@ -9,7 +9,7 @@ from a worker that is gone; when two accuse each other, the first to reach the c
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-PROTOCOL = 2
+PROTOCOL = 3
 Fact = tuple[Any, ...]
 
 
