@@ -1,5 +1,8 @@
 """Fast calls, remote references and training between Python processes, seen in one profile."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 try:
     from rpcfast import futures
 except ModuleNotFoundError as error:
@@ -36,13 +39,43 @@ from rpcfast.errors import (
     WorkerLost,
 )
 
+# These load on first use, since they need modules that are slow to import.
+_LAZY = {
+    "Executor": "rpcfast._pools.executor",
+    "forward_logs": "rpcfast._monitor.logs",
+    "lookup": "rpcfast._pools.services",
+    "start_service": "rpcfast._pools.services",
+}
+
+if TYPE_CHECKING:
+    from rpcfast._monitor.logs import forward_logs
+    from rpcfast._pools.executor import Executor
+    from rpcfast._pools.services import lookup, start_service
+else:  # hidden from type checkers, which would take any misspelt name for a lazy one
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
+
+
 TensorPipeRpcBackendOptions = Options
 released_paths.install()
+
+# Pickles and reprs name the public module, so that the private ones are free to move.
+for _public in BackendType, LocalCluster, Options, RRef, WorkerInfo:
+    _public.__module__ = __name__
 
 __all__ = [
     "BackendType",
     "CallCancelled",
     "CallTimeout",
+    "Executor",
     "LocalCluster",
     "MessageTooLarge",
     "Options",
@@ -56,16 +89,19 @@ __all__ = [
     "all_gather",
     "barrier",
     "debug_info",
+    "forward_logs",
     "functions",
     "futures",
     "get_worker_info",
     "get_worker_infos",
     "init_rpc",
     "is_available",
+    "lookup",
     "remote",
     "rpc_async",
     "rpc_sync",
     "shutdown",
+    "start_service",
     "subscribe",
     "wait_for_room",
 ]

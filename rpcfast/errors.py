@@ -20,7 +20,16 @@ class CallTimeout(RpcError, TimeoutError):
 
 
 class WorkerLost(RpcError, ConnectionError):
-    """The other worker died, froze, was cut off or left. The call may still have run."""
+    """The other worker died, froze, was cut off or left. The call may still have run.
+
+    `worker` is that worker's name, or None if it is not known.
+    """
+
+    worker: str | None = None
+
+    def __init__(self, *args: object, worker: str | None = None) -> None:
+        super().__init__(*args)
+        self.worker = worker
 
 
 class CallCancelled(RpcError):

@@ -1,5 +1,6 @@
 from rpcfast._transport.loop cimport Loop
 from rpcfast._transport.message cimport Message
+from rpcfast._rpc.counters cimport Counters
 from rpcfast._rpc.packing cimport Packer
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.targets cimport Target
@@ -14,7 +15,7 @@ cdef class Callee:
     cdef StartOrder start_order
     cdef dict targets
     cdef Target unnamed
-    cdef list contexts
+    cdef Counters counts
     cdef readonly unsigned long long served
     cdef readonly unsigned long long failed
 
@@ -22,4 +23,3 @@ cdef class Callee:
     cdef int request_completed(self, Message message) except -1
     cdef int cancel(self, Peer peer, object call_id) except -1
     cdef Target target_named(self, bytes name)
-    cdef object fresh_context(self, unsigned int depth)

@@ -7,6 +7,8 @@ from rpcfast._rpc.plugins import Plugin
 from rpcfast._runtime.future import Future
 from rpcfast._transport.loop import Loop
 
+BUCKET_SECONDS: tuple[float, ...]
+
 class Callee:
     served: int
     failed: int
@@ -18,3 +20,5 @@ class Callee:
         run_coroutine: Callable[[Any], Future[Any]],
     ) -> None: ...
     def in_progress(self, peer: Peer) -> list[tuple[str, float, str]]: ...
+    def describe_requests(self, peer: Peer) -> list[dict[str, Any]]: ...
+    def counters(self) -> dict[str, tuple[int, int, float, list[int]]]: ...

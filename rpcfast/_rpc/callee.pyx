@@ -9,15 +9,17 @@ started. The GIL guards all state.
 """
 
 cimport cython
+from cpython.contextvars cimport PyContext_New, PyContextVar_Set
 from cpython.object cimport PyObject_Call
+from cpython.pythread cimport PyThread_get_thread_ident
 from libc.string cimport memset
 
 from rpcfast._runtime.clock cimport now
-from rpcfast._runtime.future cimport Future, PyContext_Copy, PyContext_Enter, PyContext_Exit, adopt
+from rpcfast._runtime.future cimport Future, PyContext_Enter, PyContext_Exit, adopt
 from rpcfast._wire.frames cimport Header
 from rpcfast._transport.message cimport Lease
 from rpcfast._runtime.thread_pool cimport NESTED, OUTER, SERVICE, Pool, Task
-from rpcfast._rpc.caller cimport nesting
+from rpcfast._rpc.counters cimport FunctionCounter
 from rpcfast._rpc.grad_modes cimport reset_for_handler
 from rpcfast._rpc.packing cimport Payload, meta_of
 from rpcfast._rpc.plugins cimport (
@@ -31,12 +33,13 @@ from rpcfast._rpc.plugins cimport (
     Interceptor,
     Plugin,
     CallInfo,
+    served_call,
 )
 from rpcfast._rpc.targets cimport is_coroutine, is_coroutine_function, is_deferred
 
 import logging
-from contextvars import Context
 
+from rpcfast._rpc import counters
 from rpcfast._runtime.future import is_future
 from rpcfast._serialize import exceptions
 from rpcfast.errors import CallCancelled, RpcError
@@ -47,9 +50,10 @@ cdef enum:
 
 cdef enum:
     CACHED_TARGETS = 4096
-    CACHED_CONTEXTS = 64
 
 log = logging.getLogger("rpcfast")
+
+BUCKET_SECONDS = counters.BUCKET_SECONDS
 
 cdef dict no_keywords = {}
 
@@ -121,12 +125,14 @@ cdef class Request(Task):
     cdef int perform(self, bint dismissed) except -1:
         first_time = self.context is None
         if first_time:
-            self.context = self.callee.fresh_context(self.message.header.depth + 1)
+            self.context = PyContext_New()
         context = self.context
         PyContext_Enter(context)
+        self.info.thread = PyThread_get_thread_ident()
         try:
             try:
                 if first_time:
+                    PyContextVar_Set(served_call, self.info)
                     self.open()
                     if not dismissed and not self.cancelled and not self.admit():
                         return self.let_successor_go()
@@ -144,6 +150,8 @@ cdef class Request(Task):
                 return self.reply(value, None)
             (<Future>value).add_done_callback(self.deferred_done)
         finally:
+            if self.info.thread == <unsigned long>PyThread_get_thread_ident():
+                self.info.thread = 0
             PyContext_Exit(context)
         return 0
 
@@ -302,13 +310,46 @@ cdef class Request(Task):
                 interceptor.replied(info)
             self.lease = None
             self.set_state(DONE)
-            self.callee.served += not info.is_system
+            if not info.is_system:
+                self.count()
             peer.requests.pop(self.id, None)
             if info.error is not None:
                 # An RRef's stored error outlives this call, and must not keep its frames alive.
                 BaseException.with_traceback(info.error, None)
-            info.value = info.error = info.function = info.interceptors = self.context = None
+            info.value = info.error = info.function = info.interceptors = info.task = None
+            self.context = None
         return 0
+
+    cdef int count(self) except -1:
+        cdef CallInfo info = self.info
+        cdef FunctionCounter counter = self.target.counter
+        if counter is None:
+            counter = self.callee.counts.of(info.name())
+            if self.target.label is not None:
+                self.target.counter = counter
+        cdef bint failed = info.error is not None and not isinstance(info.error, CallCancelled)
+        counter.count(info.finished - info.arrived, failed)
+        self.callee.served += 1
+        return 0
+
+    cdef dict waits_behind(self, Request earlier):
+        cdef Interceptor interceptor
+        cdef CallInfo holder = None
+        reason = None
+        if self.state == HELD:
+            for interceptor in self.info.interceptors:
+                if (found := interceptor.held_by(self.info)) is not None:
+                    reason, holder = found
+        elif self.state == QUEUED:
+            if earlier is not None:
+                reason, holder = "an earlier call", earlier.info
+            else:
+                reason = "its arguments" if self.obstacles > 0 else "a free handler thread"
+        if reason is None:
+            return None
+        if holder is None:
+            return {"reason": reason, "caller": None, "id": None}
+        return {"reason": reason, "caller": holder.peer.name, "id": holder.id}
 
     cdef int gather_reply_data(self, Payload payload) except -1:
         cdef Interceptor interceptor
@@ -363,12 +404,7 @@ cdef class Callee:
         self.start_order = StartOrder()
         self.targets = {}
         self.unnamed = Target.__new__(Target)
-        self.contexts = [context_at(depth) for depth in range(CACHED_CONTEXTS)]
-
-    cdef object fresh_context(self, unsigned int depth):
-        if depth < CACHED_CONTEXTS:
-            return PyContext_Copy(self.contexts[depth])
-        return context_at(depth)
+        self.counts = Counters()
 
     cdef Target target_named(self, bytes name):
         if name is None:
@@ -387,7 +423,8 @@ cdef class Callee:
         cdef CallInfo info = CallInfo.__new__(CallInfo)
         cdef Header* header = &message.header
         request.callee, request.info, request.message = self, info, message
-        request.id = header.id
+        info.id = request.id = header.id
+        info.depth = header.depth
         request.timing = request.target = self.target_named(message.target)
         info.is_system = header.flags & URGENT
         request.lane = SERVICE if info.is_system else NESTED if header.depth else OUTER
@@ -441,8 +478,28 @@ cdef class Callee:
             if not request.info.is_system
         ]
 
+    def describe_requests(self, Peer peer not None):
+        """A dict for each of the peer's unanswered calls."""
+        cdef Request request
+        cdef list requests = list(peer.requests.values())
+        cdef dict earlier = {request.successor: request for request in requests}
+        stages = "queued", "loading", "queued", "running", "awaiting", "done"
+        return [
+            {
+                "id": request.id,
+                "function": request.info.name(),
+                "seconds": now() - request.info.arrived,
+                "stage": stages[request.state],
+                "thread": request.info.thread or None,
+                "task": request.info.task,
+                "behind": request.waits_behind(earlier.get(request)),
+            }
+            for request in requests
+            if not request.info.is_system or request.state == HELD
+        ]
 
-cdef object context_at(unsigned int depth):
-    context = Context()
-    context.run(nesting.set, depth)
-    return context
+    def counters(self):
+        """By function: calls served, those that failed, their seconds from arrival to outcome,
+        and how many fell in each bucket. The counts are not cumulative, and the last is for calls
+        beyond the last of BUCKET_SECONDS."""
+        return self.counts.read()

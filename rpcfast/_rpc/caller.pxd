@@ -5,20 +5,20 @@ from rpcfast._rpc.packing cimport Packer, Payload
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.plugins cimport Interceptor, CallInfo
 
-cdef object nesting
-
 cdef class Caller
 
 
 cdef class Call(Future):
     cdef Caller caller
     cdef CallInfo info
+    cdef CallInfo parent
     cdef object id
     cdef unsigned int depth
     cdef size_t charge
     cdef double timeout
     cdef double deadline
     cdef bint ended
+    cdef bint is_waited_for
     cdef bint withdrawn
     cdef Transfer transfer
     cdef Future verdict

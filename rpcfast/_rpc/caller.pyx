@@ -30,11 +30,11 @@ from rpcfast._rpc.plugins cimport (
     URGENT,
     WITHDRAWN,
     Plugin,
+    call_being_served,
 )
 
 import logging
 import types
-from contextvars import ContextVar
 
 from rpcfast._serialize import definitions, exceptions
 from rpcfast.errors import CallCancelled, CallTimeout, RpcError
@@ -52,7 +52,6 @@ cdef enum:
 cdef unsigned int threads_seen = 0
 
 log = logging.getLogger("rpcfast")
-nesting = ContextVar("rpcfast.nesting")  # how many calls led to the code that is running
 
 
 @cython.final
@@ -215,7 +214,8 @@ cdef class Caller:
         info.began = now()
         call.deadline = info.began + call.timeout
         call.caller, call.info, call.poller = self, info, self.loop
-        call.depth = get_value(nesting, 0)
+        call.parent, call.is_waited_for = call_being_served(), waited_for
+        info.depth = call.depth = 0 if call.parent is None else call.parent.depth + 1
         info.peer, info.mode, info.function, info.label = peer, mode, function, label
         info.is_system = mode is None
         peer.awaited += 1
@@ -272,7 +272,7 @@ cdef class Caller:
             threads_seen += 1
             thread_number = threads_seen
         self.last_id += 1
-        call.id = header.id = self.last_id
+        info.id = call.id = header.id = self.last_id
         header.kind = REQUEST
         header.flags |= payload.flags | (URGENT if info.is_system else 0)
         header.thread = thread_number if ordered else 0
@@ -331,8 +331,9 @@ cdef class Caller:
     def room(self, Peer peer not None):
         """None if there is room for a call, and otherwise a future for when to ask again."""
         room = room_at(peer, self.loop)
-        if peer.lost_because is not None or peer.has_room(get_value(nesting, 0), ANY_SIZE,
-                                                          self.window):
+        cdef CallInfo parent = call_being_served()
+        cdef unsigned int depth = 0 if parent is None else parent.depth + 1
+        if peer.lost_because is not None or peer.has_room(depth, ANY_SIZE, self.window):
             return None
         return room
 
@@ -441,6 +442,23 @@ cdef class Caller:
             call.first = call.last = None
             call.publish_error(call.info.peer.lost_error())
             call.error(True)
+
+    def describe_calls(self):
+        """A dict for each call that awaits its reply."""
+        cdef Call call
+        return [
+            {
+                "id": call.id,
+                "callee": call.info.peer.name,
+                "function": call.info.name(),
+                "seconds": now() - call.info.began,
+                "stage": "sending" if call.transfer is not None and call.transfer.left else "sent",
+                "parent": None if call.parent is None else (call.parent.peer.name, call.parent.id),
+                "waited": call.is_waited_for or call.is_awaited(),
+            }
+            for call in list(self.pending.values())
+            if not call.ended and (call.info.mode is not None or call.info.label is not None)
+        ]
 
     def in_flight(self):
         """(callee, function, seconds so far) for each call that awaits its reply."""

@@ -8,6 +8,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from rpcfast._rpc.grad_modes import InModes, Modes
+from rpcfast._rpc.plugins import call_being_served
 from rpcfast._runtime.future import Future
 
 log = logging.getLogger("rpcfast")
@@ -33,6 +34,8 @@ class CoroutineRunner:
         self, coroutine: Coroutine[Any, Any, Any], outcome: Future[Any], modes: Modes
     ) -> None:
         task = asyncio.Task(InModes(_settle(coroutine, outcome), modes), loop=self._loop)
+        if (call := call_being_served()) is not None:
+            call.task = task
         self._tasks.add(task)  # the loop holds tasks only weakly
         task.add_done_callback(self._tasks.discard)
 

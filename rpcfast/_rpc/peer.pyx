@@ -34,9 +34,11 @@ cdef class Peer:
 
     cpdef object lost_error(self, str what="The call"):
         if self.is_cut_off:
-            return WorkerLost(f"{what} cannot reach worker {self.name!r}: {self.lost_because}.")
-        reason = self.lost_because or "it is leaving the group"
-        return WorkerLost(f"{what} failed because worker {self.name!r} is gone: {reason}.")
+            text = f"{what} cannot reach worker {self.name!r}: {self.lost_because}."
+        else:
+            reason = self.lost_because or "it is leaving the group"
+            text = f"{what} failed because worker {self.name!r} is gone: {reason}."
+        return WorkerLost(text, worker=self.name)
 
     cdef Account account(self, unsigned int depth):
         """Each depth of nesting has its own allowance, so a call never waits for room that is

@@ -26,6 +26,8 @@ cdef enum:
 
 cdef class CallInfo:
     cdef readonly Peer peer
+    cdef readonly object id  # the caller's number for the call
+    cdef readonly unsigned int depth  # how many calls led to it
     cdef readonly str mode
     cdef readonly bint is_system
     cdef readonly bint is_unwanted  # at the callee: the caller has asked to withdraw it
@@ -42,6 +44,8 @@ cdef class CallInfo:
     cdef readonly size_t reply_bytes
     cdef public object value
     cdef public object error
+    cdef readonly unsigned long thread  # at the callee: the one that runs it now, or 0
+    cdef public object task  # at the callee: the asyncio task that runs it now
     cdef list interceptors
     cpdef str name(self)
 
@@ -54,6 +58,7 @@ cdef class Interceptor:
     cdef public bint is_brief
     cpdef object ended(self, CallInfo info, object data)
     cpdef bint admit(self, CallInfo info, object request) except -1
+    cpdef tuple held_by(self, CallInfo info)
     cpdef object enter(self, CallInfo info)
     cpdef object target(self, CallInfo info, object function)
     cpdef object started(self, CallInfo info)
@@ -72,4 +77,7 @@ cdef class Plugin:
     cpdef Interceptor serving(self, CallInfo info, object data)
 
 
+cdef object served_call
+
+cpdef CallInfo call_being_served()
 cpdef str name_of(object function)

@@ -11,8 +11,17 @@ be Python or Cython.
 """
 
 cimport cython
+from cpython.contextvars cimport get_value
 
+from contextvars import ContextVar
 from functools import partial
+
+served_call = ContextVar("rpcfast.served_call")
+
+
+cpdef CallInfo call_being_served():
+    """The request that led to the code which is running, or None."""
+    return <CallInfo>get_value(served_call)
 
 
 cpdef str name_of(object function):
@@ -72,6 +81,10 @@ cdef class Interceptor:
     cpdef bint admit(self, CallInfo info, object request) except -1:
         """Return False to hold the request, with no thread, until `request.resume()`."""
         return True
+
+    cpdef tuple held_by(self, CallInfo info):
+        """If this holds the request: the reason in words, and the call that has the turn or None."""
+        return None
 
     cpdef object enter(self, CallInfo info):
         """On the handler's thread, before the arguments are loaded."""

@@ -1,3 +1,4 @@
+from rpcfast._rpc.counters cimport FunctionCounter
 from rpcfast._runtime.thread_pool cimport TaskTiming
 
 
@@ -6,6 +7,7 @@ cdef class Target(TaskTiming):
     cdef str module_name
     cdef list path
     cdef bint imported
+    cdef FunctionCounter counter
     cdef object resolve(self)
 
 

@@ -10,6 +10,7 @@ A request's data is (subject, action, creation):
 cimport cython
 
 from rpcfast._rpc.plugins cimport Interceptor, CallInfo
+from rpcfast._runtime.future cimport PENDING
 from rpcfast._rref.slot cimport Slot
 
 from functools import partial
@@ -43,9 +44,22 @@ cdef class Serving(Interceptor):
     cdef object action
     cdef Slot subject
     cdef Slot result
+    cdef CallInfo info
 
     cpdef bint admit(self, CallInfo info, object request) except -1:
+        self.info = info
         return self.subject is None or self.subject.take_turn(self, request)
+
+    cpdef tuple held_by(self, CallInfo info):
+        cdef Slot subject = self.subject
+        if subject is None or self not in subject.queue:
+            return None
+        if subject.future.state == PENDING or type(subject.turn) is not Serving:
+            return "its RRef's value", None
+        cdef CallInfo holder = (<Serving>subject.turn).info
+        if subject.future.error(False) is None and subject.is_serial():
+            return f"the one_at_a_time object {type(subject.future.outcome).__name__}", holder
+        return "an earlier call", holder
 
     cpdef object target(self, CallInfo info, object function):
         if self.subject is None:
@@ -71,6 +85,7 @@ cdef class Serving(Interceptor):
             error = CallTimeout(
                 f"{info.name()} timed out before it could create this RRef's value."
             )
+        self.result.maker = info.name()
         self.result.settle(info.value, error)
         self.result = info.value = None
 

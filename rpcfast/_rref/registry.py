@@ -76,6 +76,14 @@ class Registry:
             "num_forks": sum(map(len, list(self._ledger.forks.values()))),
         }
 
+    def owned(self) -> list[tuple[Any, str]]:
+        """Each value that is here, with the name of the function that made it."""
+        return [
+            (slot.future.value(), slot.maker or "RRef")
+            for _, slot in self._all_slots()
+            if slot.future.done() and slot.future.exception() is None
+        ]
+
     def close(self) -> None:
         self.closed = True
         for _, slot in self._all_slots():

@@ -11,7 +11,7 @@ from rpcfast._rpc.arguments import seconds_from
 from rpcfast._rpc.caller import detach, tie, wait_or_give_up
 from rpcfast._rpc.packing import Payload
 from rpcfast._rpc.peer import Peer
-from rpcfast._rpc.plugins import CallInfo, Interceptor, Plugin
+from rpcfast._rpc.plugins import CallInfo, Interceptor, Plugin, call_being_served
 from rpcfast._rref.interceptors import asking, serving
 from rpcfast._rref.ledger import RefId
 from rpcfast._rref.outbox import Claim
@@ -35,6 +35,8 @@ class RRef(Reference, Generic[_T]):
         ref = registry.uid, next(registry.numbers)
         slot = registry.slot(ref, claim=True)
         self._attach(registry, registry.agent.own, ref)
+        call = call_being_served()
+        slot.maker = "RRef" if call is None else call.name()
         slot.settle(value, None)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:

@@ -4,6 +4,7 @@ from rpcfast._runtime.future cimport Future
 cdef class Slot:
     cdef readonly Future future
     cdef public bint is_claimed  # whether the request that creates the value has arrived
+    cdef public str maker  # the name of the function that made the value
     cdef object turn
     cdef object queue
     cdef object __weakref__

@@ -7,4 +7,5 @@ SERIAL_MARK: str
 class Slot:
     future: Future[Any]
     is_claimed: bool
+    maker: str | None
     def settle(self, value: Any, error: BaseException | None) -> None: ...

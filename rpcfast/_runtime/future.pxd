@@ -18,6 +18,7 @@ cdef class Step
 
 cdef class Waiter:
     cdef Waiter next
+    cdef bint blocks  # whether a thread sleeps until this is woken
     cdef int wake(self, Future future) except -1
 
 
@@ -63,6 +64,7 @@ cdef class Future:
     cdef int add_waiter(self, Waiter waiter) except -1
     cdef int remove_waiter(self, Waiter waiter) except -1
     cdef int add_step(self, int kind, object function, Future child) except -1
+    cdef bint is_awaited(self) except -1
     cdef int withdraw(self) except -1
 
 

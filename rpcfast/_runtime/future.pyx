@@ -12,6 +12,7 @@ Two kinds of thing hang on a future, each as a linked list:
 cimport cython
 from cpython.contextvars cimport get_value
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.object cimport PyTypeObject
 from cpython.pythread cimport (
     NOWAIT_LOCK,
     PyThread_acquire_lock,
@@ -91,6 +92,7 @@ cdef class Latch(Waiter):
     """A gate for one sleeping thread. It shuts again behind the thread that passes."""
 
     def __cinit__(self):
+        self.blocks = True
         self.lock = PyThread_allocate_lock()
         if self.lock == NULL:
             raise MemoryError()
@@ -392,6 +394,28 @@ cdef class Future:
                 (<Scheduler>pool).did_block()
         return self.state != PENDING
 
+    cdef bint is_awaited(self) except -1:
+        """Whether a thread or an asyncio task waits for this, or for a future chained to it."""
+        cdef list futures = [self]
+        cdef Future future
+        cdef Waiter waiter
+        cdef Step step
+        while futures:
+            future = futures.pop()
+            waiter, step = future.waiters, future.first
+            while waiter is not None:
+                if waiter.blocks:
+                    return True
+                waiter = waiter.next
+            while step is not None:
+                if type(step.function) is LoopSignal:
+                    if not (<LoopSignal>step.function).signal.done():
+                        return True
+                elif step.child is not None and step.child.state == PENDING:
+                    futures.append(step.child)
+                step = step.next
+        return False
+
     cdef int withdraw(self) except -1:
         """An asyncio task stopped waiting. Work that has not started may be dropped."""
         return 0
@@ -464,6 +488,10 @@ cdef class Future:
                 if self.state == PENDING:
                     self.withdraw()
         return self.unwrap()
+
+
+# A compiled class takes its `__module__` from here, and users import this one from `futures`.
+(<PyTypeObject*>Future).tp_name = "rpcfast.futures.Future"
 
 
 cdef int await_done(Future future, timeout) except -1:

@@ -35,7 +35,7 @@ def wait_all(futures):
     all_done.left = len(own)
     for future in own:
         mark = AllDoneWaiter.__new__(AllDoneWaiter)
-        mark.all_done = all_done
+        mark.all_done, mark.blocks = all_done, True
         if future.poller is not None:
             all_done.poller = future.poller
         future.add_waiter(mark)

@@ -1,0 +1,1 @@
+BUCKET_SECONDS: tuple[float, ...]
