@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-
-from rpcfast._autograd import passes
 from rpcfast._autograd.contexts import current_contexts
 from rpcfast._autograd.plugin import Scope, current_context
+from rpcfast._rpc.agent import AUTOGRAD, current_agent
 from rpcfast._torch.gradient_hook import gradient_hook
 from rpcfast.errors import RpcError
 
@@ -41,22 +39,8 @@ def backward(context_id: int, roots: Iterable[Any], retain_graph: bool = False) 
 
     Gradients add up in the context, on the worker that has each leaf. `.grad` is left as it was.
     """
-    found = current_contexts().find(context_id)
-    if type(roots) is not list and (torch.is_tensor(roots) or not isinstance(roots, Iterable)):
-        raise TypeError(f"roots must be a list of tensors, not {type(roots).__name__}")
-    roots = list(roots)
-    if not roots:
-        raise RpcError("backward needs at least one root.")
-    for index, root in enumerate(roots):
-        if not isinstance(root, torch.Tensor):
-            raise TypeError(f"roots[{index}] must be a tensor, not {type(root).__name__}")
-        if not root.requires_grad:
-            raise RpcError(f"roots[{index}] does not require grad, so it has no graph to follow.")
-        if root.numel() != 1:
-            raise RpcError(f"roots[{index}] must be a scalar, but has shape {tuple(root.shape)}.")
-        if root.is_complex():
-            raise RpcError(f"roots[{index}] must be real, but is {root.dtype}.")
-    passes.backward(found, roots, bool(retain_graph))
+    plugin: Any = current_agent().plugins[AUTOGRAD]
+    plugin.backward(context_id, roots, retain_graph)
 
 
 def get_gradients(context_id: int) -> dict[Any, Any]:

@@ -12,6 +12,7 @@ from rpcfast._rpc.grad_modes cimport is_recording
 from rpcfast._torch.dense cimport dense_fields, make_dense
 
 from contextvars import ContextVar
+from functools import partial
 
 import torch
 
@@ -122,18 +123,26 @@ cdef tuple preview_of(send, Context context):
     return tuple(edges)
 
 
-def reduce_sent(Context context not None, tensor, bint is_reply, bint records):
-    """How a tensor that requires grad travels inside a context; None for the ordinary way."""
-    if not records:
-        return None if tensor.is_leaf else (_untracked, (tensor.detach(),))
+def new_edge(Context context not None, tensor, bint is_reply, _peer=None):
+    """Record a Send, and describe it for the receiver."""
     number = context.tick()
     token = context.sends[number] = record(apply_send, (tensor, number))
     send = token.grad_fn
     send._set_sequence_nr(number)  # see local_pass.pyx
     preview = preview_of(send, context) if is_reply else None
+    is_parameter = (type(tensor) is not Tensor or tensor.__dict__) and isinstance(tensor, Parameter)
+    return context.id, context.own_uid, number, preview, bool(is_parameter)
+
+
+def reduce_sent(Context context not None, tensor, payload, bint records):
+    """How a tensor that requires grad travels inside a context; None for the ordinary way."""
+    if not records:
+        return None if tensor.is_leaf else (_untracked, (tensor.detach(),))
+    if payload.peers is not None:  # each receiver sends back a gradient, so each needs an edge
+        edge = payload.per_peer(partial(new_edge, context, tensor, False))
+        return _received, (tensor.detach(), edge)
+    edge = new_edge(context, tensor, payload.is_reply)
     kind = type(tensor)
-    is_parameter = (kind is not Tensor or tensor.__dict__) and isinstance(tensor, Parameter)
-    edge = context.id, context.own_uid, number, preview, bool(is_parameter)
     cdef tuple fields = dense_fields(tensor) if kind is Tensor or kind is Parameter else None
     if fields is None:
         return _received, (tensor.detach(), edge)

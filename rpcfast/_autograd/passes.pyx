@@ -19,10 +19,10 @@ from rpcfast._runtime.future cimport PENDING, Future
 from rpcfast._autograd.contexts cimport Context, Contexts, current_contexts
 from rpcfast._autograd.edges cimport Crossing
 from rpcfast._autograd.leaf_gradients cimport LeafGradients
-from rpcfast._autograd.plugin cimport Scope
 from rpcfast._autograd.local_pass cimport LocalPass, share_for
 from rpcfast._rpc.peer cimport Peer
 
+from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -30,7 +30,6 @@ import torch
 from rpcfast._core import record_function
 from rpcfast._runtime.future import try_set_result
 from rpcfast._rpc.agent import AUTOGRAD
-from rpcfast._torch.gradient_hook import gradient_hook
 from rpcfast.errors import RpcError
 
 
@@ -163,16 +162,33 @@ cdef class Lead(LocalPass):
                 self.contexts.caller.notify(peer, AUTOGRAD, ("abort", (self.context.id, self.id)))
 
 
-def backward(Context context not None, list roots, retain_graph):
+cdef list checked(roots):
+    if type(roots) is not list and (torch.is_tensor(roots) or not isinstance(roots, Iterable)):
+        raise TypeError(f"roots must be a list of tensors, not {type(roots).__name__}")
+    roots = list(roots)
+    if not roots:
+        raise RpcError("backward needs at least one root.")
+    for index, root in enumerate(roots):
+        if not isinstance(root, torch.Tensor):
+            raise TypeError(f"roots[{index}] must be a tensor, not {type(root).__name__}")
+        if not root.requires_grad:
+            raise RpcError(f"roots[{index}] does not require grad, so it has no graph to follow.")
+        if root.numel() != 1:
+            raise RpcError(f"roots[{index}] must be a scalar, but has shape {tuple(root.shape)}.")
+        if root.is_complex():
+            raise RpcError(f"roots[{index}] must be real, but is {root.dtype}.")
+    return roots
+
+
+def backward(Context context not None, roots, retain_graph):
+    roots = checked(roots)
     cdef Lead lead = Lead(context, LeafGradients(context), retain_graph)
     cdef bint succeeded = False
-    outer = gradient_hook.set(Scope(context))
     try:
         with record_function(SCOPE_NAME):
             lead.perform(tuple(roots), tuple([ones_like(root) for root in roots]))
             succeeded = True
     finally:
-        gradient_hook.reset(outer)
         lead.leaf_gradients.give_back(succeeded)
 
 

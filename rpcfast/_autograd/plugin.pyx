@@ -20,12 +20,17 @@ from rpcfast._rpc.grad_modes import Modes
 from rpcfast._torch.gradient_hook import gradient_hook
 
 
+# These two load torch, so they are imported on first use.
 cdef object reduce_sent = None
+cdef object run_backward = None
 
 
 @cython.final
 cdef class Scope:
     """The value of `gradient_hook` for code that runs inside a context."""
+
+    cdef Context context
+    cdef bint records_reply
 
     def __init__(self, Context context not None, bint records_reply=True):
         self.context, self.records_reply = context, records_reply
@@ -38,7 +43,7 @@ cdef class Scope:
             from rpcfast._autograd import edges
             reduce_sent = edges.reduce_sent
         records = self.records_reply if payload.is_reply else is_recording()
-        return reduce_sent(self.context, tensor, payload.is_reply, records)
+        return reduce_sent(self.context, tensor, payload, records)
 
 
 cpdef Context current_context():
@@ -124,6 +129,18 @@ cdef class AutogradPlugin(Plugin):
         if releases is not None:
             interceptor.released = [self.contexts.end(context_id) for context_id in releases]
         return interceptor
+
+    def backward(self, context_id, roots, retain_graph):
+        global run_backward
+        if run_backward is None:
+            from rpcfast._autograd import passes
+            run_backward = passes.backward
+        context = self.contexts.find(context_id)
+        outer = gradient_hook.set(Scope(context))
+        try:
+            run_backward(context, roots, bool(retain_graph))
+        finally:
+            gradient_hook.reset(outer)
 
     def notice(self, peer, data):
         self.contexts.notice(peer, *data)

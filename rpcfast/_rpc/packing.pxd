@@ -2,7 +2,15 @@ from rpcfast._transport.message cimport Message
 from rpcfast._rpc.peer cimport Peer
 
 
+cdef class FunctionName:
+    cdef readonly str label
+    cdef readonly str module  # empty if something else supplies the function
+    cdef list path
+    cdef bint imported
+
+
 cdef class Packer:
+    cdef dict targets
     cdef dict plugins
     cdef object find_reducer
     cdef object on_known_definition
@@ -11,6 +19,9 @@ cdef class Packer:
     cdef size_t max_bytes
 
     cdef Payload pack(self, Peer peer, object value, bint is_reply)
+    cdef list pack_for_all(self, list peers, object value)
+    cdef bytes target_of(self, Peer peer, object function)
+    cdef object resolve(self, Peer peer, FunctionName name)
     cdef object unpack(self, Peer peer, Message message, dict meta)
     cdef dict adopt(self, Peer peer, dict meta)
     cdef object reducer_for(self, object cls)
@@ -19,6 +30,7 @@ cdef class Packer:
 cdef class Payload:
     cdef Packer packer
     cdef readonly Peer peer
+    cdef readonly list peers  # None unless it is packed for several at once
     cdef readonly bint is_reply
     cdef list parts
     cdef int flags
@@ -27,6 +39,8 @@ cdef class Payload:
     cdef dict meta
     cdef dict reduced
 
+    cdef int fill(self, object value) except -1
+    cdef int export(self) except -1
     cdef bint add_hollow(self, bytes hollow, list others) except -1
     cdef int add_pickle(self, object value) except -1
     cdef int measure(self) except -1

@@ -19,8 +19,10 @@ from rpcfast._serialize.plain cimport (
 from rpcfast._rpc.plugins cimport ATTACHMENTS, HAS_ATTACHMENTS, HOLLOW, PICKLED, Plugin
 
 import copyreg
+import importlib
 import pickle
-from types import FunctionType
+import sys
+from types import BuiltinFunctionType, FunctionType
 
 import cloudpickle
 
@@ -37,6 +39,8 @@ cdef extern from *:
 cdef enum:
     UNFRAMED_BYTES = 65536  # pickle hands larger strings of bytes to its file uncopied
     CACHED_TYPES = 1024
+    CACHED_TARGETS = 4096
+    PER_PEER = 0  # the key of attachments that belong to no plugin
 
 cdef object dump = pickle.Pickler.dump
 cdef object loads = pickle.loads
@@ -125,15 +129,14 @@ cdef class Writer:
 
     cdef object reduce_definition(self, value):
         module = getattr(value, "__module__", None)
-        if type(module) is str and (<str>module).startswith("rpcfast.") and (
+        if type(module) is str and (<str>module).partition(".")[0] == "rpcfast" and (
             "<" not in <str>value.__qualname__
         ):
             return NotImplemented
         if not definitions.is_main_definition(value):
             return cloud_override(self.pickler, value)
-        known = self.payload.peer.known_definitions
         digest = definitions.digest(value)
-        if known is None or digest in known:
+        if all([knows(peer, digest) for peer in self.payload.peers or [self.payload.peer]]):
             return _named_definition, (value.__qualname__,)
         if self.buffers is None:
             return cloud_override(self.pickler, value)
@@ -142,6 +145,10 @@ cdef class Writer:
         except Exception as error:
             by_value = f"{type(error).__name__}: {error}"  # it matters only if the peer lacks it
         return _either_definition, (value.__qualname__, digest, by_value)
+
+
+cdef bint knows(Peer peer, digest) except -1:
+    return peer.known_definitions is None or digest in peer.known_definitions
 
 
 cdef bint ends_outside_frame(bytes written, bytes opcode) except -1:
@@ -167,6 +174,36 @@ cdef class Payload:
         items = self.attachments.setdefault(plugin.key, [])
         items.append(item)
         return _attachment, (plugin.key, len(items) - 1)
+
+    def per_peer(self, make):
+        """Stand in, among a reduction's arguments, for the plain value `make(peer)`."""
+        if self.peers is None:
+            return make(self.peer)
+        if self.attachments is None:
+            self.attachments = {}
+        items = self.attachments.setdefault(PER_PEER, [])
+        items.append(make)
+        return Placeholder(len(items) - 1)
+
+    cdef int fill(self, object value) except -1:
+        cdef list others = []
+        hollow = to_hollow(value, self.packer.reducers, others)
+        if hollow is not None and not others:
+            self.parts = [hollow]
+        elif hollow is None or not self.add_hollow(hollow, others):
+            self.add_pickle(value)
+        self.reduced = None
+        return self.measure()
+
+    cdef int export(self) except -1:
+        cdef dict exported = {}
+        for key, items in self.attachments.items():
+            if key == PER_PEER:
+                exported[key] = [make(self.peer) for make in items]
+            else:
+                exported[key] = self.packer.plugins[key].export(self.peer, items)
+        self.flags |= HAS_ATTACHMENTS
+        return self.put_meta(ATTACHMENTS, exported)
 
     cdef bint add_hollow(self, bytes hollow, list others) except -1:
         """False if the value needs pickle after all, which then takes over what is `reduced`."""
@@ -216,8 +253,26 @@ cdef class Payload:
         """The message has been sent."""
         if self.attachments is not None:
             for key, exported in self.meta[ATTACHMENTS].items():
-                (<Plugin>self.packer.plugins[key]).on_exported(self.attachments[key], exported)
+                if key != PER_PEER:
+                    (<Plugin>self.packer.plugins[key]).on_exported(self.attachments[key], exported)
         return 0
+
+
+class Placeholder:
+    def __init__(self, index):
+        self.index = index
+
+    def __reduce__(self):
+        return _attachment, (PER_PEER, self.index)
+
+
+@cython.final
+cdef class FunctionName:
+    """What `Packer.target_of` gave, at the callee; or `:label`."""
+
+    def __init__(self, bytes name not None):
+        self.module, _, self.label = name.decode().partition(":")
+        self.path = self.label.split(".")
 
 
 @cython.final
@@ -258,6 +313,9 @@ def _either_definition(path, digest, by_value):
     return loads(by_value)
 
 
+cdef tuple named_kinds = (FunctionType, type(_attachment), BuiltinFunctionType, type)
+
+
 cdef object load_objects(Load load, list parts, bint is_hollow):
     global current_load
     cdef void* outer = current_load
@@ -282,6 +340,46 @@ cdef class Packer:
         self.max_bytes = max_bytes
         self.reducers = {}
         self.spare = []
+        self.targets = {}
+
+    def notice(self, Peer peer not None, data):
+        """On the control thread, with what the peer's packer gave to its callback."""
+        if peer.known_definitions is not None:
+            peer.known_definitions.add(data)
+
+    cdef bytes target_of(self, Peer peer, object function):
+        """The name by which the peer finds this very function, or None if it must be packed."""
+        if type(function) not in named_kinds:
+            return None
+        cdef tuple entry = self.targets.get(function)
+        if entry is None:
+            if definitions.is_main_definition(function):
+                entry = f"__main__:{function.__qualname__}".encode(), definitions.digest(function)
+            elif (path := definitions.import_path(function)) is not None:
+                entry = ":".join(path).encode(), None
+            else:
+                return None
+            if len(self.targets) >= CACHED_TARGETS:
+                self.targets.clear()
+            self.targets[function] = entry
+        return entry[0] if entry[1] is None or knows(peer, entry[1]) else None
+
+    cdef object resolve(self, Peer peer, FunctionName name):
+        """Call it after `unpack`."""
+        try:
+            found = sys.modules.get(name.module) if name.imported else None
+            if found is None:
+                # This also waits for an import that another thread has begun.
+                found = importlib.import_module(name.module)
+                name.imported = True
+            for attribute in name.path:
+                found = getattr(found, attribute)
+        except (ImportError, AttributeError) as error:
+            raise RpcError(
+                f"The callee cannot find {name.module}.{name.label}: {error}. A function of a "
+                "module is sent by name, so both workers must be able to import it."
+            ) from error
+        return found
 
     cdef object reducer_for(self, object cls):
         reducer = self.reducers.get(cls, self)
@@ -294,29 +392,37 @@ cdef class Packer:
     cdef Payload pack(self, Peer peer, object value, bint is_reply):
         cdef Payload payload = Payload.__new__(Payload)
         payload.packer, payload.peer, payload.is_reply = self, peer, is_reply
-        cdef list others = []
-        hollow = to_hollow(value, self.reducers, others)
-        if hollow is not None and not others:
-            payload.parts = [hollow]
-        elif hollow is None or not payload.add_hollow(hollow, others):
-            payload.add_pickle(value)
-        payload.reduced = None
-        payload.measure()
+        payload.fill(value)
         if payload.attachments is not None:
-            exported = {
-                key: self.plugins[key].export(peer, items)
-                for key, items in payload.attachments.items()
-            }
-            payload.put_meta(ATTACHMENTS, exported)
-            payload.flags |= HAS_ATTACHMENTS
+            payload.export()
         return payload
+
+    cdef list pack_for_all(self, list peers, object value):
+        """A request's payload for each peer. They share their parts, which are made once."""
+        if len(peers) < 2:
+            return [self.pack(peer, value, False) for peer in peers]
+        cdef Payload payload, common = Payload.__new__(Payload)
+        cdef list payloads = []
+        common.packer, common.peer, common.peers = self, peers[0], peers
+        common.fill(value)
+        for peer in peers:
+            payload = Payload.__new__(Payload)
+            payload.packer, payload.peer, payload.attachments = self, peer, common.attachments
+            payload.parts, payload.flags, payload.size = common.parts, common.flags, common.size
+            if payload.attachments is not None:
+                payload.export()
+            payloads.append(payload)
+        return payloads
 
     cdef dict adopt(self, Peer peer, dict meta):
         """Take the attachments. They are in the meta, which arrives even if the parts do not."""
         if meta is None or ATTACHMENTS not in meta:
             return None
         exported = meta[ATTACHMENTS]
-        return {key: self.plugins[key].adopt(peer, exported[key]) for key in exported}
+        return {
+            key: items if key == PER_PEER else self.plugins[key].adopt(peer, items)
+            for key, items in exported.items()
+        }
 
     cdef object unpack(self, Peer peer, Message message, dict meta):
         """Without attachments this can be repeated."""

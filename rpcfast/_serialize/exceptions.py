@@ -1,5 +1,6 @@
 """Carries an exception to another worker with its class, fields and traceback."""
 
+import re
 import traceback
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
@@ -8,7 +9,7 @@ from rpcfast.errors import RemoteError
 
 Report = tuple[str, str]  # the error in one line, and its traceback
 _LONGEST_TRACEBACK = 32_000
-_OWN_FRAMES = "rpcfast/_rpc/callee.pyx", "rpcfast/_rpc/coroutines.py", "rpcfast/_runtime/future.pyx"
+_OWN_FRAMES = re.compile(r"(^|/)rpcfast/_(rpc|rref|runtime)/\w+\.pyx?$")
 
 
 class RemoteTraceback(Exception):
@@ -17,7 +18,7 @@ class RemoteTraceback(Exception):
 
 def report(error: BaseException) -> Report:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.endswith(_OWN_FRAMES):
+    while frames and _OWN_FRAMES.search(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     try:
         formatted = traceback.TracebackException(type(error), error, frames)

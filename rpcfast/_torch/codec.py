@@ -57,17 +57,19 @@ class Codec:
         return _subclass, arguments, tensor.__getstate__(), None, None, set_state
 
     def _reduce_staged(self, tensor: Any, requires_grad: bool, payload: Payload) -> Any:
-        device, peer = str(tensor.device), payload.peer.name
+        device = str(tensor.device)
         if torch.cuda.is_initialized() and tensor.is_cuda:
             torch.cuda.synchronize(device)  # we cannot know which stream made it
-        if peer == self._own_name:
-            return _placed, (tensor.cpu(), device, requires_grad)
-        if payload.is_reply:  # only the caller has the map
+        if payload.is_reply and payload.peer.name != self._own_name:  # only the caller has the map
             return _placed_back, (tensor.cpu(), self._own_name, device, requires_grad)
-        mapped = self._device_maps.get(peer, {}).get(device)
+        mapped = payload.per_peer(lambda peer: self._map(device, peer.name))
+        return _placed, (tensor.cpu(), mapped, requires_grad)
+
+    def _map(self, device: str, peer: str) -> str:
+        mapped = device if peer == self._own_name else self._device_maps.get(peer, {}).get(device)
         if mapped is None:
             raise _unmapped(f"A tensor on {device} cannot be sent to {peer!r}", peer)
-        return _placed, (tensor.cpu(), mapped, requires_grad)
+        return mapped
 
 
 def _unmapped(what: str, peer: str) -> RpcError:

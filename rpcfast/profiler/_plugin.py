@@ -49,7 +49,7 @@ def _reduce_decorated(value: Any, payload: Payload) -> Any:
     if not _is_named_in_main(value):
         return value.__reduce__()
     known, digest = payload.peer.known_definitions, definitions.digest(value)
-    if known is None or digest in known:
+    if payload.peers is None and (known is None or digest in known):
         return definitions.load, ("__main__", value.__qualname__)
     copy: bytes | str
     try:

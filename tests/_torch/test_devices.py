@@ -17,6 +17,7 @@ def stage(device, peer, is_reply=False):
 
     tensor = SimpleNamespace(device=torch.device(device), is_cuda=False, cpu=lambda: torch.ones(1))
     payload = SimpleNamespace(peer=SimpleNamespace(name=peer), is_reply=is_reply)
+    payload.per_peer = lambda make: make(payload.peer)
     return Codec(current_agent())._reduce_staged(tensor, False, payload)
 
 

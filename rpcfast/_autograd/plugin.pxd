@@ -1,6 +1,0 @@
-from rpcfast._autograd.contexts cimport Context
-
-
-cdef class Scope:
-    cdef Context context
-    cdef bint records_reply
