@@ -53,7 +53,7 @@ class Member:
     def keeps_the_address(self):
         """Wait until a worker that starts at the group's address will be led to this one."""
         rendezvous_host = "r = rpc._worker.lifecycle.current_worker()._rendezvous_host"
-        support.eventually(lambda: self(f"{rendezvous_host} ;; bool(r._door or r._signpost)"))
+        support.eventually(lambda: self(f"{rendezvous_host} ;; bool(r._server or r._redirect)"))
 
     def reaches(self, name, other):
         assert self(f"rpc.rpc_sync({name!r}, os.getpid)") == other.pid

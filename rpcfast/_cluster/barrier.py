@@ -3,8 +3,8 @@
 That leader also decides when an arrival has timed out, so a round counts for all or for none. A
 participant gives up by itself only on Ctrl-C, or when the leader does not answer.
 
-Arrivals come on pool threads; timers, withdrawals and losses on the control thread. Answering packs a
-reply, which may run user code, so the control thread leaves that to the pool.
+Arrivals come on pool threads; timers, withdrawals and losses on the control thread. Answering packs
+a reply, which may run user code, so the control thread leaves that to the pool.
 """
 
 import itertools
@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from rpcfast._cluster import tuning
 from rpcfast._rpc.agent import GATHER, Agent, current_agent
 from rpcfast._rpc.arguments import seconds_from
 from rpcfast._rpc.caller import wait_or_give_up
@@ -24,12 +25,11 @@ from rpcfast._rpc.targets import DEFERRED_MARK
 from rpcfast._runtime.future import Future, try_set_exception, try_set_result
 from rpcfast.errors import CallTimeout
 
-Party = tuple[str, ...] | None  # the participants' names; None for whoever is in an elastic group
-_VERDICT_SECONDS = 2  # how long past its timeout a participant waits for the leader's word
+Participants = tuple[str, ...] | None  # their names; None for whoever is in an elastic group
 
 
 class _Arrival(NamedTuple):
-    ticket: tuple[int, int]  # the participant's uid, and a number of its own
+    id: tuple[int, int]  # the participant's uid, and a number of its own
     expects: list[int]  # uids; it may have heard of a loss before the leader
     value: Any
     timeout: float
@@ -44,10 +44,10 @@ class BarrierPlugin(Plugin):
         self.key = GATHER
         self.answered_at = -math.inf  # when this worker last led a round to its end
         self._agent, self._elastic = agent, elastic
-        self._tickets = itertools.count()
+        self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._waiting: dict[Party, dict[str, deque[_Arrival]]] = {}
-        self._withdrawn: deque[tuple[int, int]] = deque(maxlen=1024)
+        self._waiting: dict[Participants, dict[str, deque[_Arrival]]] = {}
+        self._withdrawn: deque[tuple[int, int]] = deque(maxlen=tuning.WITHDRAWALS)
         self._next_check = math.inf
 
     def all_gather(
@@ -57,62 +57,66 @@ class BarrierPlugin(Plugin):
         if isinstance(workers, str):
             raise TypeError(f"worker_names must be a collection of workers, not {workers!r}")
         if workers is None and self._elastic:
-            peers, party = agent.live_peers() or [agent.own], None
+            peers, participants = agent.live_peers() or [agent.own], None
         else:
             ranks = [key for key in list(agent.directory) if isinstance(key, int)]
             peers = [agent.find(each) for each in (ranks if workers is None else workers)]
-            party = tuple(sorted({peer.name for peer in peers}))
-            if agent.own.name not in party:
-                raise ValueError(f"This worker, {agent.own.name!r}, is not among {party}")
+            participants = tuple(sorted({peer.name for peer in peers}))
+            if agent.own.name not in participants:
+                raise ValueError(f"This worker, {agent.own.name!r}, is not among {participants}")
         for peer in peers:
             if peer.lost_because is not None:
                 raise peer.lost_error("The barrier")
         leader = min(peers, key=lambda peer: peer.rank)
-        ticket = agent.own.uid, next(self._tickets)
+        arrival_id = agent.own.uid, next(self._numbers)
         timeout = seconds_from(timeout, agent.caller.default_timeout)
-        arguments = party, ticket, [peer.uid for peer in peers], value, timeout
-        limit = timeout + _VERDICT_SECONDS
+        arguments = participants, arrival_id, [peer.uid for peer in peers], value, timeout
+        limit = timeout + tuning.LEADER_GRACE_SECONDS
         try:
             return wait_or_give_up(
                 agent.caller.call(leader, None, _arrive, arguments, None, limit, None, "barrier")
             )
         except BaseException:
-            agent.caller.notify(leader, GATHER, ticket)
+            agent.caller.notify(leader, GATHER, arrival_id)
             raise
 
-    def arrive(self, party: Party, arrival: _Arrival) -> None:
-        control, sender = self._agent.control, self._agent.peers[arrival.ticket[0]]
-        control.ask(lambda: None)  # a withdrawal that came before us may still be in its mail
+    def arrive(self, participants: Participants, arrival: _Arrival) -> None:
+        control, sender = self._agent.control, self._agent.peers.get(arrival.id[0])
+        control.ask(lambda: None)  # a withdrawal that came before us may still be in its queue
         with self._lock:
-            if arrival.ticket in self._withdrawn or sender.lost_because is not None:
+            if arrival.id in self._withdrawn or not sender or sender.lost_because is not None:
                 arrival.answer.cancel()
                 return
-            self._waiting.setdefault(party, {}).setdefault(sender.name, deque()).append(arrival)
-        self._settle(party)
+            self._waiting.setdefault(participants, {}).setdefault(sender.name, deque()).append(
+                arrival
+            )
+        self._settle(participants)
         if not arrival.answer.done():
             control.post(self._check_at, arrival.deadline)
 
-    def _names(self, party: Party) -> Iterable[str]:
-        return party or [peer.name for peer in self._agent.live_peers()]
+    def _names(self, participants: Participants) -> Iterable[str]:
+        return participants or [peer.name for peer in self._agent.live_peers()]
 
-    def _settle(self, party: Party) -> None:
+    def _settle(self, participants: Participants) -> None:
         """Answer a round that is complete, or every round that names a lost member."""
         agent = self._agent
         with self._lock:
-            queues = self._waiting.get(party, {})
-            names = self._names(party)
-            lost = next((peer for peer in map(agent.find, party or ()) if peer.lost_because), None)
+            queues = self._waiting.get(participants, {})
+            names = self._names(participants)
+            lost = next(
+                (peer for peer in map(agent.find, participants or ()) if peer.lost_because), None
+            )
             if lost:
-                doomed = [arrival for queue in queues.values() for arrival in queue]
-                self._waiting.pop(party, None)
+                failed = [arrival for queue in queues.values() for arrival in queue]
+                self._waiting.pop(participants, None)
             elif all(queues.get(name) for name in names):
                 present = {name: queues[name].popleft() for name in names}
                 if not any(queues.values()):
-                    self._waiting.pop(party, None)
+                    self._waiting.pop(participants, None)
             else:
                 return
         if lost:
-            for arrival in doomed:
+            for arrival in failed:
                 try_set_exception(arrival.answer, lost.lost_error("The barrier"))
         else:
             self.answered_at = time.monotonic()
@@ -127,7 +131,7 @@ class BarrierPlugin(Plugin):
         """A participant gave up, so its arrival no longer counts."""
         with self._lock:
             self._withdrawn.append(data)
-        for arrival, _ in self._remove(lambda arrival: arrival.ticket == data):
+        for arrival, _ in self._remove(lambda arrival: arrival.id == data):
             self._agent.loop.spawn(arrival.answer.cancel)
 
     def peer_lost(self, peer: Peer) -> None:
@@ -151,7 +155,7 @@ class BarrierPlugin(Plugin):
             advice = "Pass timeout=, or 0 for no limit."
             self._fail(arrival, CallTimeout(f"The barrier still waited for {waited}. {advice}"))
         with self._lock:
-            queues = [queue for party in self._waiting.values() for queue in party.values()]
+            queues = [queue for each in self._waiting.values() for queue in each.values()]
             deadlines = [arrival.deadline for queue in queues for arrival in queue]
         self._check_at(min(deadlines, default=math.inf))
 
@@ -159,13 +163,13 @@ class BarrierPlugin(Plugin):
         """Take arrivals out, each with the names of those for whom it waited."""
         removed = []
         with self._lock:
-            for party, queues in list(self._waiting.items()):
-                absent = [name for name in self._names(party) if not queues.get(name)]
+            for participants, queues in list(self._waiting.items()):
+                absent = [name for name in self._names(participants) if not queues.get(name)]
                 for name, queue in queues.items():
                     removed += [(arrival, absent) for arrival in queue if is_due(arrival)]
                     queues[name] = deque(arrival for arrival in queue if not is_due(arrival))
                 if not any(queues.values()):
-                    del self._waiting[party]
+                    del self._waiting[participants]
         return removed
 
     def _fail(self, arrival: _Arrival, error: BaseException) -> None:
@@ -173,12 +177,16 @@ class BarrierPlugin(Plugin):
 
 
 def _arrive(
-    party: Party, ticket: tuple[int, int], expects: list[int], value: Any, timeout: float
+    participants: Participants,
+    arrival_id: tuple[int, int],
+    expects: list[int],
+    value: Any,
+    timeout: float,
 ) -> Future[dict[str, Any]]:
-    gatherer = current_agent().plugins[GATHER]
-    assert isinstance(gatherer, BarrierPlugin)
-    arrival = _Arrival(ticket, expects, value, timeout, time.monotonic() + timeout, Future())
-    gatherer.arrive(party, arrival)
+    plugin = current_agent().plugins[GATHER]
+    assert isinstance(plugin, BarrierPlugin)
+    arrival = _Arrival(arrival_id, expects, value, timeout, time.monotonic() + timeout, Future())
+    plugin.arrive(participants, arrival)
     return arrival.answer
 
 

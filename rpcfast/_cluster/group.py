@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rpcfast._cluster.membership import Fact, Member, Membership
+from rpcfast._cluster import tuning
+from rpcfast._cluster.membership import Member, Membership, Update
 from rpcfast._cluster.shutdown import GroupShutdown, Shutdown, SoloShutdown
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.agent import GROUP, Agent
@@ -17,84 +18,97 @@ from rpcfast._transport.transport import Contact, Transport
 
 log = logging.getLogger("rpcfast")
 PYTHON = f"{sys.implementation.name} {sys.version_info[0]}.{sys.version_info[1]}"
-_CATCH_UP_SECONDS = 0.3
 
 
-class Welcome(NamedTuple):
-    """What a worker is told when it is let in."""
+class GroupState(NamedTuple):
+    """What a worker is told when it is admitted."""
 
     group_id: int
     world_size: int | None
-    cards: list[Any]
+    members: list[Any]
     history: list[Any]
 
 
 class Group(Plugin):
     def __init__(
-        self, agent: Agent, transport: Transport, own: int, welcome: Welcome, door_address: str
+        self,
+        agent: Agent,
+        transport: Transport,
+        own: int,
+        state: GroupState,
+        rendezvous_address: str,
     ) -> None:
         self.key = GROUP
         self._agent, self._transport = agent, transport
-        self.id, self.world_size = welcome.group_id, welcome.world_size
-        self.door_address = door_address
+        self.id, self.world_size = state.group_id, state.world_size
+        self.rendezvous_address = rendezvous_address
         self.listeners: list[Callable[[str, WorkerInfo], None]] = []
-        self.on_met: Callable[[int, int], None] | None = None
-        self._farewell: Future[None] = Future()
+        self.on_member_added: Callable[[int, int], None] | None = None
+        self._goodbye_done: Future[None] = Future()
         self._yet_to_answer: set[int] | None = None  # of those we said goodbye to
 
-        cards = [Member(*fields) for fields in welcome.cards]
-        self.membership = Membership(own, cards, self._send_facts, self._joined, self._gone)
-        ending = SoloShutdown if self.world_size is None else GroupShutdown
-        self.shutdown: Shutdown = ending(agent, self.membership, self.send)
+        members = [Member(*fields) for fields in state.members]
+        elastic = self.world_size is None
+        self.membership = Membership(
+            own, members, self._send_updates, self._joined, self._gone, self._forgotten, elastic
+        )
+        self.shutdown: Shutdown = (SoloShutdown if elastic else GroupShutdown)(
+            agent, self.membership, self.send
+        )
         transport.on_broken, transport.on_rejected = self._broken, self._rejected
-        for card in cards:
-            self._open(card)
+        for member in members:
+            self._open(member)
         agent.own = agent.peers[own]
-        self.membership.learn(map(tuple, welcome.history))
+        self.membership.learn(map(tuple, state.history))
         self._watch()
 
+    def own_address(self) -> str:
+        own = self.membership.live[self.membership.own]
+        return Contact(*own.contact).address or self.rendezvous_address
+
     def send(self, uid: int, kind: str, *details: Any) -> None:
-        self._agent.caller.notify(self._agent.peers[uid], GROUP, (kind, *details))
+        if peer := self._agent.peers.get(uid):
+            self._agent.caller.notify(peer, GROUP, (kind, *details))
 
     def notice(self, peer: Peer, data: Any) -> None:
         kind, *details = data
         handler = getattr(self, f"_on_{kind}", None) or getattr(self.shutdown, f"on_{kind}")
         handler(peer.uid, *details)
 
-    def _send_facts(self, uid: int, facts: list[Fact]) -> None:
-        self.send(uid, "facts", facts)
+    def _send_updates(self, uid: int, updates: list[Update]) -> None:
+        self.send(uid, "updates", updates)
 
-    def _on_facts(self, sender: int, facts: list[Fact]) -> None:
+    def _on_updates(self, sender: int, updates: list[Update]) -> None:
         # A worker that can send but not receive accuses everyone, so it must show that it hears.
-        if sender != self.membership.coordinator and self.membership.accuse_anyone(facts):
-            self.send(sender, "repeat", facts)
+        if sender != self.membership.coordinator and self.membership.accuse_anyone(updates):
+            self.send(sender, "challenge", updates)
         else:
-            self._on_sound_facts(sender, facts)
+            self._on_confirmed_updates(sender, updates)
 
-    def _on_repeat(self, sender: int, facts: list[Fact]) -> None:
-        self.send(sender, "sound_facts", facts)
+    def _on_challenge(self, sender: int, updates: list[Update]) -> None:
+        self.send(sender, "confirmed_updates", updates)
 
-    def _on_sound_facts(self, _sender: int, facts: list[Fact]) -> None:
+    def _on_confirmed_updates(self, _sender: int, updates: list[Update]) -> None:
         if not self.shutdown.finished.done():
-            self._agent.loop.drain()  # hearsay must not overtake a worker's last replies
-            self.membership.learn(facts)
+            self._agent.loop.drain()  # news of a loss must not overtake a worker's last replies
+            self.membership.learn(updates)
 
-    def _on_introduce(self, sender: int, card: tuple[Any, ...]) -> None:
-        self.membership.add(Member(*card))
-        self.send(sender, "met", card[0])
+    def _on_add_member(self, sender: int, member: tuple[Any, ...]) -> None:
+        self.membership.add(Member(*member))
+        self.send(sender, "member_added", member[0])
 
-    def _on_met(self, sender: int, newcomer: int) -> None:
-        if self.on_met:
-            self.on_met(sender, newcomer)
+    def _on_member_added(self, sender: int, added: int) -> None:
+        if self.on_member_added:
+            self.on_member_added(sender, added)
 
-    def _open(self, card: Member) -> Peer:
-        contact = Contact(*card.contact)
+    def _open(self, member: Member) -> Peer:
+        contact = Contact(*member.contact)
         link = self._transport.open_link(
-            contact._replace(address=contact.address or self.door_address)
+            contact._replace(address=contact.address or self.rendezvous_address)
         )
         # Code cannot travel by value between versions of Python, so there it goes by name.
-        known = set(card.definitions) if card.python == PYTHON else None
-        return self._agent.add_peer(link, WorkerInfo(card.name, card.rank), known)
+        known = set(member.definitions) if member.python == PYTHON else None
+        return self._agent.add_peer(link, WorkerInfo(member.name, member.rank), known)
 
     def _watch(self) -> None:
         """The coordinator and each member watch one another, even if they never talk."""
@@ -103,20 +117,24 @@ class Group(Plugin):
         for uid in membership.live if leading else [membership.coordinator]:
             self._agent.peers[uid].link.connect()
 
-    def _joined(self, card: Member) -> None:
-        log.info("Worker %r joined as rank %d", card.name, card.rank)
-        self._changed("joined", self._open(card).info)
+    def _joined(self, member: Member) -> None:
+        log.info("Worker %r joined as rank %d", member.name, member.rank)
+        self._changed("joined", self._open(member).info)
 
-    def _gone(self, card: Member, reason: str, left: bool) -> None:
-        if card.uid == self.membership.own:
+    def _gone(self, member: Member, reason: str, left: bool) -> None:
+        if member.uid == self.membership.own:
             self._expelled(reason)
             return
-        log.log(logging.INFO if left else logging.WARNING, "Lost %r: %s", card.name, reason)
-        peer = self._agent.peers[card.uid]
+        level = logging.INFO if left else logging.WARNING
+        log.log(level, "Lost %r: %s (reported by %r)", member.name, reason, self._agent.own.name)
+        peer = self._agent.peers[member.uid]
         self._drop(peer, reason)
         if not left:
             self._transport.reject(peer.link, self.membership.coordinator == self.membership.own)
         self._changed("left" if left else "lost", peer.info)
+
+    def _forgotten(self, member: Member) -> None:
+        pass
 
     def _drop(self, peer: Peer, reason: str) -> None:
         self._transport.close_link(peer.link, reason)
@@ -143,7 +161,7 @@ class Group(Plugin):
 
     def _broken(self, link: Link, reason: str) -> None:
         if self.shutdown.finished.done():
-            self._on_seen_off(link.uid)
+            self._on_goodbye_ack(link.uid)
         else:
             self.membership.remove(link.uid, reason)
 
@@ -152,11 +170,11 @@ class Group(Plugin):
         if link.uid not in self.membership.live or self.shutdown.finished.done():
             return
         if by_coordinator and self.membership.may_expel_us(link.uid):
-            judge = self._agent.peers[link.uid].name
-            self.membership.remove(self.membership.own, f"{judge!r} could not reach it")
+            accuser = self._agent.peers[link.uid].name
+            self.membership.remove(self.membership.own, f"{accuser!r} could not reach it")
         elif by_coordinator and may_wait:
             # Either it hears nobody, or those senior to it have gone and we are about to notice.
-            self._agent.control.after(_CATCH_UP_SECONDS, self._rejected, link, True, False)
+            self._agent.control.after(tuning.CATCH_UP_SECONDS, self._rejected, link, True, False)
         else:
             self.membership.remove(link.uid, f"it could not reach {self._agent.own.name!r}")
 
@@ -171,21 +189,21 @@ class Group(Plugin):
         }
         for uid in self._yet_to_answer:
             self.send(uid, "goodbye", group_is_done)
-        self._on_seen_off(self.membership.own)
-        return self._farewell
+        self._on_goodbye_ack(self.membership.own)
+        return self._goodbye_done
 
     def _on_goodbye(self, sender: int, group_is_done: bool) -> None:
-        self.send(sender, "seen_off")
+        self.send(sender, "goodbye_ack")
         if group_is_done:
             self.shutdown.finish()
         if self.shutdown.finished.done():
             self._drop(self._agent.peers[sender], "it has shut down")
-            self._on_seen_off(sender)
+            self._on_goodbye_ack(sender)
         else:
             self.membership.remove(sender, "it has shut down", left=True)
 
-    def _on_seen_off(self, sender: int) -> None:
+    def _on_goodbye_ack(self, sender: int) -> None:
         if self._yet_to_answer is not None:
             self._yet_to_answer.discard(sender)
             if not self._yet_to_answer:
-                try_set_result(self._farewell, None)
+                try_set_result(self._goodbye_done, None)

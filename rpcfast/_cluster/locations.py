@@ -1,4 +1,4 @@
-"""Where a group's door is, and where a worker listens, for each kind of `init_method`."""
+"""Where a group's rendezvous port is, and where a worker listens, for each `init_method`."""
 
 import contextlib
 import errno
@@ -10,40 +10,42 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
 from urllib.parse import parse_qsl
 
-from rpcfast._cluster import launchers
+from rpcfast._cluster import launchers, tuning
+from rpcfast._cluster.launchers import Job
 from rpcfast._config.options import Options, split_address
 from rpcfast._transport import addresses
-from rpcfast._transport.rendezvous import RendezvousServer
+from rpcfast._transport.rendezvous import Header, RendezvousServer
 from rpcfast.errors import StartupError
 
-OpenDoor = Callable[[str, Iterable[int]], RendezvousServer]
+Listen = Callable[[str, Iterable[int]], RendezvousServer]
 
 
 class Endpoint(NamedTuple):
-    """One address at which the door may be. `job` tells it from another group's door there."""
+    """One address at which the group may be. `token` tells it from another group there."""
 
     address: str
     port: int
-    job: str
+    token: str
 
 
 def port_beside(master_port: int) -> int:
-    """The door's port under `env://`, since torch takes MASTER_PORT itself.
+    """The rendezvous port under `env://`, since torch takes MASTER_PORT itself.
 
     It has the same last four digits, and lies below the ports that systems hand out at random.
     """
     return (20000 if master_port // 10000 == 1 else 10000) + master_port % 10000
 
 
-class _Settings:
+class _BaseLocation:
     """The options that bear on addresses, with their names looked up."""
 
     loopback = False
-    job = ""
-    # How long the founder of an elastic group listens for word of one that is already running.
-    signpost_seconds = 0.25
+    token = ""
+    redirect_seconds = tuning.LOCAL_REDIRECT_SECONDS
+    alias: "TcpLocation | None" = None  # where a running group listens too, if that port is free
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, job: Job) -> None:
+        self.job = job
         self.bind = self.advertise = ""
         self.advertised_port: int | None = None
         first, last = options.port_range or (0, 0)
@@ -62,6 +64,10 @@ class _Settings:
             if addresses.means_loopback(host) or not addresses.means_loopback(address):
                 self.advertise = address
 
+    def header(self, kind: str, endpoint: Endpoint) -> Header:
+        """The start of a request, by which a server that has another group knows to refuse it."""
+        return {"kind": kind, "token": endpoint.token, "job": self.job.names}
+
     @property
     def chosen_address(self) -> str:
         """What the options tell this worker to advertise, if anything."""
@@ -78,49 +84,51 @@ def _look_up(host: str, option: str) -> str:
         ) from None
 
 
-class TcpLocation(_Settings):
-    def __init__(self, options: Options, host: str, port: int, job: str = "") -> None:
-        super().__init__(options)
-        self._host, self._port, self.job = host, port, job
+class TcpLocation(_BaseLocation):
+    def __init__(self, options: Options, host: str, port: int, job: Job, token: str = "") -> None:
+        super().__init__(options, job)
+        self._host, self._port, self.token = host, port, token
         self.loopback = addresses.means_loopback(host)
         self.free_ports = [each for each in self.free_ports if each != port]
         if not self.loopback:
-            self.signpost_seconds = 0.75
+            self.redirect_seconds = tuning.REMOTE_REDIRECT_SECONDS
 
     def __str__(self) -> str:
         where = addresses.tcp_endpoint(self._host, self._port)
-        return f"{where} (for {self.job})" if self.job else where
+        return f"{where} (for {self.token})" if self.token else where
 
-    def spots(self) -> list[Endpoint]:
+    def endpoints(self) -> list[Endpoint]:
         """Raises OSError if the host's name is not known, as yet."""
-        return [self.spot_at(addresses.resolve(self._host))]
+        return [self.endpoint_at(addresses.resolve(self._host))]
 
-    def spot_at(self, address: str) -> Endpoint:
-        return Endpoint(address, self._port, self.job)
+    def endpoint_at(self, address: str) -> Endpoint:
+        return Endpoint(address, self._port, self.token)
 
-    def _is_exact(self, door_address: str) -> bool:
-        """Whether the door is here, at an address that others cannot resolve differently."""
-        return self.loopback or (self._host == door_address and addresses.is_local(door_address))
+    def _is_exact(self, rendezvous_address: str) -> bool:
+        """Whether the group's address is this host's, and others cannot resolve it differently."""
+        return self.loopback or (
+            self._host == rendezvous_address and addresses.is_local(rendezvous_address)
+        )
 
-    def listen_address(self, door_address: str) -> str:
+    def listen_address(self, rendezvous_address: str) -> str:
         if self.bind:
             return self.bind
-        if self.loopback or (self._is_exact(door_address) and not self.advertise):
-            return door_address
-        if self.advertise or addresses.is_local(door_address):
+        if self.loopback or (self._is_exact(rendezvous_address) and not self.advertise):
+            return rendezvous_address
+        if self.advertise or addresses.is_local(rendezvous_address):
             return addresses.ANYWHERE
-        return addresses.route_to(door_address)
+        return addresses.route_to(rendezvous_address)
 
     def claim(
-        self, open_door: OpenDoor, spots: list[Endpoint], *, by_right: bool
+        self, listen: Listen, endpoints: list[Endpoint], *, as_rank_0: bool
     ) -> tuple[RendezvousServer, str] | None:
-        """Open the door here and return it with its address, or None if that cannot be.
+        """Listen here and return the server with its address, or None if that cannot be.
 
-        `by_right` is for rank 0, whose address may be one that only others can reach.
+        The address of rank 0 may be one that only others can reach.
         """
-        address = spots[0].address if spots else "127.0.0.1"
-        here = bool(spots) and addresses.is_local(address)
-        if not here and not by_right and not (spots and address == self.advertise):
+        address = endpoints[0].address if endpoints else "127.0.0.1"
+        here = bool(endpoints) and addresses.is_local(address)
+        if not here and not as_rank_0 and not (endpoints and address == self.advertise):
             return None
         listen_at = self.bind or addresses.ANYWHERE
         if self.bind not in addresses.WILDCARDS and (
@@ -129,21 +137,21 @@ class TcpLocation(_Settings):
         ):
             listen_at = address
         try:
-            return open_door(listen_at, [self._port]), address
+            return listen(listen_at, [self._port]), address
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise StartupError(f"Cannot listen at {self}: {error.strerror}.") from None
             return None
 
-    def vacate(self) -> None:
-        """The door here has closed."""
+    def release(self) -> None:
+        """The server here has closed."""
 
 
-class FileLocation(_Settings):
-    """The door is on any port, and a file beside the given path says where."""
+class FileLocation(_BaseLocation):
+    """The server is on any port, and a file beside the given path says where."""
 
-    def __init__(self, options: Options, path: str) -> None:
-        super().__init__(options)
+    def __init__(self, options: Options, path: str, job: Job) -> None:
+        super().__init__(options, job)
         self._path = f"{os.path.abspath(path)}.rpcfast"
         self._written = ""
 
@@ -160,7 +168,7 @@ class FileLocation(_Settings):
                     yield file
                     return
 
-    def spots(self) -> list[Endpoint]:
+    def endpoints(self) -> list[Endpoint]:
         try:
             with self._locked(create=False) as file:
                 return self._read(file.read())
@@ -173,33 +181,33 @@ class FileLocation(_Settings):
         if not text:
             return []
         try:
-            sign = json.loads(text)
-            nearby = sign["machine"] == addresses.machine_id()
-            found = [sign["local"]] if nearby else sign["addresses"]
+            stored = json.loads(text)
+            nearby = stored["machine"] == addresses.machine_id()
+            found = [stored["local"]] if nearby else stored["addresses"]
             return [
-                Endpoint(address, int(sign["port"]), str(int(sign["job"]))) for address in found
+                Endpoint(address, int(stored["port"]), str(int(stored["job"]))) for address in found
             ]
         except (ValueError, KeyError, TypeError):
             raise StartupError(f"{self._path} was not written by rpcfast. Remove it.") from None
 
-    def listen_address(self, door_address: str) -> str:
+    def listen_address(self, rendezvous_address: str) -> str:
         return self.bind or addresses.ANYWHERE
 
     def claim(
-        self, open_door: OpenDoor, spots: list[Endpoint], *, by_right: bool
+        self, listen: Listen, endpoints: list[Endpoint], *, as_rank_0: bool
     ) -> tuple[RendezvousServer, str] | None:
-        """Take over from the door at `spots`, unless someone else just has."""
+        """Take over from the server at `endpoints`, unless someone else just has."""
         local = "127.0.0.1" if self.bind in ("", *addresses.WILDCARDS) else self.bind
         reachable = [self.chosen_address] if self.chosen_address else _own_addresses()
         try:
             with self._locked(create=True) as file:
-                if self._read(file.read()) not in (spots, []):
+                if self._read(file.read()) not in (endpoints, []):
                     return None
-                door = open_door(self.bind or addresses.ANYWHERE, self.free_ports)
-                self.job = str(door.uid)
-                where = {"local": local, "addresses": reachable, "port": door.port}
+                server = listen(self.bind or addresses.ANYWHERE, self.free_ports)
+                self.token = str(server.uid)
+                where = {"local": local, "addresses": reachable, "port": server.port}
                 self._written = json.dumps(
-                    {"job": self.job, "machine": addresses.machine_id(), **where}
+                    {"job": self.token, "machine": addresses.machine_id(), **where}
                 )
                 file.seek(0)
                 file.truncate()
@@ -208,9 +216,9 @@ class FileLocation(_Settings):
             if error.errno == errno.EADDRINUSE:
                 raise StartupError("No port in port_range (RPCFAST_PORT_RANGE) is free.") from None
             raise StartupError(f"Cannot write {self._path}: {error.strerror}.") from None
-        return door, local
+        return server, local
 
-    def vacate(self) -> None:
+    def release(self) -> None:
         with contextlib.suppress(FileNotFoundError), self._locked(create=False) as file:
             if file.read() == self._written:
                 os.unlink(self._path)
@@ -239,19 +247,25 @@ def query_of(init_method: str) -> dict[str, str]:
 
 def location_of(options: Options, world_size: int | None) -> Location:
     scheme, _, rest = options.init_method.partition("?")[0].partition("://")
+    job = launchers.job(world_size, from_environment=scheme == "env")
     if scheme == "file":
-        return FileLocation(options, rest)
+        return FileLocation(options, rest, job)
     if scheme == "env":
-        return beside(options, *launchers.master(world_size))
+        host, given_port = launchers.master_host(world_size), launchers.given_port()
+        location = beside(options, host, given_port or job.port, job)
+        if not given_port and job.port != launchers.DEFAULT_PORT:
+            # For the commands of a user who does not know the job's port.
+            location.alias = beside(options, host, launchers.DEFAULT_PORT, job)
+        return location
     host, port = host_and_port(options.init_method)
     if os.environ.get("MASTER_PORT", "").strip() == str(port):  # torch's, as under env://
-        return beside(options, host, port)
-    return TcpLocation(options, host, port)
+        return beside(options, host, port, job)
+    return TcpLocation(options, host, port, job)
 
 
-def beside(options: Options, host: str, master_port: int) -> TcpLocation:
-    """The place of a group that was started with `env://`."""
-    return TcpLocation(options, host, port_beside(master_port), f"MASTER_PORT={master_port}")
+def beside(options: Options, host: str, master_port: int, job: Job) -> TcpLocation:
+    """The location of a group that was started with `env://`."""
+    return TcpLocation(options, host, port_beside(master_port), job, f"MASTER_PORT={master_port}")
 
 
 def host_and_port(tcp_url: str) -> tuple[str, int]:

@@ -1,4 +1,4 @@
-"""Runs a function on the member that keeps a group's door, with the secret but without a seat."""
+"""Runs a function on a group's rendezvous host, from a process that has the secret but no rank."""
 
 import math
 import pickle
@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from rpcfast._cluster import launchers
 from rpcfast._cluster.join import wrong_secret
+from rpcfast._cluster.launchers import Job
 from rpcfast._cluster.locations import (
     Endpoint,
     Location,
@@ -21,9 +23,9 @@ from rpcfast._serialize import exceptions
 from rpcfast._transport.context import SecureContext
 from rpcfast._transport.keys import Keys, find_secret
 from rpcfast._transport.rendezvous import (
-    HungUp,
-    NobodyThere,
-    NotLetIn,
+    Disconnected,
+    HandshakeFailed,
+    NotListening,
     RendezvousClient,
     speaks_zeromq,
 )
@@ -44,40 +46,44 @@ def query_group(
 ) -> Any:
     """`function` must be importable there. `tcp://HOST:MASTER_PORT` also finds an env:// group."""
     options = Options(init_method=url, secret=secret)
-    options.bind_address = options.advertise_address = None  # a visitor does not listen
-    places = [location_of(options, None)]
+    options.bind_address = options.advertise_address = None  # a monitor does not listen
+    locations: list[Location]
     if options.init_method.startswith("tcp:"):
         host, port = host_and_port(options.init_method)
         # In this order, so that torch's store on MASTER_PORT is left in peace.
-        places = [beside(options, host, port), TcpLocation(options, host, port)]
-    return query_locations(places, function, args, secret=secret, timeout=timeout)
+        locations = [beside(options, host, port, Job()), TcpLocation(options, host, port, Job())]
+    elif options.init_method.startswith("env:"):
+        locations = [beside(options, *each) for each in launchers.monitored_addresses()]
+    else:
+        locations = [location_of(options, None)]
+    return query_locations(locations, function, args, secret=secret, timeout=timeout)
 
 
 def query_locations(
-    places: list[Location],
+    locations: list[Location],
     function: Callable[..., Any],
     args: tuple[Any, ...] = (),
     *,
     secret: str | bytes | None,
     timeout: float,
 ) -> Any:
-    """Visit the first of the places that has a group."""
+    """Ask the first of the locations that has a group."""
     request = pickle.dumps((function, args))
-    failure: StartupError = NoGroup(f"No group answers at {places[-1]}.")
+    failure: StartupError = NoGroup(f"No group answers at {locations[-1]}.")
     context = SecureContext(Keys(find_secret(secret)))
     try:
-        for place in places:
+        for location in locations:
             try:
-                spots = place.spots()
+                endpoints = location.endpoints()
             except OSError as error:
-                raise NoGroup(f"Cannot find {places[-1]}: {error}.") from None
-            for spot in spots:
+                failure, endpoints = NoGroup(f"Cannot find {locations[-1]}: {error}."), []
+            for endpoint in endpoints:
                 try:
-                    return _ask(context, place, spot, request, timeout)
-                except NotLetIn:
-                    if speaks_zeromq(spot.address, spot.port):
-                        failure = wrong_secret(place, secret)
-                except NobodyThere:
+                    return _ask(context, location, endpoint, request, timeout)
+                except HandshakeFailed:
+                    if speaks_zeromq(endpoint.address, endpoint.port):
+                        failure = wrong_secret(location, secret)
+                except NotListening:
                     continue
         raise failure
     finally:
@@ -85,26 +91,28 @@ def query_locations(
 
 
 def _ask(
-    context: SecureContext, place: Location, spot: Endpoint, request: bytes, timeout: float
+    context: SecureContext, location: Location, endpoint: Endpoint, request: bytes, timeout: float
 ) -> Any:
-    with RendezvousClient(context, spot.address, spot.port) as knock:
-        knock.send({"kind": "visit", "protocol": PROTOCOL, "job": spot.job}, request)
+    with RendezvousClient(context, endpoint.address, endpoint.port) as client:
+        client.send(location.header("query", endpoint) | {"protocol": PROTOCOL}, request)
         try:
-            answer = knock.receive(time.monotonic() + timeout)
-        except HungUp:
-            raise WorkerLost(f"The worker at {place} went away before it answered.") from None
-    if answer is None:
-        raise CallTimeout(
-            f"The worker at {place} gave no answer in {timeout:g} s. It may be frozen, or busy in "
-            "code that holds the GIL."
+            reply = client.receive(time.monotonic() + timeout)
+        except Disconnected:
+            raise WorkerLost(f"The worker at {location} went away before it answered.") from None
+    if reply is None:
+        error = CallTimeout(
+            f"The worker at {location} gave no answer in {timeout:g} s. It may be frozen, or busy "
+            "in code that holds the GIL."
         )
-    letter, payload = answer
-    if letter["kind"] == "other_job":
-        raise NobodyThere
-    if letter["kind"] == "waiting":
-        raise NoGroup(f"The group at {place} is still forming, with {letter['reason']}.")
-    if letter["kind"] == "refused":
-        raise StartupError(f"At {place}, {letter['reason']}.")
-    if letter["kind"] == "raised":
-        raise exceptions.arrive(None, letter["report"], str(place))
+        error.endpoint = endpoint.address, endpoint.port  # type: ignore[attr-defined]
+        raise error
+    header, payload = reply
+    if header["kind"] in ("other_group", "other_job"):
+        raise NotListening
+    if header["kind"] == "waiting":
+        raise NoGroup(f"The group at {location} is still forming, with {header['reason']}.")
+    if header["kind"] == "refused":
+        raise StartupError(f"At {location}, {header['reason']}.")
+    if header["kind"] == "raised":
+        raise exceptions.arrive(None, header["report"], str(location))
     return pickle.loads(payload)

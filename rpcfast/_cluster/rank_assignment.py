@@ -1,4 +1,4 @@
-"""Who may take which seat, before and after a group has formed. No sockets, threads or clocks."""
+"""Who may have which rank and name in a group. No sockets, threads or clocks."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,14 +7,14 @@ from rpcfast._cluster.membership import PROTOCOL, Member, Membership
 
 
 class Refusal(Exception):
-    """With `may_pass`, the cause may soon go: a dead worker's seat is about to be freed."""
+    """With `may_pass`, the cause may soon go: a dead worker's rank is about to be freed."""
 
     def __init__(self, reason: str, may_pass: bool = False) -> None:
         super().__init__(reason)
         self.may_pass = may_pass
 
 
-def check_terms(theirs: dict[str, Any], world_size: int | None, encrypt: bool) -> None:
+def check_settings(theirs: dict[str, Any], world_size: int | None, encrypt: bool) -> None:
     if theirs.get("protocol") != PROTOCOL:
         raise Refusal(
             f"it speaks protocol version {theirs.get('protocol')} and the group speaks version "
@@ -27,45 +27,45 @@ def check_terms(theirs: dict[str, Any], world_size: int | None, encrypt: bool) -
         raise Refusal(f"it has encrypt={theirs['encrypt']} and the group has encrypt={encrypt}")
 
 
-def _describe(card: Member) -> str:
-    return f"rank {card.rank}, process {card.pid} on {card.host}"
+def _describe(member: Member) -> str:
+    return f"rank {member.rank}, process {member.pid} on {member.host}"
 
 
-def check_rank_is_free(card: Member, seated: Iterable[Member]) -> None:
-    for other in seated:
-        if other.rank == card.rank and other.uid != card.uid:
-            reason = f"duplicate rank {card.rank}: {other.name!r} ({_describe(other)}) has it"
+def check_rank_is_free(member: Member, members: Iterable[Member]) -> None:
+    for other in members:
+        if other.rank == member.rank and other.uid != member.uid:
+            reason = f"duplicate rank {member.rank}: {other.name!r} ({_describe(other)}) has it"
             raise Refusal(reason, may_pass=True)
 
 
-def check_name_is_free(card: Member, seated: Iterable[Member]) -> None:
-    for other in seated:
-        if other.name == card.name and other.uid != card.uid:
-            reason = f"duplicate name {card.name!r}: it is not unique ({_describe(other)} has it)"
+def check_name_is_free(member: Member, members: Iterable[Member]) -> None:
+    for other in members:
+        if other.name == member.name and other.uid != member.uid:
+            reason = f"duplicate name {member.name!r}: it is not unique ({_describe(other)} has it)"
             raise Refusal(reason, may_pass=True)
 
 
-def seat_latecomer(card: Member, membership: Membership, world_size: int | None) -> Member:
-    """Complete the card of a worker that joins a running group. Rank -1 and name "" are unset."""
-    if card.uid in membership.live:
-        return membership.live[card.uid]
-    if card.uid in membership.gone:
+def assign(member: Member, membership: Membership, world_size: int | None) -> Member:
+    """Fill in the rank (if -1) and the name (if empty) of a worker that joins a running group."""
+    if member.uid in membership.live:
+        return membership.live[member.uid]
+    if member.uid in membership.departed:
         raise Refusal("the group could not reach it; check its advertised address and port range")
     live = list(membership.live.values())
-    former = [each for each in membership.gone.values() if each is not None]
-    if card.rank < 0:
+    former = membership.gone.values()
+    if member.rank < 0:
         taken = {each.rank for each in live}
-        own_earlier = {each.rank for each in former if each.name == card.name} - taken
-        taken |= {each.rank for each in former}
-        if not card.name:  # its name will follow from its rank
+        own_earlier = {each.rank for each in former if each.name == member.name} - taken
+        taken.update(membership.departed.values())
+        if not member.name:  # its name will follow from its rank
             numbers = (each.name.removeprefix("worker") for each in live)
             taken |= {int(number) for number in numbers if number.isdecimal()}
-        card = card._replace(rank=min(own_earlier or set(range(len(taken) + 1)) - taken))
-    seniority = card.rank if world_size else 1 + max(each.seniority for each in live)
-    card = card._replace(name=card.name or f"worker{card.rank}", seniority=seniority)
-    check_name_is_free(card, live)
-    check_rank_is_free(card, live)
-    return card
+        member = member._replace(rank=min(own_earlier or set(range(len(taken) + 1)) - taken))
+    seniority = member.rank if world_size else 1 + max(each.seniority for each in live)
+    member = member._replace(name=member.name or f"worker{member.rank}", seniority=seniority)
+    check_name_is_free(member, live)
+    check_rank_is_free(member, live)
+    return member
 
 
 def show_ranks(ranks: list[int]) -> str:

@@ -1,4 +1,4 @@
-"""Tells whoever opens a door at a running group's address that the group is elsewhere.
+"""Tells a worker that listens at a running group's address that the group is elsewhere.
 
 Without this, a worker restarted at that address would begin a second group. All but `_look_up`
 runs on the control thread.
@@ -10,34 +10,45 @@ import time
 
 from rpcfast._cluster.locations import Endpoint, Location
 from rpcfast._transport.context import SecureContext
-from rpcfast._transport.rendezvous import HungUp, Letter, NobodyThere, NotLetIn, RendezvousClient
+from rpcfast._transport.rendezvous import (
+    Disconnected,
+    HandshakeFailed,
+    Header,
+    NotListening,
+    RendezvousClient,
+)
 from rpcfast.errors import StartupError
 
 log = logging.getLogger("rpcfast")
 
 
 class Redirect:
-    """`found_nobody` is set once every address of the place has been tried in vain."""
+    """`found_nobody` is set once every address of the location has been tried in vain."""
 
     def __init__(
-        self, context: SecureContext, place: Location, spots: list[Endpoint], letter: Letter
+        self, context: SecureContext, location: Location, endpoints: list[Endpoint], header: Header
     ) -> None:
-        self._context, self._place, self._spots, self._letter = context, place, spots, letter
-        self._knocks: list[RendezvousClient] = []
+        self._context, self._location, self._endpoints, self._header = (
+            context,
+            location,
+            endpoints,
+            header,
+        )
+        self._clients: list[RendezvousClient] = []
         self._lookup: threading.Thread | None = None
         self._answered = self._warned = False
         self.found_nobody = False
 
-    def tend(self) -> None:
-        """Read the answers so far, and begin another round if all are in."""
-        if self._knocks:
-            self._knocks = [knock for knock in self._knocks if not self._is_over(knock)]
-            if self._knocks:
+    def poll(self) -> None:
+        """Read the replies so far, and begin another round if all are in."""
+        if self._clients:
+            self._clients = [client for client in self._clients if not self._is_over(client)]
+            if self._clients:
                 return
             self.found_nobody, self._answered = not self._answered, False
-        for spot in self._spots:
-            self._knocks.append(RendezvousClient(self._context, spot.address, spot.port))
-            self._knocks[-1].send({**self._letter, "kind": "signpost", "job": spot.job})
+        for endpoint in self._endpoints:
+            self._clients.append(RendezvousClient(self._context, endpoint.address, endpoint.port))
+            self._clients[-1].send(self._location.header("redirect", endpoint) | self._header)
         # A host that comes back may have a new address, and a name server may be slow.
         if self._lookup is None or not self._lookup.is_alive():
             self._lookup = threading.Thread(target=self._look_up, name="rpcfast-names", daemon=True)
@@ -45,25 +56,25 @@ class Redirect:
 
     def _look_up(self) -> None:
         try:
-            self._spots = self._place.spots()
+            self._endpoints = self._location.endpoints()
         except (OSError, StartupError) as error:
-            log.debug("Cannot find %s: %s", self._place, error)
+            log.debug("Cannot find %s: %s", self._location, error)
 
-    def _is_over(self, knock: RendezvousClient) -> bool:
+    def _is_over(self, client: RendezvousClient) -> bool:
         try:
-            answer = knock.receive(time.monotonic())
-        except (NobodyThere, NotLetIn, HungUp):
-            knock.close()
+            reply = client.receive(time.monotonic())
+        except (NotListening, HandshakeFailed, Disconnected):
+            client.close()
             return True
-        if answer is None:
+        if reply is None:
             return False
-        knock.close()
-        self._answered |= answer[0]["kind"] == "noted"
-        if answer[0].get("group") not in (None, self._letter["group"]) and not self._warned:
+        client.close()
+        self._answered |= reply[0]["kind"] == "noted"
+        if reply[0].get("group") not in (None, self._header["group"]) and not self._warned:
             self._warned = True
-            log.warning("Another group now has %s, so nobody can join this one.", self._place)
+            log.warning("Another group now has %s, so nobody can join this one.", self._location)
         return True
 
     def close(self) -> None:
-        while self._knocks:
-            self._knocks.pop().close()
+        while self._clients:
+            self._clients.pop().close()

@@ -1,33 +1,29 @@
-"""Answers the door: founds the group, lets latecomers in, and serves visitors.
+"""Holds the group's rendezvous port, and passes each request there to the part that serves it.
 
-The door is kept by the senior member among those that can listen at the group's address. When no
-such member is left, the coordinator opens a side door and keeps a signpost to it at that address.
-Everything here runs on the control thread.
+The host is the senior member among those that can listen at the group's address. When no such
+member is left, the coordinator opens a fallback port, and redirects to it any worker that starts
+at that address. Everything here runs on the control thread.
 """
 
 import logging
-import pickle
 from collections.abc import Callable, Iterable
-from functools import partial
 
-from rpcfast._cluster import rank_assignment
-from rpcfast._cluster.bootstrap import Bootstrap, Moved
-from rpcfast._cluster.group import Group, Welcome
+from rpcfast._cluster import rank_assignment, tuning
+from rpcfast._cluster.admission import Admission
+from rpcfast._cluster.bootstrap import Bootstrap, Redirected
+from rpcfast._cluster.group import Group
 from rpcfast._cluster.locations import Endpoint, FileLocation, Location
 from rpcfast._cluster.membership import PROTOCOL, Member
+from rpcfast._cluster.monitor_server import serve_query
 from rpcfast._cluster.rank_assignment import Refusal
 from rpcfast._cluster.redirect import Redirect
 from rpcfast._config.options import Options
 from rpcfast._rpc.agent import Agent
-from rpcfast._serialize import exceptions
-from rpcfast._transport import addresses
 from rpcfast._transport.context import SecureContext
-from rpcfast._transport.rendezvous import Letter, RendezvousServer
-from rpcfast._transport.transport import Contact
+from rpcfast._transport.rendezvous import RendezvousServer, Request
 from rpcfast.errors import StartupError
 
 log = logging.getLogger("rpcfast")
-_TICK_SECONDS = 0.25
 
 
 class RendezvousHost:
@@ -35,219 +31,161 @@ class RendezvousHost:
         self,
         context: SecureContext,
         agent: Agent,
-        place: Location,
+        location: Location,
         options: Options,
         world_size: int | None,
     ) -> None:
-        self._context, self._agent, self._place, self._options = context, agent, place, options
-        self._world_size = world_size
-        self._door: RendezvousServer | None = None
-        self._side_door: RendezvousServer | None = None
-        self._signpost: Redirect | None = None
-        self._group: Group | None = None
+        self._context, self._agent, self._location = context, agent, location
+        self._options, self._world_size = options, world_size
+        self._server: RendezvousServer | None = None
+        self._alias: RendezvousServer | None = None
+        self._fallback: RendezvousServer | None = None
+        self._redirect: Redirect | None = None
         # While the group forms:
-        self._founding: Bootstrap | None = None
+        self._bootstrap: Bootstrap | None = None
         self._avoids: Callable[[], int | None] = lambda: None
-        self._early: list[tuple[RendezvousServer, bytes, Letter, bytes]] = []
-        # Afterwards: who waits at which door, and the members that have yet to meet them.
-        self._latecomers: dict[int, tuple[RendezvousServer, bytes, set[int]]] = {}
+        self._deferred: list[Request] = []
+        # Afterwards:
+        self._group: Group | None = None
+        self._admission: Admission | None = None
 
-    def _open_door(self, address: str, ports: Iterable[int]) -> RendezvousServer:
-        return RendezvousServer(self._context, self._agent.control, address, ports, self._knocked)
+    def _listen(self, address: str, ports: Iterable[int]) -> RendezvousServer:
+        return RendezvousServer(self._context, self._agent.control, address, ports, self._route)
 
-    def claim_door(self, spots: list[Endpoint], by_right: bool) -> str | None:
-        """Try to open the group's door here, and return its address."""
-        claimed = self._place.claim(self._open_door, spots, by_right=by_right)
+    def claim(self, endpoints: list[Endpoint], as_rank_0: bool) -> str | None:
+        """Try to open the group's rendezvous port here, and return its address."""
+        claimed = self._location.claim(self._listen, endpoints, as_rank_0=as_rank_0)
         if claimed is None:
             return None
-        self._door, address = claimed
+        self._server, address = claimed
         return address
 
-    def _knocked(
-        self, door: RendezvousServer, visitor: bytes, letter: Letter, payload: bytes
-    ) -> None:
-        kind, founding = letter.get("kind"), self._founding
-        forming = founding is not None and not founding.outcome.done()
-        if letter.get("job") and self._place.job and letter["job"] != self._place.job:
-            door.answer(visitor, {"kind": "other_job"})
-        elif self._group is None and not (forming and (self._world_size or kind == "signpost")):
-            self._early.append((door, visitor, letter, payload))
-        elif kind == "signpost":
-            self._read_signpost(door, visitor, letter)
-        elif kind == "visit":
-            self._serve_visit(door, visitor, letter, payload)
+    def _route(self, request: Request) -> None:
+        header, bootstrap = request.header, self._bootstrap
+        kind, token = header.get("kind"), header.get("token")
+        forming = bootstrap is not None and not bootstrap.outcome.done()
+        location = self._location
+        if request.server is self._alias and location.alias:
+            location = location.alias
+        if token and location.token and token != location.token:
+            request.reply({"kind": "other_group"})
+        elif location.job.excludes(header.get("job", ())):
+            request.reply({"kind": "other_job", "job": location.job.names})
+        elif self._group is None and not (forming and (self._world_size or kind == "redirect")):
+            self._deferred.append(request)
+        elif kind == "redirect":
+            self._redirected(request)
+        elif kind == "query":
+            serve_query(self._agent, request, bootstrap.progress() if bootstrap else None)
         else:
-            try:
-                rank_assignment.check_terms(letter, self._world_size, self._options.encrypt)
-                if self._group:
-                    self._admit(self._group, door, visitor, letter)
-                elif founding:
-                    founding.seat(Member(*letter["card"]), visitor)
-            except Refusal as refusal:
-                if founding:
-                    founding.note_refusal(refusal)
-                answer = {"kind": "refused", "reason": str(refusal), "may_pass": refusal.may_pass}
-                door.answer(visitor, answer)
+            self._join(request)
 
-    def _answer_early_knocks(self) -> None:
-        early, self._early = self._early, []
-        for knock in early:
-            self._knocked(*knock)
+    def _route_deferred(self) -> None:
+        deferred, self._deferred = self._deferred, []
+        for request in deferred:
+            self._route(request)
 
-    # Bootstrap
+    def _join(self, request: Request) -> None:
+        try:
+            rank_assignment.check_settings(request.header, self._world_size, self._options.encrypt)
+            if self._admission:
+                self._admission.admit(request, request.server is not self._fallback)
+            elif self._bootstrap:
+                self._bootstrap.add(Member(*request.header["member"]), request.client)
+        except Refusal as refusal:
+            if self._bootstrap:
+                self._bootstrap.note_refusal(refusal)
+            request.reply({"kind": "refused", "reason": str(refusal), "may_pass": refusal.may_pass})
 
-    def found(self, own: Member, avoids: Callable[[], int | None]) -> Bootstrap:
-        """`avoids()` is a group that this worker must not be led back into."""
-        assert self._door is not None
-        founding = Bootstrap(self._agent.control, self._door, own, self._world_size)
-        self._founding, self._avoids = founding, avoids
+    def form_group(self, own: Member, avoids: Callable[[], int | None]) -> Bootstrap:
+        """`avoids()` is a group that this worker must not be redirected back into."""
+        assert self._server is not None
+        bootstrap = Bootstrap(self._agent.control, self._server, own, self._world_size)
+        self._bootstrap, self._avoids = bootstrap, avoids
         if self._world_size == 1:
-            founding.complete()
+            bootstrap.complete()
         elif self._world_size is None:
-            self._agent.control.after(self._place.signpost_seconds, founding.complete)
-        self._answer_early_knocks()
-        return founding
+            self._agent.control.after(self._location.redirect_seconds, bootstrap.complete)
+        self._route_deferred()
+        return bootstrap
 
-    def _read_signpost(self, door: RendezvousServer, visitor: bytes, letter: Letter) -> None:
-        door.answer(visitor, {"kind": "noted", "group": self._group and self._group.id})
-        fits = letter.get("protocol") == PROTOCOL and letter["world_size"] == self._world_size
-        if self._founding and fits and letter["group"] != self._avoids():
-            self._founding.call_off(Moved(letter["address"], letter["port"]))
+    def _redirected(self, request: Request) -> None:
+        request.reply({"kind": "noted", "group": self._group and self._group.id})
+        header = request.header
+        fits = header.get("protocol") == PROTOCOL and header["world_size"] == self._world_size
+        if self._bootstrap and fits and header["group"] != self._avoids():
+            self._bootstrap.cancel(Redirected(header["address"], header["port"]))
 
-    # A running group
-
-    def attend(self, group: Group) -> None:
-        self._group, self._founding = group, None
-        group.on_met = self._met
+    def serve(self, group: Group, star: bool) -> None:
+        """Begin to serve a running group. Every member does, since any may have to take over."""
+        self._group, self._admission, self._bootstrap = group, Admission(group, star), None
         group.listeners.append(lambda *_: self._agent.control.post(self._review))
-        self._agent.control.every(_TICK_SECONDS, self._review)
-        self._answer_early_knocks()
+        self._agent.control.every(tuning.REVIEW_SECONDS, self._review)
+        if self._server:
+            self._open_alias(group)
+        self._route_deferred()
 
-    def _admit(self, group: Group, door: RendezvousServer, visitor: bytes, letter: Letter) -> None:
-        if group.shutdown.finished.done() or letter["avoid"] == group.id:
-            door.answer(visitor, {"kind": "later"})
-            return
-        card = rank_assignment.seat_latecomer(
-            Member(*letter["card"]), group.membership, self._world_size
-        )
-        if door is self._door and not addresses.is_local(group.door_address):
-            card = _with_address(card, self._own_address(group))  # the door has changed hosts
-        others = group.membership.live.keys() - {card.uid, self._context.uid}
-        # Frames from an unknown sender are dropped, so all must know it before it may speak.
-        self._latecomers[card.uid] = door, visitor, others
-        group.membership.add(card)
-        for uid in others:
-            group.send(uid, "introduce", tuple(card))
-        self._review()
-
-    def _met(self, member: int, newcomer: int) -> None:
-        if newcomer in self._latecomers:
-            self._latecomers[newcomer][2].discard(member)
-            if not self._latecomers[newcomer][2]:
-                self._review()
+    def _open_alias(self, group: Group) -> None:
+        if alias := self._location.alias:
+            endpoints = [alias.endpoint_at(group.rendezvous_address)]
+            try:
+                claimed = alias.claim(self._listen, endpoints, as_rank_0=True)
+            except StartupError as error:
+                log.debug("The group is not at the default port too: %s", error)
+            else:
+                self._alias = claimed[0] if claimed else None
 
     def _review(self) -> None:
-        group = self._group
-        if group is None or group.shutdown.finished.done():
+        group, admission = self._group, self._admission
+        if group is None or admission is None or group.shutdown.finished.done():
             self.close()
             return
-        live = group.membership.live
-        for uid, (door, visitor, others) in list(self._latecomers.items()):
-            busy = [live[other].name for other in others if other in live]
-            if uid in live and busy:
-                reason = f"these members have not answered: {', '.join(busy)}"
-                door.answer(visitor, {"kind": "waiting", "reason": reason})
-                continue
-            del self._latecomers[uid]
-            if uid not in live:
-                door.answer(visitor, {"kind": "later"})
-            elif not door.answer(visitor, {"kind": "welcome", "welcome": self._welcome(group)}):
-                group.membership.remove(uid, "it gave up joining", left=True)
-        doorkeeper = min(live.values(), key=lambda c: (not c.at_door, c.seniority, c.uid))
-        if doorkeeper.uid == self._context.uid:
-            self._keep_door(group, doorkeeper.at_door)
-        elif not self._latecomers:
-            self.close()
+        admission.reply_to_pending()
+        members = group.membership.live.values()
+        host = min(members, key=lambda each: (not each.can_host, each.seniority, each.uid))
+        if host.uid != self._context.uid:
+            if not admission.pending:
+                self.close()
+        elif self._server is None:
+            try:
+                self._take_over(group, host.can_host)
+            except (OSError, StartupError) as error:
+                log.debug("Cannot take over the group's address yet: %s", error)
 
-    def _own_address(self, group: Group) -> str:
-        return (
-            Contact(*group.membership.live[self._context.uid].contact).address or group.door_address
-        )
+    def _take_over(self, group: Group, can_host: bool) -> None:
+        location = self._location
+        if isinstance(location, FileLocation):
+            # A port tells by itself whether it is taken. A file may name a host long gone.
+            endpoints = location.endpoints()
+            vacant = all(int(each.token) in group.membership.departed for each in endpoints)
+            vacant |= bool(self._redirect and self._redirect.found_nobody)
+        else:
+            endpoints, vacant = [location.endpoint_at(group.rendezvous_address)], can_host
+        if vacant and self.claim(endpoints, as_rank_0=False):
+            self._stop_redirecting()
+            self._open_alias(group)
+        else:
+            self._redirect = self._redirect or self._start_redirecting(group, endpoints)
+            self._redirect.poll()
 
-    def _welcome(self, group: Group) -> Welcome:
-        cards = list(group.membership.live.values())
-        if not addresses.is_local(group.door_address):
-            # The door has changed hosts, so "the door's host" would mislead a newcomer.
-            cards = [_with_address(card, group.door_address) for card in cards]
-        return Welcome(group.id, self._world_size, cards, group.membership.history())
+    def _start_redirecting(self, group: Group, endpoints: list[Endpoint]) -> Redirect:
+        if self._fallback is None:
+            listen_at = self._location.listen_address(group.rendezvous_address)
+            self._fallback = self._listen(listen_at, self._location.free_ports)
+        where = {"address": group.own_address(), "port": self._fallback.port}
+        what = {"protocol": PROTOCOL, "world_size": self._world_size, "group": group.id}
+        return Redirect(self._context, self._location, endpoints, where | what)
 
-    def _keep_door(self, group: Group, at_door: bool) -> None:
-        if self._door is not None:
-            return
-        try:
-            place = self._place
-            if isinstance(place, FileLocation):
-                # A port tells by itself whether it is taken. A file may name a door long gone.
-                spots = place.spots()
-                vacant = all(int(spot.job) in group.membership.gone for spot in spots)
-                vacant |= bool(self._signpost and self._signpost.found_nobody)
-            else:
-                spots, vacant = [place.spot_at(group.door_address)], at_door
-            if vacant and self.claim_door(spots, by_right=False):
-                self._take_down_signpost()
-            else:
-                self._signpost = self._signpost or self._put_up_signpost(group, spots)
-                self._signpost.tend()
-        except (OSError, StartupError) as error:
-            log.debug("Cannot take over the group's address yet: %s", error)
-
-    def _put_up_signpost(self, group: Group, spots: list[Endpoint]) -> Redirect:
-        if self._side_door is None:
-            listen_at = self._place.listen_address(group.door_address)
-            self._side_door = self._open_door(listen_at, self._place.free_ports)
-        where = {"address": self._own_address(group), "port": self._side_door.port}
-        terms = {"protocol": PROTOCOL, "world_size": self._world_size, "group": group.id}
-        return Redirect(self._context, self._place, spots, where | terms)
-
-    def _take_down_signpost(self) -> None:
-        if self._signpost:
-            self._signpost.close()
-            self._signpost = None
+    def _stop_redirecting(self) -> None:
+        if self._redirect:
+            self._redirect.close()
+            self._redirect = None
 
     def close(self) -> None:
-        self._take_down_signpost()
-        if self._door:
-            self._place.vacate()
-        for door in self._door, self._side_door:
-            if door:
-                door.close()
-        self._door = self._side_door = None
-
-    # Visitors
-
-    def _serve_visit(
-        self, door: RendezvousServer, visitor: bytes, letter: Letter, payload: bytes
-    ) -> None:
-        if letter.get("protocol") != PROTOCOL:
-            reason = "the group speaks another protocol version; install the same rpcfast here"
-            door.answer(visitor, {"kind": "refused", "reason": reason})
-        elif self._founding:
-            door.answer(visitor, {"kind": "waiting", "reason": self._founding.progress()})
-        else:
-            answer = partial(self._agent.control.post, door.answer, visitor)
-            self._agent.loop.spawn(_run_visit, (payload, answer))
-
-
-def _with_address(card: Member, address: str) -> Member:
-    contact = Contact(*card.contact)
-    return card._replace(contact=list(contact._replace(address=contact.address or address)))
-
-
-def _run_visit(payload: bytes, answer: Callable[..., None]) -> None:
-    try:
-        function, args = pickle.loads(payload)
-        result = pickle.dumps(function(*args))
-    except Exception as error:
-        answer({"kind": "raised", "report": exceptions.report(error)})
-    else:
-        answer({"kind": "returned"}, result)
+        self._stop_redirecting()
+        if self._server:
+            self._location.release()
+        for server in self._server, self._alias, self._fallback:
+            if server:
+                server.close()
+        self._server = self._alias = self._fallback = None

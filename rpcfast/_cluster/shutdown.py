@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from rpcfast._cluster import tuning
 from rpcfast._cluster.membership import Membership
 from rpcfast._cluster.quiescence import Report, is_quiet
+from rpcfast._cluster.unfinished_work import Work, unfinished_work
 from rpcfast._rpc.agent import Agent
 from rpcfast._runtime.future import Future, try_set_result
 
 Send = Callable[..., None]
-_FIRST_POLL_SECONDS = 0.001
-_LONGEST_POLL_SECONDS = 0.1
 
 
 class Shutdown:
@@ -20,14 +20,16 @@ class Shutdown:
         self._agent, self._membership, self._send = agent, membership, send
         self.finished: Future[None] = Future()
         self.begun = False
+        self._work: dict[int, list[Work] | None] = {}
+        self._described: Future[None] = Future()
 
     def finish(self) -> None:
         try_set_result(self.finished, None)
 
-    def _poll(self, condition: Callable[[], bool], wait: float = _FIRST_POLL_SECONDS) -> None:
+    def _poll(self, condition: Callable[[], bool], wait: float = tuning.FIRST_POLL_SECONDS) -> None:
         """Check less and less often, so that the path of calls need not signal idleness."""
         if not self.finished.done() and not condition():
-            later = min(wait * 1.3, _LONGEST_POLL_SECONDS)
+            later = min(wait * 1.3, tuning.LONGEST_POLL_SECONDS)
             self._agent.control.after(wait, self._poll, condition, later)
 
     def begin(self) -> None:
@@ -37,7 +39,32 @@ class Shutdown:
         """Called after each join and each loss."""
 
     def waiting_for(self) -> list[int]:
+        """The members that this worker knows to hold it up."""
         raise NotImplementedError
+
+    def may_be_serving(self) -> bool:
+        """Whether the job is still going on, so that a long wait is no news."""
+        return False
+
+    def members_to_describe(self) -> list[int]:
+        """Those whose work this worker reports, so that a large group speaks with one voice."""
+        return [self._membership.own]
+
+    def ask_for_work(self) -> tuple[Future[None], dict[int, list[Work] | None]]:
+        """The dict fills in as members say what they are busy with. Then the future is done."""
+        self._work, self._described = dict.fromkeys(self.members_to_describe()), Future()
+        for uid in self._work:
+            self._send(uid, "describe_work")
+        return self._described, self._work
+
+    def on_describe_work(self, sender: int) -> None:
+        self._send(sender, "work", unfinished_work(self._agent))
+
+    def on_work(self, sender: int, work: list[Work]) -> None:
+        if sender in self._work:
+            self._work[sender] = work
+            if None not in self._work.values():
+                try_set_result(self._described, None)
 
 
 class GroupShutdown(Shutdown):
@@ -63,16 +90,24 @@ class GroupShutdown(Shutdown):
         if self.begun and self._told != self._membership.coordinator:
             self._told = self._membership.coordinator
             self._send(self._told, "entered")
-        self._judge()
+        self._decide()
 
     def waiting_for(self) -> list[int]:
         if self._membership.coordinator != self._membership.own:
             return []
         return list(self._membership.live.keys() - self._entered)
 
+    def may_be_serving(self) -> bool:
+        return not self._reporting
+
+    def members_to_describe(self) -> list[int]:
+        membership = self._membership
+        leads = membership.coordinator == membership.own and self._reporting
+        return list(membership.live) if leads else [membership.own]
+
     def on_entered(self, sender: int) -> None:
         self._entered.add(sender)
-        self._judge()
+        self._decide()
 
     def on_start_reports(self, _sender: int) -> None:
         if not self._reporting:
@@ -98,9 +133,9 @@ class GroupShutdown(Shutdown):
 
     def on_report(self, sender: int, *report: Any) -> None:
         self._reports[sender] = Report(*report)
-        self._judge()
+        self._decide()
 
-    def _judge(self) -> None:
+    def _decide(self) -> None:
         live = self._membership.live.keys()
         if self._membership.coordinator != self._membership.own or not live <= self._entered:
             return

@@ -1,19 +1,16 @@
 """Host names, interfaces and ZeroMQ endpoints."""
 
+import contextlib
 import errno
-import fcntl
 import hashlib
 import ipaddress
 import os
 import socket
-import struct
-import sys
 from pathlib import Path
 from typing import Any
 
 ANYWHERE = "*"
 WILDCARDS = (ANYWHERE, "0.0.0.0", "::")
-_SIOCGIFADDR = 0x8915 if sys.platform == "linux" else 0xC0206921
 
 
 def resolve(host: str) -> str:
@@ -33,6 +30,8 @@ def resolve_own(host: str) -> str:
     """`resolve` for one of this host's addresses, which may also be given as an interface."""
     if host in WILDCARDS:
         return host
+    if host.partition(":")[0] not in (name for _, name in socket.if_nameindex()):
+        return resolve(host)
     return next((address for name, address in _interfaces() if name == host), "") or resolve(host)
 
 
@@ -61,7 +60,17 @@ def is_local(address: str) -> bool:
         if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EINVAL):
             raise
         return False
-    return True
+    # That proves nothing where ip_nonlocal_bind is set, as it is on many load balancers' hosts.
+    parsed = ipaddress.ip_address(address.partition("%")[0])
+    if isinstance(parsed, ipaddress.IPv6Address):
+        parsed = parsed.ipv4_mapped or parsed
+    if parsed.is_unspecified or (parsed.version == 4 and parsed.is_loopback):
+        return True
+    with contextlib.suppress(OSError):  # then the interfaces decide
+        if route_to(address).partition("%")[0] == str(parsed):
+            return True
+    # The route to a second address of an interface starts at its first.
+    return any(str(parsed) == each for _, each in _interfaces())
 
 
 def route_to(address: str) -> str:
@@ -77,23 +86,15 @@ def interface_addresses() -> list[str]:
 
 
 def _interfaces() -> list[tuple[str, str]]:
-    found = []
-    with _probe("0.0.0.0") as probe:
-        for _, name in socket.if_nameindex():
-            try:
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-            except OSError as error:
-                if error.errno not in (errno.EADDRNOTAVAIL, errno.ENODEV):
-                    raise
-            else:
-                found.append((name, socket.inet_ntoa(answer[20:24])))
-    table = Path("/proc/net/if_inet6")
-    for line in table.read_text().splitlines() if table.exists() else []:
-        digits, *_, name = line.split()
-        address = ipaddress.IPv6Address(int(digits, 16))
-        if not address.is_link_local:
-            found.append((name, str(address)))
-    return found
+    import psutil  # slow to import, and a group on loopback never needs it
+
+    entries = [(name, each) for name, found in psutil.net_if_addrs().items() for each in found]
+    return [
+        (name, entry.address)
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for name, entry in entries
+        if entry.family == family and not entry.address.lower().startswith("fe80:")
+    ]
 
 
 def tcp_endpoint(address: str, port: int | str) -> str:

@@ -81,6 +81,12 @@ def _default_file() -> Path:
 
 class Keys:
     def __init__(self, secret: bytes) -> None:
+        if not zmq.has("curve"):
+            raise StartupError(
+                f"This pyzmq uses a libzmq ({zmq.zmq_version()}) that was built without CURVE, "
+                "which rpcfast needs to authenticate workers, even with encrypt=False. Install "
+                "pyzmq's own wheel: pip install --force-reinstall --only-binary :all: pyzmq"
+            )
         self._root = hashlib.pbkdf2_hmac("sha256", secret, b"rpcfast", 10_000)
         self._server_secret = z85.encode(self._derive("server", 32))
         self._client_secret = z85.encode(self._derive("client", 32))
@@ -90,6 +96,14 @@ class Keys:
 
     def _derive(self, purpose: str, size: int) -> bytes:
         return hashlib.blake2b(purpose.encode(), key=self._root, digest_size=size).digest()
+
+    def _client_pair(self, receiver: int) -> tuple[bytes, bytes]:
+        secret = z85.encode(self._derive(f"client {receiver}", 32))
+        return zmq.curve_public(secret), secret
+
+    def client_key_for(self, receiver: int) -> bytes:
+        """The public key of connections meant for one incarnation, which no other accepts."""
+        return z85.decode(self._client_pair(receiver)[0])
 
     def password(self, receiver: int) -> bytes:
         """Opens one worker's unencrypted port, and says nothing about the secret."""
@@ -108,11 +122,16 @@ class Keys:
         )
         return [(zmq.ZAP_DOMAIN, b"rpcfast"), *mechanism]
 
-    def curve_client_options(self) -> list[tuple[int, int | bytes]]:
+    def curve_client_options(self, receiver: int | None = None) -> list[tuple[int, int | bytes]]:
+        """With no receiver, they suit the rendezvous port, whoever holds it."""
+        if receiver is None:
+            public, secret = self._client_public, self._client_secret
+        else:
+            public, secret = self._client_pair(receiver)
         return [
             (zmq.CURVE_SERVERKEY, self._server_public),
-            (zmq.CURVE_PUBLICKEY, self._client_public),
-            (zmq.CURVE_SECRETKEY, self._client_secret),
+            (zmq.CURVE_PUBLICKEY, public),
+            (zmq.CURVE_SECRETKEY, secret),
         ]
 
     def plain_client_options(self, receiver: int) -> list[tuple[int, int | bytes]]:

@@ -1,6 +1,6 @@
-"""The door: the one well-known port of a group, where newcomers and visitors knock.
+"""The sockets of a group's rendezvous port, to which joining workers and monitors connect.
 
-It is always encrypted. A message is a JSON object and an optional payload of bytes.
+It is always encrypted. A message is a header in JSON and an optional payload of bytes.
 """
 
 import json
@@ -8,7 +8,7 @@ import logging
 import socket
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import zmq
 
@@ -17,9 +17,20 @@ from rpcfast._transport.context import SecureContext, monitor_events
 from rpcfast._transport.control_thread import ControlThread
 
 log = logging.getLogger("rpcfast")
-Letter = dict[str, Any]
-_MAX_KNOCK_BYTES = 16 << 20
-_HANDSHAKE_SECONDS = 10
+Header = dict[str, Any]
+_MAX_REQUEST_BYTES = 16 << 20  # far above any real request, and little to allocate
+_HANDSHAKE_SECONDS = 10  # rank 0 may be shaking hands with a thousand others
+
+
+class Request(NamedTuple):
+    server: "RendezvousServer"
+    client: bytes  # its routing id
+    header: Header
+    payload: bytes
+
+    def reply(self, header: Header, payload: bytes = b"") -> bool:
+        """False if the client has gone."""
+        return self.server.reply(self.client, header, payload)
 
 
 class RendezvousServer:
@@ -31,13 +42,13 @@ class RendezvousServer:
         control: ControlThread,
         address: str,
         ports: Iterable[int],
-        on_knock: Callable[["RendezvousServer", bytes, Letter, bytes], None],
+        on_request: Callable[[Request], None],
     ) -> None:
-        self._context, self._control, self._on_knock = context, control, on_knock
+        self._context, self._control, self._on_request = context, control, on_request
         self.uid = context.uid
         self._socket = context.socket(
             zmq.ROUTER,
-            [(zmq.ROUTER_MANDATORY, 1), (zmq.MAXMSGSIZE, _MAX_KNOCK_BYTES), (zmq.LINGER, 500)],
+            [(zmq.ROUTER_MANDATORY, 1), (zmq.MAXMSGSIZE, _MAX_REQUEST_BYTES), (zmq.LINGER, 500)],
         )
         try:
             self.port = context.listen_tcp(self._socket, address, ports, encrypt=True)
@@ -47,33 +58,31 @@ class RendezvousServer:
         control.watch(self._socket, self._read)
 
     def _read(self) -> None:
-        visitor, *frames = self._socket.recv_multipart()
+        client, *frames = self._socket.recv_multipart()
         try:
             text, payload = frames
-            letter = dict(json.loads(text))
+            header = dict(json.loads(text))
         except (ValueError, TypeError) as error:
             log.warning("Ignored a malformed message at the group's address: %s", error)
         else:
-            self._on_knock(self, visitor, letter, payload)
+            self._on_request(Request(self, client, header, payload))
 
-    def answer(self, visitor: bytes, letter: Letter, payload: bytes = b"") -> bool:
-        """False if the visitor has gone."""
-        return self._send(visitor, json.dumps(letter).encode(), payload)
+    def reply(self, client: bytes, header: Header, payload: bytes = b"") -> bool:
+        """False if the client has gone."""
+        return self._send(client, json.dumps(header).encode(), payload)
 
-    def answer_all(self, visitors: Iterable[bytes], letter: Letter) -> list[bytes]:
-        """Return the visitors that have gone."""
-        text = zmq.Frame(
-            json.dumps(letter).encode(), copy=True
-        )  # one copy, however large the group
-        return [visitor for visitor in visitors if not self._send(visitor, text, b"")]
+    def reply_to_all(self, clients: Iterable[bytes], header: Header) -> list[bytes]:
+        """Return the clients that have gone."""
+        text = zmq.Frame(json.dumps(header).encode(), copy=True)  # one copy for the whole group
+        return [client for client in clients if not self._send(client, text, b"")]
 
-    def _send(self, visitor: bytes, text: bytes | zmq.Frame, payload: bytes) -> bool:
+    def _send(self, client: bytes, text: bytes | zmq.Frame, payload: bytes) -> bool:
         if self._socket.closed:
             return False
         try:
             # Asking for events makes libzmq take note of connections that have closed.
             self._socket.getsockopt(zmq.EVENTS)
-            self._socket.send_multipart([visitor, text, payload], zmq.DONTWAIT)
+            self._socket.send_multipart([client, text, payload], zmq.DONTWAIT)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise
@@ -85,20 +94,20 @@ class RendezvousServer:
         self._context.discard(self._socket)
 
 
-class NobodyThere(Exception):
+class NotListening(Exception):
     """Nothing listens at the address."""
 
 
-class NotLetIn(Exception):
+class HandshakeFailed(Exception):
     """Something listens, but the handshake failed."""
 
 
-class HungUp(Exception):
-    """The door let us in, and closed the connection later."""
+class Disconnected(Exception):
+    """The handshake succeeded, and the connection closed later."""
 
 
 def speaks_zeromq(address: str, port: int) -> bool | None:
-    """Tells a door that refused our secret from another program. None if nothing listens."""
+    """Tells a server that refused our secret from another program. None if nothing listens."""
     try:
         connection = socket.create_connection((address, port), timeout=1)
     except OSError:
@@ -111,26 +120,26 @@ def speaks_zeromq(address: str, port: int) -> bool | None:
 
 
 class RendezvousClient:
-    """One connection to a door, for use by one thread."""
+    """One connection to a rendezvous port, for use by one thread."""
 
     def __init__(
-        self, context: SecureContext, address: str, port: int, patience: float = 30
+        self, context: SecureContext, address: str, port: int, heartbeat_timeout: float = 30
     ) -> None:
         self._context = context
-        self._let_in = False
+        self._authenticated = False
         self._ended: Exception | None = None
         self._socket = context.socket(
             zmq.DEALER,
             [
                 *context.keys.curve_client_options(),
                 (zmq.IPV6, ":" in address),
-                # Our own retry comes long before this. Without one, libzmq would drop an answer
+                # Our own retry comes long before this. Without one, libzmq would drop a reply
                 # that arrived just before the connection closed.
                 (zmq.RECONNECT_IVL, 3_600_000),
                 (zmq.CONNECT_TIMEOUT, 3000),
                 (zmq.HANDSHAKE_IVL, _HANDSHAKE_SECONDS * 1000),
-                (zmq.HEARTBEAT_IVL, int(min(patience, 3600) * 200)),
-                (zmq.HEARTBEAT_TIMEOUT, int(min(patience, 3600) * 750)),
+                (zmq.HEARTBEAT_IVL, int(min(heartbeat_timeout, 3600) * 200)),
+                (zmq.HEARTBEAT_TIMEOUT, int(min(heartbeat_timeout, 3600) * 750)),
             ],
         )
         self._monitor = context.monitor(
@@ -154,14 +163,14 @@ class RendezvousClient:
         self._context.discard(self._socket)
         self._context.discard(self._monitor)
 
-    def send(self, letter: Letter, payload: bytes = b"") -> None:
+    def send(self, header: Header, payload: bytes = b"") -> None:
         try:
-            self._socket.send_multipart([json.dumps(letter).encode(), payload], zmq.DONTWAIT)
+            self._socket.send_multipart([json.dumps(header).encode(), payload], zmq.DONTWAIT)
         except zmq.Again:
-            self._ended = NobodyThere()
+            self._ended = NotListening()
 
-    def receive(self, deadline: float) -> tuple[Letter, bytes] | None:
-        """The next answer, or None at the deadline. Raises one of the three errors above."""
+    def receive(self, deadline: float) -> tuple[Header, bytes] | None:
+        """The next reply, or None at the deadline. Raises one of the three errors above."""
         poller = zmq.Poller()
         poller.register(self._socket, zmq.POLLIN)
         poller.register(self._monitor, zmq.POLLIN)
@@ -182,10 +191,10 @@ class RendezvousClient:
             if event == zmq.EVENT_CONNECTED:
                 self._connected_at = time.monotonic()
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._let_in = True
-            elif self._let_in:
-                self._ended = HungUp()
+                self._authenticated = True
+            elif self._authenticated:
+                self._ended = Disconnected()
             elif time.monotonic() - self._connected_at < _HANDSHAKE_SECONDS / 2:
-                self._ended = NotLetIn()
+                self._ended = HandshakeFailed()
             else:  # it refused the connection, or took it and said nothing
-                self._ended = NobodyThere()
+                self._ended = NotListening()

@@ -1,16 +1,20 @@
-"""The one place that wires a worker's parts together, and takes them apart again."""
+"""The one module that wires a worker's parts together, and takes them apart again."""
 
+import contextlib
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rpcfast._autograd.plugin import AutogradPlugin
+from rpcfast._cluster import tuning
 from rpcfast._cluster.barrier import BarrierPlugin
-from rpcfast._cluster.group import Group
+from rpcfast._cluster.group import Group, GroupState
 from rpcfast._cluster.join import Joiner
 from rpcfast._cluster.locations import location_of
 from rpcfast._cluster.rendezvous_host import RendezvousHost
+from rpcfast._cluster.unfinished_work import describe
 from rpcfast._config.options import Options
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.agent import Agent, set_current_agent
@@ -22,31 +26,29 @@ from rpcfast._transport.context import SecureContext
 from rpcfast._transport.control_thread import ControlThread
 from rpcfast._transport.keys import Keys, find_secret
 from rpcfast._transport.transport import Transport
-from rpcfast.errors import CallTimeout
+from rpcfast.errors import CallTimeout, RpcError
 from rpcfast.profiler._plugin import profile_plugin
 
 log = logging.getLogger("rpcfast")
-_TRANSFER_SECONDS = 1
-_BARRIER_SECONDS = 10  # its members count on the leader's replies, however it ends
-_GOODBYE_SECONDS = 0.5
-_THREAD_SECONDS = 0.5  # a handler that is still running after this is left to end by itself
 
 
 class Worker:
+    """A `private` one belongs to an Executor's own group, and leaves the process's state alone."""
+
     group: Group
     rrefs: RRefPlugin
     barriers: BarrierPlugin
     autograd: AutogradPlugin
 
-    def __init__(self, options: Options, world_size: int | None) -> None:
-        self.options, self.world_size = options, world_size
-        self._place = location_of(options, world_size)
+    def __init__(self, options: Options, world_size: int | None, private: bool = False) -> None:
+        self.options, self.world_size, self._private = options, world_size, private
+        self._location = location_of(options, world_size)
         self._context = SecureContext(Keys(find_secret(options.secret)))
         self._control = ControlThread()
         self.transport = Transport(self._context, self._control, options)
         self.agent = Agent(self.transport.loop, self._control, options)
         self._rendezvous_host = RendezvousHost(
-            self._context, self.agent, self._place, options, world_size
+            self._context, self.agent, self._location, options, world_size
         )
         self._events: Future[Any] = Future()
         self._events.set_result(None)
@@ -65,7 +67,7 @@ class Worker:
             self._control,
             self.transport,
             self._rendezvous_host,
-            self._place,
+            self._location,
             self.options,
             name,
             rank,
@@ -75,22 +77,25 @@ class Worker:
         )
         self._control.ask(self._install, *joiner.join())
 
-    def _install(self, welcome: Any, door_address: str) -> None:
+    def _install(self, state: GroupState, rendezvous_address: str) -> None:
         agent = self.agent
-        self.group = Group(agent, self.transport, self._context.uid, welcome, door_address)
+        self.group = Group(agent, self.transport, self._context.uid, state, rendezvous_address)
         self.rrefs = RRefPlugin(agent)
         self.barriers = BarrierPlugin(agent, elastic=self.world_size is None)
         agent.reducer_finders.append(tensor_reducer_finder(agent))
-        plugins: list[Plugin] = [self.group, self.rrefs, self.barriers, profile_plugin(agent)]
-        self.autograd = AutogradPlugin(agent)
-        for plugin in *plugins, self.autograd:
+        plugins: list[Plugin] = [self.group, self.rrefs, self.barriers]
+        if not self._private:
+            self.autograd = AutogradPlugin(agent)
+            plugins += profile_plugin(agent), self.autograd
+        for plugin in plugins:
             agent.add_plugin(plugin)
         self._joined = True
 
     def serve(self) -> None:
         """Begin to take requests, whose handlers may use the whole interface at once."""
-        set_current_agent(self.agent)
-        self._control.ask(self._rendezvous_host.attend, self.group)
+        if not self._private:
+            set_current_agent(self.agent)
+        self._control.ask(self._rendezvous_host.serve, self.group, self._private)
         self.agent.loop.start()
 
     def subscribe(self, callback: Callable[[str, WorkerInfo], object]) -> Callable[[], None]:
@@ -102,8 +107,8 @@ class Worker:
 
         def listener(event: str, worker: WorkerInfo) -> None:
             # Chained, so that subscribers hear of changes in order, and off the control thread.
-            fork = self.agent.loop.spawn
-            self._events = self._events.then_async(lambda _: fork(deliver, (event, worker)))
+            spawn = self.agent.loop.spawn
+            self._events = self._events.then_async(lambda _: spawn(deliver, (event, worker)))
 
         def unsubscribe() -> None:
             if listener in self.group.listeners:
@@ -113,37 +118,65 @@ class Worker:
         return unsubscribe
 
     def wait_for_group(self, timeout: float) -> None:
-        ending = self.group.shutdown
-        self._control.post(ending.begin)
+        shutdown, began = self.group.shutdown, time.monotonic()
+        deadline = began + (timeout or math.inf)
+        self._control.post(shutdown.begin)
+        while True:
+            left = max(deadline - time.monotonic(), 0.001)
+            with contextlib.suppress(CallTimeout):
+                return shutdown.finished.wait(min(left, tuning.WAIT_REPORT_SECONDS))
+            if left <= tuning.WAIT_REPORT_SECONDS:
+                break
+            # A worker that only serves waits here for the whole job, and that is no news.
+            level = logging.DEBUG if shutdown.may_be_serving() else logging.WARNING
+            if log.isEnabledFor(level) and (cause := self._shutdown_waits_for()):
+                waited, name = time.monotonic() - began, self.agent.own.name
+                log.log(level, "shutdown on %r has waited %.0f s for %s", name, waited, cause)
+        cause = self._shutdown_waits_for()
+        details = f": it waited for {cause}" if cause else ""
+        raise CallTimeout(
+            f"shutdown gave up after {timeout:g} s, while the group still had work{details}. "
+            "This worker has now closed."
+        )
+
+    def _shutdown_waits_for(self) -> str:
+        shutdown = self.group.shutdown
+
+        def names(uids: Iterable[int]) -> list[str]:
+            live = self.group.membership.live
+            return sorted(member.name for uid in uids if (member := live.get(uid)))
+
         try:
-            ending.finished.wait(timeout or None)
-        except CallTimeout:
-            names = sorted(
-                self.agent.peers[uid].name for uid in self._control.ask(ending.waiting_for)
-            )
-            cause = f"it waited for {', '.join(names)}" if names else "the group still had work"
-            raise CallTimeout(
-                f"shutdown gave up after {timeout:g} s: {cause}. This worker has now closed."
-            ) from None
+            described, work = self._control.ask(shutdown.ask_for_work)
+            with contextlib.suppress(CallTimeout):
+                described.wait(tuning.DESCRIBE_SECONDS)
+            absent = names(self._control.ask(shutdown.waiting_for))
+        except RpcError:
+            if not shutdown.finished.done():  # else another thread has just closed this worker
+                raise
+            return ""
+        silent = names(uid for uid, each in work.items() if each is None)
+        calls = describe((call for each in work.values() for call in each or ()), silent)
+        return "; ".join(filter(None, [", ".join(absent), calls]))
 
     def close(self) -> None:
         try:
             self._control.ask(self._rendezvous_host.close)
             if self._joined:
                 self._finish_transfers()
-                self._control.ask(self.group.say_goodbye).exception(_GOODBYE_SECONDS)
+                self._control.ask(self.group.say_goodbye).exception(tuning.GOODBYE_SECONDS)
         except CallTimeout:
             log.debug("Not every worker acknowledged our goodbye")
         finally:
             self._control.stop()
-            self.agent.close(_THREAD_SECONDS)
-            self.transport.close(_THREAD_SECONDS)
+            self.agent.close(tuning.THREAD_SECONDS)
+            self.transport.close(tuning.THREAD_SECONDS)
             self._context.close()
 
     def _finish_transfers(self) -> None:
         """A goodbye would cut off transfers, and the replies of a barrier that we have passed."""
-        peers, deadline = self.agent.live_peers(), time.monotonic() + _TRANSFER_SECONDS
-        deadline = max(deadline, self.barriers.answered_at + _BARRIER_SECONDS)
+        peers, deadline = self.agent.live_peers(), time.monotonic() + tuning.TRANSFER_SECONDS
+        deadline = max(deadline, self.barriers.answered_at + tuning.BARRIER_REPLY_SECONDS)
         while time.monotonic() < deadline and (
             self.agent.loop.runs_system_calls() or any(peer.link.is_sending() for peer in peers)
         ):

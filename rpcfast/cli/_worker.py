@@ -9,6 +9,7 @@ import sys
 import time
 from types import FrameType
 
+from rpcfast._cluster.launchers import Job
 from rpcfast._cluster.locations import beside, host_and_port
 from rpcfast._cluster.monitor_client import NoGroup, query_locations
 from rpcfast._config.options import Options
@@ -26,7 +27,7 @@ class _Stopped(Exception):
 
 
 class _StartedWithEnv(Exception):
-    """The URL's port is the MASTER_PORT of a group, whose door is beside it."""
+    """The URL's port is the MASTER_PORT of a group, whose rendezvous port is beside it."""
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -67,9 +68,9 @@ def _join(name: str | None, options: Options, signals: list[int]) -> None:
         if signals:
             raise _Stopped
         if options.init_method.startswith("tcp:") and time.monotonic() > next_look:
-            place = beside(options, *host_and_port(options.init_method))
+            location = beside(options, *host_and_port(options.init_method), Job())
             with contextlib.suppress(NoGroup):
-                query_locations([place], inspection.world_size, secret=None, timeout=15)
+                query_locations([location], inspection.world_size, secret=None, timeout=15)
                 raise _StartedWithEnv
             next_look = time.monotonic() + _LOOK_SECONDS
 

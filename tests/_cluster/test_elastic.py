@@ -19,14 +19,14 @@ def test_workers_that_start_together_form_one_group(launch, url):
     everyone(members, "rpc.shutdown()")
 
 
-def test_the_group_outlives_its_founder(launch, url):
-    founder, second = form([Member(launch), Member(launch)], url, elastic=True)
-    founder("rpc.shutdown()")
+def test_the_group_outlives_its_first_member(launch, url):
+    first, second = form([Member(launch), Member(launch)], url, elastic=True)
+    first("rpc.shutdown()")
     second.keeps_the_address()
-    founder.join(url, "later", 7).result()
-    second.reaches(7, founder)
-    founder.reaches("w1", second)
-    founder.sees("later", "w1")
+    first.join(url, "later", 7).result()
+    second.reaches(7, first)
+    first.reaches("w1", second)
+    first.sees("later", "w1")
 
 
 def test_a_name_in_use_is_refused_and_a_default_name_avoids_it(launch):
@@ -63,7 +63,8 @@ def test_a_barrier_of_those_who_saw_a_loss_survives_the_leader_seeing_it_later(l
     member.reaches("w2", victim)
     # The leader takes in the member's arrival, and only then the loss.
     leader(
-        "g = rpc._worker.lifecycle.current_worker().barriers ;; late, g.peer_lost = g.peer_lost, bool ;; "
+        "g = rpc._worker.lifecycle.current_worker().barriers ;; "
+        "late, g.peer_lost = g.peer_lost, bool ;; "
         "lost = rpc._worker.lifecycle.current_agent().find('w2') ;; 0"
     )
     victim.kill()

@@ -103,6 +103,7 @@ SURVIVOR = """
 """
 
 
+@pytest.mark.logs_errors("has declared this worker")
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 def test_survivors_agree_and_shut_down_and_a_sleeper_learns_its_fate(launch, victim, fate):

@@ -76,4 +76,4 @@ def test_variables_with_stray_spaces(monkeypatch, variables, host):
     for name, value in (pair.split("=") for pair in variables.split()):
         monkeypatch.setenv(name, f" {value}\r\n")
     assert launchers.rank_and_size(None, None) == (1, 4)
-    assert launchers.master(4) == (host, 29500)
+    assert launchers.master_host(4) == host

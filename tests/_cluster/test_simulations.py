@@ -112,8 +112,8 @@ class References:
 
     def step(self):
         moved = self.net.step(self.deliver, self.notice)
-        in_use = {place for node in self.net.alive for place in self.held[node].values()}
-        assert not {place for place in in_use & self.freed if place[0] in self.net.alive}
+        in_use = {key for node in self.net.alive for key in self.held[node].values()}
+        assert not {key for key in in_use & self.freed if key[0] in self.net.alive}
         return moved
 
 
@@ -136,11 +136,11 @@ def test_the_ledger_frees_nothing_early_and_leaks_nothing(seeds):
                 world.drop(node, fork)
         while world.step():
             pass
-        assert not [place for place in world.kept if place[0] in net.alive], seed
+        assert not [key for key in world.kept if key[0] in net.alive], seed
 
 
 class Member:
-    """Real membership and a real ending, over a stand-in for the agent."""
+    """Real membership and a real shutdown, over a stand-in for the agent."""
 
     def __init__(self, net, uid):
         self.net, self.uid = net, uid
@@ -149,20 +149,26 @@ class Member:
         self.counts = [
             SimpleNamespace(uid=each, messages_sent=0, messages_received=0) for each in range(SIZE)
         ]
-        cards = [
+        records = [
             MemberRecord(each, f"w{each}", each, each, [], "", 0, "", []) for each in range(SIZE)
         ]
         send = partial(net.send, uid)
         self.membership = Membership(
-            uid, cards, lambda to, facts: send(to, "facts", facts), None, self.gone
+            uid,
+            records,
+            lambda to, updates: send(to, "updates", updates),
+            None,
+            self.gone,
+            None,
+            False,
         )
         self.control = SimpleNamespace(after=lambda _, *timer: self.timers.append(timer))
         self.shutdown = GroupShutdown(self, self.membership, send)
 
-    def gone(self, card, _reason, _left):
-        self.net.cut_off(self.uid, card.uid)
+    def gone(self, member, _reason, _left):
+        self.net.cut_off(self.uid, member.uid)
         for handlers in self.running, self.deferred:  # nobody waits for a lost worker's calls
-            handlers[:] = [caller for caller in handlers if caller != card.uid]
+            handlers[:] = [caller for caller in handlers if caller != member.uid]
         self.shutdown.members_changed()
 
     def is_idle(self):
@@ -187,7 +193,7 @@ class Member:
             self.net.chance.choice([self.running, self.deferred]).append(source)
         elif kind == "reply":
             self.awaited[source] -= 1
-        elif kind == "facts":
+        elif kind == "updates":
             self.membership.learn(*details)
         else:
             getattr(self.shutdown, f"on_{kind}")(source, *details)
@@ -222,10 +228,10 @@ def test_a_group_ends_when_it_is_quiet_and_not_before(seeds):
                     lambda source, to, *message, m=members: m[to].receive(source, *message),
                     lambda node, victim, m=members: m[node].membership.remove(victim, "crashed"),
                 )
-            judge = next((m for m in members if m.shutdown.finished.done()), None)
-            if judge:
+            finished = next((m for m in members if m.shutdown.finished.done()), None)
+            if finished:
                 break
-        group = judge.membership.live.keys()
+        group = finished.membership.live.keys()
         assert all(members[uid].shutdown.begun for uid in group), seed
         if group == set(net.alive):  # else one died unnoticed, after its last report
             assert not any(members[uid].running or members[uid].deferred for uid in group), seed
@@ -257,7 +263,7 @@ def test_survivors_agree_after_crashes_and_false_accusations(seeds):
             while step():
                 pass
             for one, other in itertools.permutations(net.alive, 2):
-                if one in members[other].membership.gone:
+                if one in members[other].membership.departed:
                     members[one].membership.remove(other, "it rejected us")
         views = {uid: set(members[uid].membership.live) for uid in net.alive}
         for uid, view in views.items():

@@ -7,7 +7,7 @@ from groups import Member, everyone, form, local_url
 from support import free_port
 
 
-def place(kind, tmp_path):
+def address(kind, tmp_path):
     port = free_port()
     urls = {"env": "env://", "tcp": f"tcp://localhost:{port}", "file": f"file://{tmp_path}/group"}
     return urls[kind], {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port} if kind == "env" else {}
@@ -15,7 +15,7 @@ def place(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["env", "tcp", "file"])
 def test_a_group_forms_again_after_either_shutdown(launch, tmp_path, kind):
-    url, env = place(kind, tmp_path)
+    url, env = address(kind, tmp_path)
     members = [Member(launch, env=env) for _ in range(3)]
     for graceful in True, False, False, True:
         for rank, member in reversed(list(enumerate(members))):
@@ -30,7 +30,7 @@ def test_a_group_forms_again_after_either_shutdown(launch, tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["tcp", "file"])
 def test_rank_0_starts_again_before_the_others_have_left(launch, tmp_path, kind):
-    url, _ = place(kind, tmp_path)
+    url, _ = address(kind, tmp_path)
     first, second = form([Member(launch), Member(launch)], url)
     first("rpc.shutdown(False)")
     first.join(url, "new0", 0, 2)
@@ -43,7 +43,7 @@ def test_rank_0_starts_again_before_the_others_have_left(launch, tmp_path, kind)
 
 def test_beside_a_torch_process_group(launch, tmp_path):
     pytest.importorskip("torch")
-    _, env = place("env", tmp_path)
+    _, env = address("env", tmp_path)
     members = [Member(launch, env={**env, "RANK": rank, "WORLD_SIZE": 2}) for rank in range(2)]
     everyone(members, "import torch, torch.distributed as dist ;; 0")
     for url in "env://", f"file://{tmp_path}/group":
@@ -72,7 +72,7 @@ def test_a_duplicate_name_fails_everyone(launch):
         assert "duplicate name 'same'" in member.error()
 
 
-def test_a_worker_that_does_not_fit_is_told_why_and_takes_no_seat(launch):
+def test_a_worker_that_does_not_fit_is_told_why_and_takes_no_rank(launch):
     url = local_url()
     first, second, odd = (Member(launch) for _ in range(3))
     first.join(url, "w0", 0, 2)

@@ -1,0 +1,35 @@
+"""The waits and limits of joining, membership, barriers and shutdown."""
+
+# Joining
+MIN_INIT_SECONDS = 5  # a short rpc_timeout must not leave the others too little time to start
+FIRST_RETRY_SECONDS = 0.002  # workers that start together find rank 0 within milliseconds
+LONGEST_RETRY_SECONDS = 0.25  # and a thousand that wait for minutes must not flood it
+CHECK_SECONDS = 0.1  # how soon a waiting init_rpc notices Ctrl-C or a dead child
+REFUSAL_GRACE_SECONDS = 2  # for a cause that may pass, such as a rank whose holder has just died
+WRONG_SECRET_TRIES = 3  # a server that is closing also fails a handshake
+PROGRESS_SECONDS = 0.25  # sending progress is also how rank 0 notices those who gave up
+FAILURE_GRACE_SECONDS = 5  # a failed start-up waits this long for the rest, to tell them why
+
+# A running group
+REVIEW_SECONDS = 0.25  # between attempts to take over the rendezvous port, and between redirects
+# The first worker of an elastic group listens this long for a redirect to one that is running:
+LOCAL_REDIRECT_SECONDS = REVIEW_SECONDS
+REMOTE_REDIRECT_SECONDS = 3 * REVIEW_SECONDS  # with time for a name lookup and a slow network
+CATCH_UP_SECONDS = 0.3  # to notice that a coordinator has died, before we judge its successor
+DEPARTED_MEMBERS = 64  # remembered by name, for `rpcfast status` and for their old ranks
+DEPARTURE_UPDATES = 1024  # kept for members that missed them because the coordinator died
+MONITORED_STEPS = 16  # how many of a Slurm job's steps a monitor tries, each on its own port
+
+# Barriers
+LEADER_GRACE_SECONDS = 2  # how long past its timeout a participant waits for the leader's reply
+WITHDRAWALS = 1024  # remembered, since one can overtake its arrival
+
+# Shutdown
+FIRST_POLL_SECONDS = 0.001  # an idle group ends at once
+LONGEST_POLL_SECONDS = 0.1  # and a busy one is hardly disturbed
+WAIT_REPORT_SECONDS = 10  # between messages that say what shutdown is waiting for
+DESCRIBE_SECONDS = 0.5  # for members to say what they are busy with
+TRANSFER_SECONDS = 1  # for what is still being sent
+BARRIER_REPLY_SECONDS = 10  # a barrier's members count on the leader's replies, however it ends
+GOODBYE_SECONDS = 0.5  # a frozen peer must not hold up the exit
+THREAD_SECONDS = 0.5  # a handler that is still running after this is left to end by itself
