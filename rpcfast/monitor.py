@@ -108,14 +108,14 @@ def profile(
     """
     _check_seconds("seconds", seconds)
     _check_seconds("timeout", timeout)
-    captures._WorkerProfile(**settings)  # a bad setting is reported here, once
+    captures.WorkerProfile(**settings)  # a bad setting is reported here, once
     token = os.urandom(8).hex()
 
     def ask(limit: float, function: Any, *args: Any) -> Any:
         return query_group(url, function, args, secret=secret, timeout=limit + _DOOR_SECONDS)
 
     try:
-        lease = timeout + seconds + captures.GRACE_SECONDS
+        lease = timeout + seconds + 300
         began, absent = ask(timeout, inspection.start_captures, timeout, token, lease, settings)
         time.sleep(seconds)
         patience = max(timeout, _COLLECT_SECONDS)

@@ -141,7 +141,7 @@ def finish_captures(
         for uid, capture in finished.items():
             try:
                 shifted.append(
-                    (capture, captures._clock_shift(partial(_system_call, uid, patience)))
+                    (capture, captures.clock_shift(partial(_system_call, uid, patience)))
                 )
             except RpcError as error:
                 errors[uid] = error

@@ -1,7 +1,33 @@
 """One profile of scopes, operators and calls, across workers."""
 
+from typing import TYPE_CHECKING
+
 from rpcfast._core import record_function
 from rpcfast.profiler._group import profile_group
 from rpcfast.profiler._profile import profile
 
-__all__ = ["profile", "profile_group", "record_function"]
+if TYPE_CHECKING:
+    from rpcfast.profiler._critical_path import CriticalPath
+    from rpcfast.profiler._events import Average, Averages, CallStats, FunctionEvent, Interval
+
+__all__ = [
+    "Average",
+    "Averages",
+    "CallStats",
+    "CriticalPath",
+    "FunctionEvent",
+    "Interval",
+    "profile",
+    "profile_group",
+    "record_function",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """The classes of results are loaded on first use, to keep a worker's start quick."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from rpcfast.profiler import _critical_path, _events
+
+        return getattr(_critical_path if name == "CriticalPath" else _events, name)

@@ -8,7 +8,7 @@ cdef enum:
     FROM_TORCH = 8
 
 cdef enum:
-    # The places in a tuple of details. `Detail` in _timelines.py names them for Python.
+    # The positions in a tuple of details. `Detail` in _timelines.py names them for Python.
     D_ARGS = 0
     D_ERROR = 1
     D_SHAPES = 2
@@ -46,7 +46,10 @@ cdef struct CalleeFacts:
     int64_t dropped
 
 cdef struct CallFacts:
-    int64_t is_served
+    bint is_served
+    bint is_unfinished  # it was still running when the profile ended
+    bint was_awaited  # a thread or a task was waiting for it when it ended
+    bint had_callbacks
     int64_t peer
     int64_t number
     int64_t request_bytes
@@ -70,12 +73,12 @@ cdef class Buffer:
     cdef readonly list labels
     cdef readonly list threads
     cdef readonly list details
-    cdef dict label_places
-    cdef dict thread_places
+    cdef dict label_indexes
+    cdef dict thread_indexes
     cdef object last_label
-    cdef uint32_t last_label_place
+    cdef uint32_t last_label_index
     cdef unsigned long last_thread
-    cdef uint32_t last_thread_place
+    cdef uint32_t last_thread_index
 
     cdef int reserve(self, Py_ssize_t room) except -1
     cdef int append(self, Event* event, label, unsigned long thread, tuple detail) except -1

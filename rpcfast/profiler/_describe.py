@@ -39,8 +39,8 @@ def module_path(function: object = None, instance: object = None) -> str | None:
         methods.append((instance, code.co_name))
     steps = []
     for index, (owner, method) in enumerate(methods):
-        place = _place_in(methods[index - 1][0], owner) if index else "TOP"
-        steps.append(f"{place}({type(owner).__name__})::{method}")
+        attribute = _attribute_of(methods[index - 1][0], owner) if index else "TOP"
+        steps.append(f"{attribute}({type(owner).__name__})::{method}")
     return ".".join(steps) or None
 
 
@@ -67,7 +67,7 @@ def _is_method_of(code: CodeType, instance: object) -> bool:
     return any(cls.__name__ == home for cls in type(instance).__mro__)
 
 
-def _place_in(parent: Any, child: object) -> str:
+def _attribute_of(parent: Any, child: object) -> str:
     if child is parent:
         return "SELF"
     return next((name for name, each in _members(parent) if each is child), "UNKNOWN_INSTANCE")

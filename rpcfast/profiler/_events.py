@@ -1,12 +1,14 @@
-"""Events and rows of sums as users see them. Field names are PyTorch's, and times are in µs."""
+"""Events and rows of sums as users see them. Field names are PyTorch's, and times are in µs.
 
-from dataclasses import dataclass, field
+The first release's pickles name these classes in this module, so they must stay here.
+"""
+
+from dataclasses import MISSING, dataclass, field, fields
 from functools import partial
 from typing import Any, NamedTuple
 
 from rpcfast.profiler._buffer import read_call, text_of
-from rpcfast.profiler._counters import Counters, Totals
-from rpcfast.profiler._sinks import WANTS
+from rpcfast.profiler._sinks import WANTS, Counters, Totals
 from rpcfast.profiler._timelines import IS_ASYNC, Call, Detail, Timeline, split_label
 
 _SCOPES = ("operator", "user", "call")
@@ -30,6 +32,13 @@ class CallStats(NamedTuple):
     running_us: float
     request_bytes: int
     reply_bytes: int
+
+
+def _restore(self: Any, state: tuple[None, dict[str, Any]]) -> None:
+    """Unpickle. A field that is newer than the pickle gets its default."""
+    defaults = {each.name: each.default for each in fields(self) if each.default is not MISSING}
+    for name, value in (defaults | state[1]).items():
+        setattr(self, name, value)
 
 
 @dataclass(slots=True, eq=False)
@@ -56,6 +65,9 @@ class FunctionEvent:
     count: int = 1
     cpu_parent: "FunctionEvent | None" = field(default=None, repr=False)
     cpu_children: "list[FunctionEvent]" = field(default_factory=list, repr=False)
+    is_unfinished: bool = False
+
+    __setstate__ = _restore
 
     @property
     def key(self) -> str:
@@ -89,6 +101,9 @@ class Average:
     p50_us: float
     p99_us: float
     max_us: float
+    unfinished: int = 0
+
+    __setstate__ = _restore
 
     @property
     def cpu_time(self) -> float:
@@ -111,17 +126,29 @@ class Averages(list[Average]):
         width: int | None = None,
     ) -> str:
         """Sort by a field of the rows, largest first, and fit `width` or else the terminal."""
-        from rpcfast.profiler._table import as_text
+        from rpcfast.profiler._table import draw_text, tables_of_averages
 
-        return as_text(self, sort_by, row_limit, max_name_column_width, header, width)
+        tables, notes = tables_of_averages(self, sort_by, row_limit)
+        return draw_text(tables, notes, width, max_name_column_width, header)
 
     def __str__(self) -> str:
         return self.table("cpu_time_total")
 
     def _repr_html_(self) -> str:
-        from rpcfast.profiler._table import as_html
+        from rpcfast.profiler._table import draw_html, tables_of_averages
 
-        return as_html(self)
+        return draw_html(*tables_of_averages(self, "cpu_time_total", 100))
+
+
+for _public in Interval, CallStats, FunctionEvent, Average, Averages:
+    _public.__module__ = "rpcfast.profiler"
+
+
+class Listing(NamedTuple):
+    """A profile's events in order of start, and for each timeline in the order of its buffer."""
+
+    events: list[FunctionEvent]
+    by_timeline: dict[Timeline, list[FunctionEvent]]
 
 
 def shown(values: Any, wants: int) -> Detail:
@@ -144,7 +171,7 @@ def call_stats(call: Call) -> CallStats:
     return CallStats(serializing, in_transit, queued, running, call.request_bytes, call.reply_bytes)
 
 
-def list_events(timelines: list[Timeline], wants: int) -> list[FunctionEvent]:
+def list_events(timelines: list[Timeline], wants: int) -> Listing:
     made: dict[Timeline, list[FunctionEvent]] = {}
     for timeline in timelines:
         cause = None if timeline.cause is None else made[timeline.cause[0]][timeline.cause[1]]
@@ -155,7 +182,7 @@ def list_events(timelines: list[Timeline], wants: int) -> list[FunctionEvent]:
     for event in events:
         if event.cpu_parent is not None:
             event.cpu_parent.cpu_children.append(event)
-    return events
+    return Listing(events, made)
 
 
 def _events_of(timeline: Timeline, cause: FunctionEvent | None, wants: int) -> list[FunctionEvent]:
@@ -191,7 +218,8 @@ def _add_detail(event: FunctionEvent, detail: Detail, span: int) -> None:
     event.args = None if detail.args is None else text_of(detail.args)
     event.error = detail.error
     if detail.call is not None:
-        event.call = call_stats(Call(*read_call(detail.call, span)))
+        call = Call(*read_call(detail.call, span))
+        event.call, event.is_unfinished = call_stats(call), call.is_unfinished
 
 
 class Grouping(NamedTuple):
@@ -241,7 +269,8 @@ def list_averages(totals: Totals, wants: int, sampling_prob: float) -> Averages:
 def _average(key: Any, counters: Counters, wants: int, weight: float) -> Average:
     name, overload, shapes, module = (key, "", (), "") if isinstance(key, str) else key[:4]
     sums, (least, median, high, most) = counters.read()
-    count, total, own, flops, memory, own_memory, errors, *call = (each * weight for each in sums)
+    scaled = (each * weight for each in sums)
+    count, total, own, flops, memory, own_memory, errors, unfinished, *call = scaled
     serializing, in_transit, queued, running = (time / 1e3 for time in call[:4])
     stats = CallStats(serializing, in_transit, queued, running, round(call[4]), round(call[5]))
     return Average(
@@ -265,4 +294,5 @@ def _average(key: Any, counters: Counters, wants: int, weight: float) -> Average
         p50_us=median / 1e3,
         p99_us=high / 1e3,
         max_us=most / 1e3,
+        unfinished=round(unfinished),
     )

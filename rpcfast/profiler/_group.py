@@ -14,18 +14,17 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rpcfast._observe.observer import paused
+from rpcfast._rpc.agent import current_agent
 from rpcfast._runtime.future import Future
 from rpcfast.errors import RpcError
+from rpcfast.profiler._interceptors import add_earlier_request, close_with_unfinished
 from rpcfast.profiler._profile import profile
 from rpcfast.profiler._report import Report
-from rpcfast.profiler._sinks import WANTS
+from rpcfast.profiler._sinks import WANTS, Recorder
+from rpcfast.profiler._tuning import CAPTURE_GRACE_SECONDS, CLOCK_PROBES
 
 if TYPE_CHECKING:
     from rpcfast.profiler._timelines import Timeline
-
-# A worker forgets a capture this long after it should have been collected.
-GRACE_SECONDS = 300.0
-CLOCK_PROBES = 5
 
 log = logging.getLogger("rpcfast")
 _running: dict[str, tuple[profile, threading.Timer]] = {}
@@ -40,15 +39,30 @@ class Capture(NamedTuple):
     dropped: int
 
 
-class _WorkerProfile(profile):
+class WorkerProfile(profile):
     """Each worker reports its own events, so none is asked to bring back those of its callees."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self._wants &= ~WANTS["remote_events"]
-        self._taps_starting_thread = False
+        self._listens_on_starting_thread = False
         if self._aggregate or not self._all_threads:
             raise ValueError("A group is profiled with aggregate=False and all_threads=True")
+
+    def _close(self, recorder: Recorder) -> None:
+        """A stuck group is profiled after the fact, so requests that came earlier count too."""
+        start = self._start_ns / 1e9
+        close_with_unfinished(recorder, start)
+        try:
+            agent = current_agent()
+        except RpcError:  # the lease outlasted the worker, and nobody will read this
+            return
+        for peer in agent.live_peers():
+            now = read_clock() / 1e9
+            for request in agent.callee.describe_requests(peer):
+                if now - request["seconds"] < start:
+                    name = f"serve#{request['function']}({peer.name} -> {agent.own.name})"
+                    add_earlier_request(recorder, name, peer, self._start_ns, request["thread"])
 
 
 def read_clock() -> int:
@@ -59,7 +73,7 @@ def start_capture(token: str, lease_seconds: float, settings: dict[str, Any]) ->
     """Profile all that this worker does, until `finish_capture` or the end of the lease."""
     if token in _running:
         raise RpcError(f"Capture {token!r} is running already")
-    prof, lease = _WorkerProfile(**settings), threading.Timer(lease_seconds, _abandon, (token,))
+    prof, lease = WorkerProfile(**settings), threading.Timer(lease_seconds, _abandon, (token,))
     lease.name, lease.daemon = "rpcfast-capture", True
     prof.start()
     _running[token] = prof, lease
@@ -96,7 +110,7 @@ class GroupProfile(Report):
     def __init__(
         self, captures: list[tuple[Capture, int]], missing: Mapping[str, BaseException]
     ) -> None:
-        from rpcfast.profiler._timelines import Timeline, align_roots, expand, unpack_events
+        from rpcfast.profiler._timelines import align_roots, expand, unpack_timeline
 
         self.missing = dict(missing)
         self._dropped = sum(capture.dropped for capture, _ in captures)
@@ -104,8 +118,10 @@ class GroupProfile(Report):
         self._roots = []
         for capture, shift in captures:
             self._wants |= capture.wants
-            buffer = unpack_events(capture.events, capture.wants)
-            self._roots.append(Timeline(buffer, capture.node, capture.worker, shift - origin))
+            identity = capture.node, capture.worker
+            self._roots.append(
+                unpack_timeline(capture.events, capture.wants, *identity, shift - origin)
+            )
         align_roots(self._roots)
         for root in self._roots:
             expand(root, self._wants)
@@ -118,7 +134,7 @@ class GroupProfile(Report):
         return self._dropped
 
 
-def _clock_shift(ask: Callable[..., Future[Any]]) -> int:
+def clock_shift(ask: Callable[..., Future[Any]]) -> int:
     from rpcfast.profiler._timelines import best_shift
 
     probes = [(read_clock(), ask(read_clock).wait(), read_clock()) for _ in range(CLOCK_PROBES)]
@@ -138,7 +154,7 @@ def capture_group(
         raise TypeError(f"seconds must be a number, not {seconds!r}")
     if not 0 <= seconds < math.inf:
         raise ValueError(f"seconds must be finite and at least 0, not {seconds}")
-    _WorkerProfile(**settings)  # a bad setting is reported here, once
+    WorkerProfile(**settings)  # a bad setting is reported here, once
     token = os.urandom(8).hex()
     missing: dict[str, BaseException] = {}
 
@@ -149,7 +165,7 @@ def capture_group(
 
     with paused():
         try:
-            ask_all(start_capture, token, seconds + GRACE_SECONDS, settings)
+            ask_all(start_capture, token, seconds + CAPTURE_GRACE_SECONDS, settings)
             time.sleep(seconds)
         except BaseException:
             for name in workers:
@@ -158,7 +174,7 @@ def capture_group(
         captures = []
         for name, capture in ask_all(finish_capture, token).items():
             try:
-                captures.append((capture, _clock_shift(lambda f, to=name: call(to, f, ()))))
+                captures.append((capture, clock_shift(lambda f, to=name: call(to, f, ()))))
             except RpcError as error:
                 missing[name] = error
     for name, problem in missing.items():
@@ -172,13 +188,11 @@ def profile_group(seconds: float, **settings: Any) -> GroupProfile:
     `settings` are those of `profile`, and the result is read like one. Workers that failed to
     answer are in its `missing`.
     """
-    from rpcfast._rpc.agent import current_agent
-
     agent = current_agent()
     peers = {peer.name: peer for peer in agent.live_peers()}
 
     def call(name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Future[Any]:
-        # As an errand, it is answered even while all of a worker's handlers are busy.
+        # As a system call, it is answered even while all of a worker's handlers are busy.
         return agent.caller.call(peers[name], None, function, args, None, -1)
 
     return capture_group(list(peers), call, seconds, **settings)

@@ -13,6 +13,7 @@ Hooks run on the threads that plugins.pyx names. The GIL guards all state.
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.object cimport PyObject
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
@@ -33,24 +34,30 @@ from rpcfast._observe.observer cimport (
 )
 from rpcfast._observe.record cimport Record, current_context, new_record, now_ns
 from rpcfast._rpc.peer cimport Peer
-from rpcfast._rpc.plugins cimport Interceptor, Plugin, CallInfo
+from rpcfast._rpc.plugins cimport CallInfo, Interceptor, Plugin
 from rpcfast.profiler._buffer cimport CallFacts, CalleeFacts
-from rpcfast.profiler._sinks cimport Store
+from rpcfast.profiler._sinks cimport STACKS, Store
 
 import sys
 from types import FunctionType
 
-from rpcfast.profiler._sinks import set_identity
-from rpcfast.profiler._stepping import with_taps
+from rpcfast.profiler import _sampler, _tuning
+from rpcfast.profiler._sinks import update_identity
+from rpcfast.profiler._stepping import with_listeners
 
-cdef enum:
-    # The most that one reply carries. A profile must never make a reply too large to send.
-    REQUEST_EVENTS = 1000000
-    REQUEST_BYTES = 134217728
+
+cdef extern from "Python.h":
+    ctypedef struct PyFunctionObject:
+        PyObject* func_qualname
+
+cdef int64_t REPLY_EVENTS = _tuning.REPLY_EVENTS
+cdef Py_ssize_t REPLY_BYTES = _tuning.REPLY_BYTES
+cdef object function_type = FunctionType
+cdef void* newest_open = NULL  # the head of the list of open spans
 
 
 # The data of a request: this, and then the key of each profile that it reports to.
-cdef struct Order:
+cdef struct RequestHead:
     uint32_t wants
     uint32_t number
 
@@ -61,53 +68,171 @@ cdef inline int64_t in_ns(double seconds) noexcept:
 
 @cython.final
 cdef class Collector(Store):
-    cdef bytes order
+    cdef bytes request_data
 
     def __dealloc__(self):
         close_collector(self)  # in case its request was never answered
 
+    def reports_to(self, Observer sink not None):
+        return self.replaces(sink)
+
     cdef bint replaces(self, Observer other) noexcept:
         cdef uint64_t key
-        cdef Py_ssize_t at = sizeof(Order)
-        while other.is_sink and at + 8 <= PyBytes_GET_SIZE(self.order):
-            memcpy(&key, PyBytes_AS_STRING(self.order) + at, 8)
+        cdef Py_ssize_t at = sizeof(RequestHead)
+        while other.is_sink and at + 8 <= PyBytes_GET_SIZE(self.request_data):
+            memcpy(&key, PyBytes_AS_STRING(self.request_data) + at, 8)
             if key == other.key:
                 return True
             at += 8
         return False
 
 
-cdef bytes order_for(Record record):
-    cdef Order head = Order(0, record.id)
+cdef bytes request_data_for(Record record):
+    cdef RequestHead head = RequestHead(0, record.id)
     cdef Observer sink
-    cdef bytes keys = b""
+    cdef Py_ssize_t size = sizeof(RequestHead), length
     for sink in record.audience.sinks:
-        if not sink.wants & REMOTE_EVENTS:
-            continue
-        head.wants |= sink.wants & ~(INPUTS | OUTPUTS)
-        if type(sink) is Collector:
-            keys += (<Collector>sink).order[sizeof(Order):]
-        else:
-            keys += PyBytes_FromStringAndSize(<char*>&sink.key, 8)
-    return PyBytes_FromStringAndSize(<char*>&head, sizeof(Order)) + keys
+        if sink.wants & REMOTE_EVENTS:
+            head.wants |= sink.wants & ~(INPUTS | OUTPUTS)
+            keys_of(sink, &length)
+            size += length
+    cdef bytes data = PyBytes_FromStringAndSize(NULL, size)
+    cdef char* at = PyBytes_AS_STRING(data)
+    cdef const char* keys
+    memcpy(at, &head, sizeof(RequestHead))
+    at += sizeof(RequestHead)
+    for sink in record.audience.sinks:
+        if sink.wants & REMOTE_EVENTS:
+            keys = keys_of(sink, &length)
+            memcpy(at, keys, length)
+            at += length
+    return data
+
+
+cdef inline const char* keys_of(Observer sink, Py_ssize_t* length) noexcept:
+    """The keys of the profiles that a sink's events reach."""
+    if type(sink) is not Collector:
+        length[0] = 8
+        return <char*>&sink.key
+    length[0] = PyBytes_GET_SIZE((<Collector>sink).request_data) - sizeof(RequestHead)
+    return PyBytes_AS_STRING((<Collector>sink).request_data) + sizeof(RequestHead)
 
 
 cdef int note_call(Record record, CallInfo info, CallFacts* facts) except -1:
-    facts.peer = info.peer.rank
     facts.request_bytes, facts.reply_bytes = info.request_bytes, info.reply_bytes
-    record.noted().peer = info.peer.name
+    return note_facts(record, info.peer, facts)
+
+
+cdef inline int note_facts(Record record, Peer peer, CallFacts* facts) except -1:
+    facts.peer = peer.rank
+    record.noted().peer = peer.name
     record.notes.call = PyBytes_FromStringAndSize(<char*>facts, sizeof(CallFacts))
     return 0
 
 
-@cython.final
-cdef class Outbound(Interceptor):
-    cdef Record record
+cdef class Span(Interceptor):
+    """One side of a call. It is in the list of open spans for as long as it has a record."""
 
+    cdef Record record
+    cdef CallInfo info
+    cdef RequestHead head  # at the callee
+    cdef bint is_listed
+    # Borrowed: a span leaves the list before it is freed.
+    cdef void* newer
+    cdef void* older
+
+    def __dealloc__(self):
+        unlist(self)
+
+
+cdef inline void open_span(Span span, Record record, CallInfo info) noexcept:
+    global newest_open
+    span.record, span.info, span.older, span.is_listed = record, info, newest_open, True
+    if newest_open != NULL:
+        (<Span>newest_open).newer = <void*>span
+    newest_open = <void*>span
+
+
+cdef inline Record close_span(Span span):
+    cdef Record record = span.record
+    unlist(span)
+    span.record = span.info = None
+    return record
+
+
+cdef inline void unlist(Span span) noexcept:
+    global newest_open
+    if not span.is_listed:
+        return
+    span.is_listed = False
+    if span.older != NULL:
+        (<Span>span.older).newer = span.newer
+    if span.newer != NULL:
+        (<Span>span.newer).older = span.older
+    else:
+        newest_open = span.older
+
+
+def close_with_unfinished(Store sink not None, double arrived_after=0):
+    """Stop a sink, and give it an event up to now for each call that it would have got later.
+
+    Requests that arrived before `arrived_after` are left to `add_earlier_request`.
+    """
+    cdef list found = []
+    cdef void* at = newest_open
+    cdef Span span
+    cdef Record record, copy
+    cdef CallInfo info
+    cdef CallFacts facts
+    cdef Py_ssize_t index
+    # No other thread runs until the list is copied, so each call is either ended or found here.
+    sink.enabled = False
+    cdef int64_t end = now_ns()
+    while at != NULL:
+        span = <Span>at
+        if span.record is not None and sink in span.record.audience.sinks:
+            found.append(span)
+            found.append(span.record)
+            found.append(span.info)
+        at = span.older
+    for index in range(0, len(found), 3):
+        span, record, info = found[index], found[index + 1], found[index + 2]
+        memset(&facts, 0, sizeof(CallFacts))
+        facts.is_unfinished, facts.is_served = True, type(span) is Inbound
+        if facts.is_served and info.arrived < arrived_after:
+            continue
+        facts.number = span.head.number if facts.is_served else record.id
+        facts.sent = 0 if facts.is_served else min(end, in_ns(info.sent))
+        copy = new_record(None, CALL, record.name)
+        copy.id, copy.thread, copy.children_ns = record.id, record.thread, record.children_ns
+        copy.start_ns, copy.end_ns = record.start_ns, end
+        copy.is_async = record.is_async or (facts.is_served and info.thread != record.thread)
+        if record.below != NULL:
+            copy.parent_id = (<Record>record.below).id
+        if record.above != NULL and (<Record>record.above).kind == CALL:
+            copy.children_ns += end - (<Record>record.above).start_ns
+        note_call(copy, info, &facts)
+        sink.store(copy)
+
+
+def add_earlier_request(Store sink not None, str name, Peer peer not None, int64_t start, thread):
+    """Add a request that has been unanswered from before the profile's `start` until now."""
+    cdef Record record = new_record(None, CALL, name)
+    cdef CallFacts facts
+    memset(&facts, 0, sizeof(CallFacts))
+    facts.is_unfinished = facts.is_served = record.is_async = True
+    record.id = 0xFFFFFFFFU  # it is nobody's parent, and 0 would make it that of every root
+    record.start_ns, record.end_ns = start, now_ns()
+    record.thread = thread or 0
+    note_facts(record, peer, &facts)
+    sink.store(record)
+
+
+@cython.final
+cdef class Outbound(Span):
     cpdef object ended(self, CallInfo info, object data):
-        cdef Record record = self.record
+        cdef Record record = close_span(self)
         cdef CallFacts facts
-        self.record = None
         if record.audience.sinks:
             memset(&facts, 0, sizeof(CallFacts))
             if type(data) is tuple:
@@ -115,47 +240,47 @@ cdef class Outbound(Interceptor):
             if data is not None and len(<bytes?>data) == sizeof(CalleeFacts):
                 memcpy(&facts.callee, PyBytes_AS_STRING(data), sizeof(CalleeFacts))
             facts.number = record.id
+            facts.was_awaited = facts.had_callbacks = True
             facts.sent, facts.answered = in_ns(info.sent), in_ns(info.arrived)
             note_call(record, info, &facts)
-        if info.error is None:
+        if info.error is None and record.audience.wants & OUTPUTS:
             record.set_output(info.value)
         record.finish(info.error)
 
 
 @cython.final
-cdef class Inbound(Interceptor):
+cdef class Inbound(Span):
     cdef ProfilePlugin plugin
-    cdef Order order
     cdef Collector collector
     cdef Audience audience
-    cdef Record record
-    cdef list taps
+    cdef list listeners
     cdef unsigned long thread
 
     cpdef object target(self, CallInfo info, object function):
-        cdef list tapped = None
+        cdef list stores = None
+        cdef Record record
         self.thread = <unsigned long>PyThread_get_thread_ident()
         if self.audience is not None:
-            name = self.plugin.name_for("serve", info, True)
-            self.record = new_record(self.audience, CALL, name)
-            self.record.begin(None, None)
+            record = new_record(self.audience, CALL, self.plugin.name_for("serve", info, True))
+            record.begin(None, None)
+            open_span(self, record, info)
             if self.audience.wants & TORCH:
-                tapped = [each for each in self.audience.sinks if (<Store>each).wants & TORCH]
-        if self.order.wants & TORCH:
-            tapped = [self.collector, *(tapped or ())]
-        if tapped is None or "torch" not in sys.modules:
+                stores = [each for each in self.audience.sinks if (<Store>each).wants & TORCH]
+        if self.head.wants & TORCH:
+            stores = [self.collector, *(stores or ())]
+        if stores is None or "torch" not in sys.modules:
             return function
-        stepped = with_taps(function, tapped)
+        stepped = with_listeners(function, stores)
         if stepped is not None:
             return stepped
-        self.taps = [store.tap() for store in tapped]
+        self.listeners = [store.listen() for store in stores]
         return function
 
     cpdef object leave(self, CallInfo info):
-        while self.taps:
-            tap = self.taps.pop()
-            if tap is not None:
-                tap.close()
+        while self.listeners:
+            listener = self.listeners.pop()
+            if listener is not None:
+                listener.close()
 
     cpdef object reply_data(self, CallInfo info):
         cdef Collector collector = self.collector
@@ -164,18 +289,19 @@ cdef class Inbound(Interceptor):
         if collector is not None:
             close_collector(collector)
         if self.record is not None:
-            end_served(self.record, info, self.order.number)
-        if not self.order.number:
+            end_served(close_span(self), info, self.head.number)
+        if not self.head.number:
             return None
         memset(&facts, 0, sizeof(CalleeFacts))
         if collector is not None:
             facts.events, facts.dropped = collector.held, collector.dropped
-            if collector.held:
+            if (collector.samples is not None and collector.samples.close()) or collector.held:
                 events = collector.pack()
-                if PyBytes_GET_SIZE(events) > REQUEST_BYTES:
+                if PyBytes_GET_SIZE(events) > REPLY_BYTES:
                     events, facts.events, facts.dropped = None, 0, facts.dropped + facts.events
                 # Whatever the handler left running still holds the context, and so the collector.
                 collector.buffer = collector.torch_ops = None
+            collector.samples = None
         facts.received, facts.finished = in_ns(info.arrived), in_ns(info.finished)
         facts.began = in_ns(info.began) if info.started else facts.finished
         facts.started = in_ns(info.started) if info.started else facts.finished
@@ -221,18 +347,27 @@ cdef class ProfilePlugin(Plugin):
 
     cdef str name_for(self, str mode, CallInfo info, bint is_served):
         cdef CallNames last = self.served if is_served else self.made
-        function = info.function
-        is_plain = info.label is None and type(function) is FunctionType
-        cdef str label = function.__qualname__ if is_plain else info.name()
+        cdef str label = info.label
+        if label is None:
+            if type(info.function) is function_type:
+                label = <str>(<PyFunctionObject*><PyObject*>info.function).func_qualname
+            else:
+                label = info.name()
         cdef str name = last.name
-        if last.peer is not info.peer or last.mode != mode or last.label != label:
+        if (
+            last.peer is not info.peer
+            or (last.mode is not mode and last.mode != mode)
+            or (last.label is not label and last.label != label)
+        ):
+            if last.peer is None:
+                update_identity()
             own, other = self.own_name, info.peer.name
             name = f"{mode}#{label}({other if is_served else own} -> {own if is_served else other})"
             last.mode, last.label, last.peer, last.name = mode, label, info.peer, name
         return name
 
     cpdef Interceptor calling(self, CallInfo info):
-        # An errand shows only if it gives its function a label, as a backward pass does.
+        # A system call shows only if it gives its function a label, as a backward pass does.
         if info.is_system and (info.label is None or info.function is None) or not maybe_due(CALL):
             return None
         cdef Audience audience = select(CALL)
@@ -242,11 +377,12 @@ cdef class ProfilePlugin(Plugin):
         interceptor.key, interceptor.watches = self.key, True
         interceptor.is_brief = not audience.in_python and not audience.callbacks
         name = self.name_for(info.mode or "rpc_async", info, False)
-        interceptor.record = new_record(audience, CALL, name)
-        interceptor.record.is_async = info.mode != "rpc_sync"
-        interceptor.record.begin(info.args, info.kwargs)
+        cdef Record record = new_record(audience, CALL, name)
+        record.is_async = info.mode != "rpc_sync"
+        record.begin(info.args, info.kwargs)
+        open_span(interceptor, record, info)
         if audience.sinks:
-            interceptor.data = order_for(interceptor.record)
+            interceptor.data = request_data_for(record)
         return interceptor
 
     cpdef Interceptor serving(self, CallInfo info, object data):
@@ -256,16 +392,19 @@ cdef class ProfilePlugin(Plugin):
         cdef Inbound interceptor = Inbound.__new__(Inbound)
         cdef Collector collector
         interceptor.plugin, interceptor.audience = self, audience
-        if data is not None and <size_t>len(<bytes?>data) >= sizeof(Order):
-            memcpy(&interceptor.order, PyBytes_AS_STRING(data), sizeof(Order))
-        if interceptor.order.wants:
+        if data is not None and <size_t>len(<bytes?>data) >= sizeof(RequestHead):
+            memcpy(&interceptor.head, PyBytes_AS_STRING(data), sizeof(RequestHead))
+        if interceptor.head.wants:
             collector = interceptor.collector = Collector.__new__(Collector)
-            collector.order, collector.wants = data, interceptor.order.wants
-            collector.limit = REQUEST_EVENTS
+            collector.request_data, collector.wants = data, interceptor.head.wants
+            collector.limit = REPLY_EVENTS
             if audience is not None:
                 others = [each for each in audience.sinks if not collector.replaces(each)]
                 due = [*audience.callbacks, *others]
                 interceptor.audience = audience_of(due) if due else None
+            if collector.wants & STACKS:
+                collector.samples = _sampler.Samples(collector.reports_to)
+                collector.samples.follow_context()
             open_collector(collector)
         return interceptor
 
@@ -275,4 +414,4 @@ cdef class ProfilePlugin(Plugin):
             peer.known_definitions.add(digest)
 
     def close(self):
-        set_identity(-1, "local")
+        update_identity()

@@ -6,16 +6,16 @@ import time
 from typing import TYPE_CHECKING, Any, Self
 
 from rpcfast.errors import RpcError
-from rpcfast.profiler._counters import Totals
+from rpcfast.profiler._interceptors import close_with_unfinished
 from rpcfast.profiler._report import Report
-from rpcfast.profiler._sinks import WANTS, Recorder
+from rpcfast.profiler._sampler import Samples
+from rpcfast.profiler._sinks import WANTS, Recorder, Totals, update_identity
+from rpcfast.profiler._tuning import AGGREGATE_NAMES
 
 if TYPE_CHECKING:
     from rpcfast._torch.profiler_bridge import Listener
     from rpcfast.profiler._events import Averages, Grouping
     from rpcfast.profiler._timelines import Timeline
-
-MAX_AGGREGATE_NAMES = 4096
 
 log = logging.getLogger("rpcfast")
 
@@ -26,10 +26,11 @@ class profile(Report):
     `all_threads=False` records only what the starting context causes. `torch_ops` adds torch's
     operators; None means "if torch has been imported". Events past `max_events` are counted in
     `dropped`. `aggregate=True` keeps only sums and percentiles per name, in constant memory, and
-    may look at a random share `sampling_prob` of the events.
+    may look at a random fraction `sampling_prob` of the events. `sample_stacks=True` samples
+    Python stacks, for `export_stacks`.
     """
 
-    _taps_starting_thread = True
+    _listens_on_starting_thread = True
 
     def __init__(
         self,
@@ -44,6 +45,7 @@ class profile(Report):
         aggregate: bool = False,
         sampling_prob: float = 1.0,
         seed: int | None = None,
+        sample_stacks: bool = False,
     ) -> None:
         if not isinstance(max_events, int):
             raise TypeError(f"max_events must be an int, not {max_events!r}")
@@ -55,16 +57,19 @@ class profile(Report):
             raise ValueError(f"sampling_prob must be above 0 and at most 1, not {sampling_prob}")
         if sampling_prob < 1 and not aggregate:
             raise ValueError("sampling_prob needs aggregate=True")
-        if aggregate and (torch_ops or record_shapes or with_modules or profile_memory):
+        if aggregate and any(
+            (torch_ops, record_shapes, with_modules, profile_memory, sample_stacks)
+        ):
             raise ValueError(
                 "aggregate=True keeps sums per name only, so it cannot be combined with "
-                "torch_ops, record_shapes, with_modules or profile_memory"
+                "torch_ops, record_shapes, with_modules, profile_memory or sample_stacks"
             )
         chosen = {
             "shapes": record_shapes or (with_flops and not aggregate),
             "flops": with_flops,
             "modules": with_modules,
             "memory": profile_memory,
+            "stacks": sample_stacks,
             "remote_events": True,
         }
         self._wants = sum(WANTS[name] for name, wanted in chosen.items() if wanted)
@@ -73,7 +78,7 @@ class profile(Report):
         self._limit = min(max_events, sys.maxsize // 2)
         self._sampling_prob, self._seed = sampling_prob, seed
         self._recorder: Recorder | None = None
-        self._tap: Listener | None = None
+        self._listener: Listener | None = None
         self._start_ns = 0
         self._read: tuple[Any, list[Timeline]] | None = None
 
@@ -98,27 +103,43 @@ class profile(Report):
         if self._aggregate:
             from rpcfast.profiler._timelines import fold_reply
 
-            recorder = Recorder(self._wants, 0, Totals(MAX_AGGREGATE_NAMES), fold_reply)
+            recorder = Recorder(self._wants, 0, Totals(AGGREGATE_NAMES), fold_reply)
         else:
             recorder = Recorder(self._wants, self._limit, None, None)
         self._start_ns = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         recorder.open(self._all_threads, self._sampling_prob, self._seed)
         self._recorder = recorder
-        if self._wants & WANTS["torch"] and self._taps_starting_thread:
-            self._tap = recorder.tap(patient=True)
+        if self._wants & WANTS["stacks"]:
+            recorder.samples = Samples()
+            if self._all_threads:
+                recorder.samples.follow_all_threads(recorder)
+            else:
+                recorder.samples.follow_context()
+        if self._wants & WANTS["torch"] and self._listens_on_starting_thread:
+            self._listener = recorder.listen(patient=True)
 
     def stop(self) -> None:
-        """Stop recording. Spans that are still open are left out. A second stop does nothing."""
+        """Stop recording. A second stop does nothing.
+
+        Calls that are still running become unfinished events. Other open spans are left out.
+        """
         recorder = self._started()
         if not recorder.enabled:
             return
+        update_identity()
+        self._close(recorder)
         recorder.remove()
-        if self._tap is not None:
-            self._tap.close()
+        if recorder.samples is not None:
+            recorder.samples.close()
+        if self._listener is not None:
+            self._listener.close()
         if recorder.dropped:
             log.warning(
                 "The profile dropped %d events past max_events=%d", recorder.dropped, self._limit
             )
+
+    def _close(self, recorder: Recorder) -> None:
+        close_with_unfinished(recorder)
 
     @property
     def dropped(self) -> int:
@@ -136,10 +157,12 @@ class profile(Report):
         recorder = self._started()
         if self._aggregate:
             raise RpcError("A profile with aggregate=True keeps no events. Use key_averages().")
-        if self._tap is not None:
-            self._tap.catch_up()
+        if self._listener is not None:
+            self._listener.catch_up()
+        update_identity()
         operators = list(recorder.torch_ops or ())
-        version = len(recorder.buffer), len(operators)
+        stacks = {} if recorder.samples is None else recorder.samples.counts.copy()
+        version = len(recorder.buffer), len(operators), sum(stacks.values())
         if self._read is None or self._read[0] != version:
             buffer = recorder.buffer
             # Reading changes the self time of calls, and must not see a buffer grow.
@@ -147,6 +170,7 @@ class profile(Report):
                 buffer = buffer.copy()
             buffer = with_torch_ops(buffer, operators, self._wants)
             root = Timeline(buffer, recorder.node, recorder.worker, -self._start_ns)
+            root.stacks = stacks
             self._read = version, expand(root, self._wants)
         return self._read[1]
 

@@ -1,20 +1,40 @@
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextvars import Context
 from typing import Any
 
 from rpcfast._observe.observer import Observer
 from rpcfast._torch.profiler_bridge import Listener
 from rpcfast.profiler._buffer import Buffer
-from rpcfast.profiler._counters import Totals
+from rpcfast.profiler._sampler import Samples
 
 WANTS: dict[str, int]
+OTHER_NAMES: str
+
+class Counters:
+    node: int
+    is_remote: bool
+    def read(self) -> tuple[tuple[Any, ...], tuple[int, int, int, int]]: ...
+
+class Totals:
+    counters_by_key: dict[Any, Counters]
+    def __init__(self, limit: int = 0) -> None: ...
+    def add_buffer(
+        self,
+        buffer: Buffer,
+        key_of: Callable[[Any, Any], Hashable],
+        by_detail: bool,
+        node: int,
+        is_remote: bool,
+    ) -> None: ...
 
 class Store(Observer):
     buffer: Buffer
     torch_ops: list[Any] | None
+    samples: Samples | None
     held: int
     dropped: int
     def packed(self) -> bytes: ...
-    def tap(self, patient: bool = False) -> Listener | None: ...
+    def listen(self, patient: bool = False) -> Listener | None: ...
 
 class Recorder(Store):
     totals: Totals | None
@@ -30,3 +50,5 @@ class Recorder(Store):
     def open(self, all_threads: bool, probability: float, seed: int | None) -> None: ...
 
 def set_identity(node: int, worker: str) -> None: ...
+def thread_contexts() -> dict[int, Context]: ...
+def update_identity() -> None: ...

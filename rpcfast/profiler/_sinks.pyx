@@ -5,7 +5,10 @@ all that could reach user code (shapes, declared FLOPs, module paths) is done in
 """
 
 cimport cython
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
+from cpython.object cimport PyObject
 from cpython.pythread cimport PyThread_get_thread_ident
+from libc.math cimport ceil
 from libc.string cimport memcpy
 
 from rpcfast._observe.observer cimport (
@@ -21,14 +24,45 @@ from rpcfast._observe.observer cimport (
     mute_thread,
 )
 from rpcfast._observe.record cimport Notes
-from rpcfast.profiler._buffer cimport CallFacts, Event, IS_ASYNC
+from rpcfast.profiler._buffer cimport (
+    Breakdown,
+    CallFacts,
+    D_CALL,
+    D_ERROR,
+    D_FLOPS,
+    D_MEMORY,
+    D_PAUSED_NS,
+    D_SELF_MEMORY,
+    Event,
+    IS_ASYNC,
+    breakdown_of,
+)
 
 import logging
 import marshal
 import sys
 from weakref import WeakSet
 
+from rpcfast._rpc.agent import current_agent
+from rpcfast.errors import RpcError
 from rpcfast.profiler._describe import describe_inputs, module_path
+
+
+cdef extern from "Python.h":
+    ctypedef struct ThreadState "PyThreadState":
+        unsigned long thread_id
+        PyObject* context
+    void* PyInterpreterState_Get()
+    ThreadState* PyInterpreterState_ThreadHead(void* interpreter)
+    ThreadState* PyThreadState_Next(ThreadState* state)
+
+cdef extern from *:
+    int leading_zeros "__builtin_clzll"(unsigned long long value)
+
+cdef enum:
+    CELLS = 768  # reaches 26 days
+
+OTHER_NAMES = "(other names)"
 
 log = logging.getLogger("rpcfast")
 
@@ -39,20 +73,44 @@ WANTS = {
     "memory": MEMORY,
     "torch": TORCH,
     "remote_events": REMOTE_EVENTS,
+    "stacks": STACKS,
 }
 
 cdef object recorders = WeakSet()
-cdef tuple identity = (-1, "local")
 
 
-def set_identity(int node, str worker):
-    """Name this process in profiles, those under way included. -1 means that it left its group."""
-    global identity
-    identity = node, worker
-    if node >= 0:
+cdef tuple own_identity():
+    """The rank and name of this process's own worker, which is never an Executor's private one."""
+    try:
+        own = current_agent().own
+    except RpcError:
+        return None
+    return own.rank, own.name
+
+
+def update_identity():
+    """Name this process in the profiles under way, which may have begun before it joined."""
+    identity = own_identity()
+    if identity is not None:
         for recorder in list(recorders):
             if recorder.enabled:
                 recorder.node, recorder.worker = identity
+
+
+def set_identity(node, worker):
+    pass
+
+
+def thread_contexts():
+    """The `contextvars` context that each thread is in, by its ident. Python has no such call."""
+    cdef dict contexts = {}
+    # A state is removed only under the GIL, which nothing in the loop gives up.
+    cdef ThreadState* state = PyInterpreterState_ThreadHead(PyInterpreterState_Get())
+    while state != NULL:
+        if state.context != NULL:
+            contexts[state.thread_id] = <object>state.context
+        state = PyThreadState_Next(state)
+    return contexts
 
 
 cdef tuple detail_of(Record record):
@@ -89,21 +147,22 @@ cdef class Store(Sink):
                 log.exception("The profile lacks the shapes, FLOPs or modules of %r", record)
             finally:
                 mute_thread(-1)
-        if self.wants & TORCH and record.thread != self.tapped_thread and record.kind != CALL:
+        if self.wants & TORCH and record.thread != self.listened_thread and record.kind != CALL:
             # On an event loop, a scope's thread also runs the work of others while it waits.
             asyncio = sys.modules.get("asyncio")
             if asyncio is None or asyncio._get_running_loop() is None:
-                tap = self.tap()
-                if tap is not None:
+                listener = self.listen()
+                if listener is not None:
                     notes = record.noted()
-                    notes.taps = [*(notes.taps or ()), tap]
+                    notes.taps = [*(notes.taps or ()), listener]
         return 0
 
     cdef int take(self, Record record) except -1:
+        return self.store(record) if self.enabled else 0
+
+    cdef int store(self, Record record) except -1:
         cdef Event event
         cdef CallFacts call
-        if not self.enabled:
-            return 0
         if record.notes is not None and record.notes.call is not None:
             memcpy(&call, <char*>record.notes.call, sizeof(CallFacts))
         else:
@@ -132,37 +191,38 @@ cdef class Store(Sink):
         return buffer.append(&event, label, record.thread, detail)
 
     cdef bytes pack(self):
-        """What `_timelines.unpack_events` reads. marshal is several times as fast as pickle."""
+        """What `_timelines.unpack_timeline` reads. marshal is several times as fast as pickle."""
         cdef Buffer buffer = Buffer.__new__(Buffer) if self.buffer is None else self.buffer
-        return marshal.dumps((buffer.pack(), self.torch_ops or []), 4)
+        stacks = {} if self.samples is None else self.samples.counts
+        return marshal.dumps((buffer.pack(), self.torch_ops or [], stacks), 4)
 
     def packed(self):
         return self.pack()
 
-    def tap(self, bint patient=False):
+    def listen(self, bint patient=False):
         """Listen to torch on this thread until the result is closed. None if there is no need."""
         cdef unsigned long thread = <unsigned long>PyThread_get_thread_ident()
-        if self.tapped_threads is None:
-            self.tapped_threads = set()
-        if not self.enabled or thread in self.tapped_threads or not torch_is_ready():
+        if self.listened_threads is None:
+            self.listened_threads = set()
+        if not self.enabled or thread in self.listened_threads or not torch_is_ready():
             return None
         listener = listen_to_torch(
             self._take_torch_ops,
-            self._untap,
+            self._listener_closed,
             self.wants & (SHAPES | FLOPS) != 0,
             self.wants & MEMORY != 0,
             self.wants & FLOPS != 0,
             module_path if self.wants & MODULES else None,
             patient,
         )
-        self.tapped_threads.add(thread)
-        self.tapped_thread = thread
+        self.listened_threads.add(thread)
+        self.listened_thread = thread
         return listener
 
-    def _untap(self, unsigned long thread):
-        self.tapped_threads.discard(thread)
-        if self.tapped_thread == thread:
-            self.tapped_thread = 0
+    def _listener_closed(self, unsigned long thread):
+        self.listened_threads.discard(thread)
+        if self.listened_thread == thread:
+            self.listened_thread = 0
 
     def _take_torch_ops(self, list operators):
         if self.torch_ops is None:
@@ -176,7 +236,7 @@ cdef class Store(Sink):
                 self.dropped += is_event
 
 
-cdef object listen = None
+cdef object make_listener = None
 
 
 cdef bint torch_is_ready() except -1:
@@ -185,11 +245,11 @@ cdef bint torch_is_ready() except -1:
 
 
 def listen_to_torch(*settings):
-    global listen
-    if listen is None:
+    global make_listener
+    if make_listener is None:
         from rpcfast._torch.profiler_bridge import Listener
-        listen = Listener
-    return listen(*settings)
+        make_listener = Listener
+    return make_listener(*settings)
 
 
 cdef int describe(int wants, Record record, tuple inputs, dict keyword_inputs) except -1:
@@ -217,15 +277,184 @@ cdef class Recorder(Store):
         self.buffer = Buffer.__new__(Buffer)
 
     def open(self, bint all_threads, double probability, seed):
-        self.node, self.worker = identity
+        self.node, self.worker = own_identity() or (-1, "local")
         recorders.add(self)
         install(self, (1 << SCOPES) - 1, probability, seed, not all_threads)
 
-    cdef int take(self, Record record) except -1:
-        if self.totals is None or not self.enabled:
-            return Store.take(self, record)
+    cdef int store(self, Record record) except -1:
+        if self.totals is None:
+            return Store.store(self, record)
         detail = detail_of(record)
         cdef int64_t span = record.end_ns - record.start_ns, own = self_time(record)
         if record.notes is not None and record.notes.reply is not None:
             own = max(0, own - self.fold_reply(self.totals, self.wants, record.name, detail))
-        return self.totals.counters_for(record.name, self.node, False).add(span, own, detail)
+        return (<Totals>self.totals).counters_for(record.name, self.node, False).add(
+            span, own, detail
+        )
+
+
+cdef inline Py_ssize_t cell_of(int64_t duration) noexcept:
+    if duration < 32:
+        return max(0, duration)
+    cdef int shift = 59 - leading_zeros(duration)
+    return min(CELLS - 1, shift * 16 + (duration >> shift))
+
+
+cdef int64_t middle_of(Py_ssize_t cell) noexcept:
+    if cell < 32:
+        return cell
+    cdef int shift = cell // 16 - 1
+    return (<int64_t>(cell % 16 + 16) << shift) + (<int64_t>1 << shift) // 2
+
+
+@cython.final
+cdef class Counters:
+    """Sums and percentiles for one key, in memory that does not grow with the number of events.
+
+    The first durations are kept as they are, so small counts have exact percentiles. Once they
+    would outgrow a histogram they become one, with 16 cells to each doubling: within about 3%.
+    """
+
+    cdef int64_t count
+    cdef int64_t total_ns
+    cdef int64_t self_ns
+    cdef int64_t least
+    cdef int64_t most
+    cdef int64_t memory
+    cdef int64_t self_memory
+    cdef int64_t request_bytes
+    cdef int64_t reply_bytes
+    cdef int64_t errors
+    cdef int64_t unfinished
+    cdef double flops
+    cdef Breakdown parts
+    cdef int64_t* cells
+    cdef Py_ssize_t room
+    cdef public object node
+    cdef public bint is_remote
+
+    def __dealloc__(self):
+        PyMem_Free(self.cells)
+
+    cdef int add(self, int64_t span, int64_t self_ns, tuple detail) except -1:
+        if detail is not None:
+            span -= <int64_t>detail[D_PAUSED_NS]
+            add_detail(self, span, detail)
+        if self.count == self.room and self.count <= CELLS:
+            grow(self)
+        if self.count < CELLS:
+            self.cells[self.count] = span
+        else:
+            self.cells[cell_of(span)] += 1
+        self.least = span if self.count == 0 else min(self.least, span)
+        self.most = max(self.most, span)
+        self.count += 1
+        self.total_ns += span
+        self.self_ns += self_ns
+        return 0
+
+    def read(self):
+        """(sums, spread): what grows with the count, and (least, p50, p99, most) in ns."""
+        sums = (
+            self.count, self.total_ns, self.self_ns, self.flops, self.memory, self.self_memory,
+            self.errors, self.unfinished, self.parts.serializing, self.parts.in_transit,
+            self.parts.queued, self.parts.running, self.request_bytes, self.reply_bytes,
+        )
+        return sums, (self.least, percentile(self, 0.5), percentile(self, 0.99), self.most)
+
+
+cdef int grow(Counters counters) except -1:
+    cdef int64_t* cells
+    cdef Py_ssize_t index, room = min(CELLS, counters.room * 4 + 2)
+    if counters.count < CELLS:
+        cells = <int64_t*>PyMem_Realloc(counters.cells, room * sizeof(int64_t))
+    else:
+        cells = <int64_t*>PyMem_Calloc(CELLS, sizeof(int64_t))
+    if cells == NULL:
+        raise MemoryError()
+    if counters.count == CELLS:
+        for index in range(CELLS):
+            cells[cell_of(counters.cells[index])] += 1
+        PyMem_Free(counters.cells)
+    counters.cells, counters.room = cells, room
+    return 0
+
+
+cdef int64_t percentile(Counters counters, double fraction) except? -1:
+    cdef list exact = []
+    cdef int64_t left = <int64_t>ceil(counters.count * fraction)
+    cdef Py_ssize_t index
+    if counters.count <= CELLS:
+        for index in range(counters.count):
+            exact.append(counters.cells[index])
+        exact.sort()
+        return exact[left - 1] if exact else 0
+    for index in range(CELLS):
+        left -= counters.cells[index]
+        if left <= 0:
+            break
+    return min(counters.most, max(counters.least, middle_of(index)))
+
+
+cdef int add_detail(Counters counters, int64_t total, tuple detail) except -1:
+    cdef CallFacts call
+    cdef Breakdown parts
+    counters.flops += <double>detail[D_FLOPS]
+    counters.memory += <int64_t>detail[D_MEMORY]
+    counters.self_memory += <int64_t>detail[D_SELF_MEMORY]
+    counters.errors += detail[D_ERROR] is not None
+    if detail[D_CALL] is not None:
+        memcpy(&call, <char*><bytes>detail[D_CALL], sizeof(CallFacts))
+        parts = breakdown_of(&call, total)
+        counters.parts.serializing += parts.serializing
+        counters.parts.in_transit += parts.in_transit
+        counters.parts.queued += parts.queued
+        counters.parts.running += parts.running
+        counters.unfinished += call.is_unfinished
+        counters.request_bytes += call.request_bytes
+        counters.reply_bytes += call.reply_bytes
+    return 0
+
+
+@cython.final
+cdef class Totals:
+    """Counters by key. Keys past `limit` count as one, if there is a limit."""
+
+    cdef readonly dict counters_by_key
+    cdef Py_ssize_t limit
+
+    def __cinit__(self, Py_ssize_t limit=0):
+        self.counters_by_key = {}
+        self.limit = limit
+
+    cdef Counters counters_for(self, key, node, bint is_remote):
+        cdef Counters counters = <Counters>self.counters_by_key.get(key)
+        if counters is None:
+            if self.limit and len(self.counters_by_key) >= self.limit:
+                key = OTHER_NAMES
+            counters = Counters.__new__(Counters)
+            counters.node, counters.is_remote = node, is_remote
+            counters = <Counters>self.counters_by_key.setdefault(key, counters)
+        if counters.node != node:
+            counters.node = -1
+        return counters
+
+    def add_buffer(self, Buffer buffer not None, key_of, bint by_detail, node, bint is_remote):
+        """Add each event under `key_of(label, detail)`. The detail is None unless `by_detail`."""
+        cdef list known = [None] * len(buffer.labels)
+        cdef Py_ssize_t index
+        cdef Event event
+        cdef Counters counters
+        for index in range(buffer.size):
+            event = buffer.events[index]
+            detail = buffer.details[event.detail]
+            if by_detail and detail is not None:
+                key = key_of(buffer.labels[event.label], detail)
+                counters = self.counters_for(key, node, is_remote)
+            else:
+                counters = <Counters>known[event.label]
+                if counters is None:
+                    key = key_of(buffer.labels[event.label], None)
+                    counters = self.counters_for(key, node, is_remote)
+                    known[event.label] = counters
+            counters.add(event.end - event.start, event.self_ns, detail)

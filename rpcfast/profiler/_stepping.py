@@ -10,7 +10,7 @@ from typing import Any
 from rpcfast.profiler._sinks import Store
 
 
-def with_taps(function: Any, stores: list[Store]) -> Callable[..., Any] | None:
+def with_listeners(function: Any, stores: list[Store]) -> Callable[..., Any] | None:
     """Return a stand-in for a coroutine function, or None for any other."""
     import inspect
 
@@ -27,14 +27,14 @@ def with_taps(function: Any, stores: list[Store]) -> Callable[..., Any] | None:
 def _steps(coroutine: Any, stores: list[Store]) -> Generator[Any, Any, Any]:
     step, given = coroutine.send, None
     while True:
-        taps = [store.tap() for store in stores]
+        listeners = [store.listen() for store in stores]
         try:
             awaited = step(given)
         except StopIteration as stop:
             return stop.value
         finally:
-            for tap in filter(None, taps):
-                tap.close()
+            for listener in filter(None, listeners):
+                listener.close()
         try:
             step, given = coroutine.send, (yield awaited)
         except BaseException as error:

@@ -12,10 +12,8 @@ before the call that caused it, whatever the offset or the drift.
 import marshal
 from typing import Any, NamedTuple
 
-from rpcfast.profiler._buffer import Buffer, read_call, unpack
-from rpcfast.profiler._counters import Totals
-from rpcfast.profiler._merge import merge
-from rpcfast.profiler._sinks import WANTS
+from rpcfast.profiler._buffer import Buffer, merge, read_call, unpack
+from rpcfast.profiler._sinks import WANTS, Totals
 
 IS_ASYNC = 4
 FROM_TORCH = 8
@@ -57,6 +55,9 @@ class Call(NamedTuple):
     in_transit: int
     queued: int
     running: int
+    is_unfinished: bool
+    was_awaited: bool
+    had_callbacks: bool
 
 
 class Timeline:
@@ -64,6 +65,7 @@ class Timeline:
 
     def __init__(self, buffer: Buffer, node: int, worker: str, shift: int) -> None:
         self.buffer, self.node, self.worker, self.shift = buffer, node, worker, shift
+        self.stacks: dict[tuple[str, ...], int] = {}  # how often each was sampled
         self.prefix = ""
         self.is_remote = False
         self.cause: tuple[Timeline, int] | None = None
@@ -81,9 +83,11 @@ def with_torch_ops(buffer: Buffer, operators: list[Any] | None, wants: int) -> B
     return merge(buffer, operators, *extras)
 
 
-def unpack_events(packed: bytes, wants: int) -> Buffer:
-    own, operators = marshal.loads(packed)
-    return with_torch_ops(unpack(*own), operators, wants)
+def unpack_timeline(packed: bytes, wants: int, node: int, worker: str, shift: int) -> Timeline:
+    own, operators, stacks = marshal.loads(packed)
+    timeline = Timeline(with_torch_ops(unpack(*own), operators, wants), node, worker, shift)
+    timeline.stacks = stacks
+    return timeline
 
 
 def best_shift(least: int, most: int) -> int:
@@ -118,7 +122,7 @@ def _replies_in(timeline: Timeline, wants: int) -> list[Timeline]:
         shift = timeline.shift + max(least, min(most, best_shift(*tightest[peer])))
         timeline.callee_shifts[index] = shift
         if detail.reply is not None and wants & WANTS["remote_events"]:
-            reply = Timeline(unpack_events(detail.reply, wants), peer, detail.peer, shift)
+            reply = unpack_timeline(detail.reply, wants, peer, detail.peer, shift)
             reply.prefix = timeline.prefix + name + REMOTE_OP
             reply.is_remote, reply.cause = True, (timeline, index)
             timeline.buffer.discount(index, reply.buffer.root_ns())
@@ -153,7 +157,7 @@ def align_roots(roots: list[Timeline]) -> None:
 def fold_reply(totals: Totals, wants: int, name: str, values: Any) -> int:
     """Add a call's remote events to running sums. Return the time of its children."""
     detail, call = Detail(*values), Call(*read_call(values[-2], 0))
-    root = Timeline(unpack_events(values[-1], wants), call.peer, detail.peer, 0)
+    root = unpack_timeline(values[-1], wants, call.peer, detail.peer, 0)
     root.prefix = name + REMOTE_OP
     for timeline in expand(root, wants):
         totals.add_buffer(

@@ -5,13 +5,9 @@ further lanes for what overlaps on it: calls in flight and interleaved coroutine
 out from last to first, because in that order a parent comes before its children.
 """
 
-import contextlib
-import gzip
 import heapq
 import itertools
 import json
-import os
-from collections.abc import Iterator
 from typing import IO, Any
 
 from rpcfast.profiler._buffer import read_call, text_of
@@ -20,6 +16,9 @@ from rpcfast.profiler._sinks import WANTS
 from rpcfast.profiler._timelines import FROM_TORCH, IS_ASYNC, Call, Detail, Timeline, split_label
 
 _CATEGORIES = ("operator", "user", "call")
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+Critical = set[tuple[Timeline, int]]  # the events of the critical path, by their indexes
 
 
 class Lane:
@@ -42,8 +41,8 @@ class Slice:
 
 
 class Writer:
-    def __init__(self, file: IO[str], wants: int) -> None:
-        self.file, self.wants = file, wants
+    def __init__(self, file: IO[str], wants: int, critical: Critical) -> None:
+        self.file, self.wants, self.critical = file, wants, critical
         self.separator = ""
         self.pids: dict[tuple[int, str], int] = {}
         self.first_lanes: dict[tuple[int, int, bool], Lane] = {}
@@ -55,7 +54,7 @@ class Writer:
         self.served: dict[tuple[int, int, int], Slice] = {}  # by caller, callee and number
 
     def emit(self, **fields: Any) -> None:
-        self.file.write(self.separator + json.dumps(fields, separators=(",", ":")))
+        self.file.write(self.separator + _encode(fields))
         self.separator = ",\n"
 
     def process(self, node: int, worker: str) -> int:
@@ -100,7 +99,9 @@ class Writer:
         return Slice(lane, start, end)
 
     def draw(self, at: Slice, end: int, name: str, category: str, args: dict[str, Any]) -> None:
-        where = {"pid": at.lane.pid, "tid": at.lane.tid, "ts": at.start / 1e3}
+        where: dict[str, Any] = {"pid": at.lane.pid, "tid": at.lane.tid, "ts": at.start / 1e3}
+        if "critical_path" in args:
+            where["cname"] = "terrible"  # chrome://tracing's name for red
         self.emit(ph="X", name=name, cat=category, **where, dur=(end - at.start) / 1e3, args=args)
 
     def arrow(self, source: Slice, target: Slice) -> None:
@@ -143,6 +144,8 @@ class Writer:
         start, end = call.started + shift, call.finished + shift
         at = self.place(self.process(call.peer, detail.peer), call.thread, False, start, end, None)
         args = {"queued_us": call.queued / 1e3}
+        if (timeline, index) in self.critical:
+            args["critical_path"] = True
         self.draw(at, end, "serve#" + name.partition("#")[2], "call", args)
         return at
 
@@ -153,14 +156,10 @@ class Writer:
         placed: dict[int, Slice] = {}
         sweep_at = 1024
         for index in reversed(range(len(timeline.buffer))):
-            label, (thread, _), start, end, _, number, parent, flags, values = timeline.buffer[
-                index
-            ]
-            start, end, is_async = (
-                start + timeline.shift,
-                end + timeline.shift,
-                flags & IS_ASYNC > 0,
-            )
+            event = timeline.buffer[index]
+            label, (thread, _), start, end, _, number, parent, flags, values = event
+            start, end = start + timeline.shift, end + timeline.shift
+            is_async = flags & IS_ASYNC > 0
             outer = placed.get(parent)
             if outer is None and handler is not None and handler[1] == thread and not is_async:
                 outer = handler[0]
@@ -171,6 +170,8 @@ class Writer:
             if detail.call is not None:
                 call = Call(*read_call(detail.call, end - start))
                 args |= {key: value for key, value in call_stats(call)._asdict().items() if value}
+                if call.is_unfinished:
+                    args["unfinished"] = True
                 if call.is_served:
                     self.served[call.peer, timeline.node, call.number] = at
                 elif call.sent:
@@ -180,6 +181,8 @@ class Writer:
                     self.draw(sending, sent, "send", "call", {})
                     finished = call.finished + timeline.callee_shifts.get(index, 0)
                     heapq.heappush(waiting, (-finished, next(self.ties), timeline, index, sending))
+            if (timeline, index) in self.critical:
+                args["critical_path"] = True
             if timeline.prefix:
                 args["full_name"] = timeline.prefix + name
             self.draw(
@@ -205,29 +208,9 @@ def _arguments(detail: Detail, overload: str) -> dict[str, Any]:
     return {key: value for key, value in args.items() if value}
 
 
-@contextlib.contextmanager
-def _replacing(path: str) -> Iterator[IO[str]]:
-    """Open a file that takes the place of `path` only when it is whole."""
-    opener: Any = gzip.open if path.endswith(".gz") else open
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device is not replaced
-        with opener(path, "wt", encoding="ascii") as file:
-            yield file
-        return
-    target = os.path.realpath(path)
-    if not os.path.isdir(os.path.dirname(target)):
-        raise FileNotFoundError(f"There is no folder to hold the trace {path!r}")
-    draft = os.path.join(os.path.dirname(target), f".trace-{os.urandom(6).hex()}")
-    try:
-        with opener(draft, "xt", encoding="ascii") as file:
-            yield file
-        os.replace(draft, target)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
-
-
-def write_trace(path: Any, timelines: list[Timeline], wants: int, dropped: int) -> None:
-    with _replacing(os.fsdecode(path)) as file:
-        file.write(f'{{"otherData":{{"dropped_events":{dropped}}},"traceEvents":[\n')
-        Writer(file, wants).write(timelines)
-        file.write("\n]}\n")
+def write_trace(
+    file: IO[str], timelines: list[Timeline], wants: int, dropped: int, critical: Critical
+) -> None:
+    file.write(f'{{"otherData":{{"dropped_events":{dropped}}},"traceEvents":[\n')
+    Writer(file, wants, critical).write(timelines)
+    file.write("\n]}\n")

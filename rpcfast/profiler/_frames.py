@@ -1,0 +1,89 @@
+"""Reads other threads' Python stacks promptly, and tells the program's frames from the library's."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+from rpcfast.profiler._tuning import SHORT_SWITCH_SECONDS
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = os.path.dirname(threading.__file__) + os.sep
+# What starts threads, tasks and processes, and what the library's idle threads wait in.
+_PLUMBING = (
+    "<frozen runpy>",
+    *(_STANDARD + name for name in ("threading.py", "selectors.py", "runpy.py")),
+    *(_STANDARD + name + os.sep for name in ("asyncio", "concurrent", "multiprocessing")),
+)
+
+_hurrying = 0  # how many threads are in `short_switch_interval`
+_usual_switch_seconds = 0.0
+_lock = threading.Lock()
+
+
+def outermost_first(frame: FrameType | None) -> list[FrameType]:
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def program_frames(frames: list[FrameType]) -> list[FrameType]:
+    """Leave out the library's frames, and those that only lead up to the program's first."""
+    kept: list[FrameType] = []
+    for index, frame in enumerate(frames):
+        code = frame.f_code
+        if code.co_filename.startswith(PACKAGE):
+            # `python -c` with a private function is how the library starts its own workers.
+            if index == 1 and code.co_name[0] == "_" and frames[0].f_code.co_filename == "<string>":
+                kept.clear()
+        elif kept or not _is_plumbing(frame):
+            kept.append(frame)
+    return kept
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PLUMBING) or (
+        frame.f_globals.get("__package__") == "zmq.sugar"
+    )
+
+
+@contextlib.contextmanager
+def short_switch_interval() -> Iterator[None]:
+    """In this block, a thread that wants the GIL gets it at once, and not after 5 ms."""
+    global _hurrying, _usual_switch_seconds
+    with _lock:
+        if not _hurrying:
+            _usual_switch_seconds = sys.getswitchinterval()
+        _hurrying += 1
+        _set_switch_interval(min(SHORT_SWITCH_SECONDS, _usual_switch_seconds))
+    try:
+        yield
+    finally:
+        with _lock:
+            _hurrying -= 1
+            if not _hurrying:
+                _restore_switch_interval()
+
+
+def _set_switch_interval(seconds: float) -> None:
+    sys.setswitchinterval(seconds + 1e-7)  # Python rounds it down to a whole microsecond
+
+
+def _restore_switch_interval() -> None:
+    if abs(sys.getswitchinterval() - SHORT_SWITCH_SECONDS) < 1e-7:  # or the program has set its own
+        _set_switch_interval(_usual_switch_seconds)
+
+
+def _after_fork() -> None:
+    global _hurrying, _lock
+    _lock = threading.Lock()
+    if _hurrying:
+        _hurrying = 0
+        _restore_switch_interval()
+
+
+os.register_at_fork(after_in_child=_after_fork)
