@@ -1,3 +1,4 @@
+from rpcfast._serialize.pickling cimport Body, Serializer
 from rpcfast._transport.message cimport Message
 from rpcfast._rpc.peer cimport Peer
 
@@ -6,16 +7,13 @@ cdef class FunctionName:
     cdef readonly str label
     cdef readonly str module  # empty if something else supplies the function
     cdef list path
+    cdef object version  # of a definition of __main__
     cdef bint imported
 
 
-cdef class Packer:
-    cdef dict targets
+cdef class Packer(Serializer):
     cdef dict plugins
-    cdef object find_reducer
-    cdef object on_known_definition
-    cdef dict reducers
-    cdef list spare
+    cdef object notify
     cdef size_t max_bytes
 
     cdef Payload pack(self, Peer peer, object value, bint is_reply)
@@ -24,26 +22,19 @@ cdef class Packer:
     cdef object resolve(self, Peer peer, FunctionName name)
     cdef object unpack(self, Peer peer, Message message, dict meta)
     cdef dict adopt(self, Peer peer, dict meta)
-    cdef object reducer_for(self, object cls)
 
 
-cdef class Payload:
-    cdef Packer packer
+cdef class Payload(Body):
     cdef readonly Peer peer
     cdef readonly list peers  # None unless it is packed for several at once
     cdef readonly bint is_reply
-    cdef list parts
     cdef int flags
     cdef size_t size
     cdef dict attachments
     cdef dict meta
-    cdef dict reduced
 
     cdef int fill(self, object value) except -1
-    cdef int export(self) except -1
-    cdef bint add_hollow(self, bytes hollow, list others) except -1
-    cdef int add_pickle(self, object value) except -1
-    cdef int measure(self) except -1
+    cdef int address(self) except -1
     cdef int put_meta(self, int key, object data) except -1
     cdef bytes meta_bytes(self)
     cdef int confirm(self) except -1

@@ -5,10 +5,10 @@ import traceback
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
 
+from rpcfast._serialize.tuning import LONGEST_TRACEBACK
 from rpcfast.errors import RemoteError
 
 Report = tuple[str, str]  # the error in one line, and its traceback
-_LONGEST_TRACEBACK = 32_000
 _OWN_FRAMES = re.compile(r"(^|/)rpcfast/_(rpc|rref|runtime)/\w+\.pyx?$")
 
 
@@ -27,10 +27,10 @@ def report(error: BaseException) -> Report:
     except Exception as problem:  # its own __getattr__, say
         summary = f"{type(error).__qualname__}, which raised {problem!r} when it was printed"
         text = "".join(traceback.format_tb(frames)) + summary
-    if len(text) > _LONGEST_TRACEBACK:
-        half = _LONGEST_TRACEBACK // 2
+    if len(text) > LONGEST_TRACEBACK:
+        half = LONGEST_TRACEBACK // 2
         text = f"{text[:half]}\n[...]\n{text[-half:]}"
-    return summary[:_LONGEST_TRACEBACK], text
+    return summary[:LONGEST_TRACEBACK], text
 
 
 def noted(error: BaseException, note: str) -> BaseException:

@@ -1,31 +1,30 @@
 """Lets a process that rpcfast starts have its parent's `__main__`, and follow its code."""
 
-import ast
+import importlib
 import os
 import sys
-from pathlib import Path
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
-from rpcfast._serialize import definitions
+from rpcfast._serialize import code_updates, definitions, main_source
 
-_GUARDS = {"__name__ == '__main__'", "'__main__' == __name__"}
 _importing = False
 
 
 def describe_main() -> dict[str, Any]:
     """In the parent: what a child passes to `adopt_main`. It can be pickled."""
-    return {"main": _how_to_import()}
+    return {"update": code_updates.lead(), "script": _script()}
 
 
 def adopt_main(description: dict[str, Any]) -> None:
     """In a child, once, before it joins. Its `sys.path` must be its parent's already."""
     global _importing
-    if description["main"]:
-        from multiprocessing import spawn
-
+    code_updates.follow(description["update"])
+    if description["script"]:
         _importing = True
         try:
-            spawn.prepare(description["main"])
+            _run(*description["script"])
         finally:
             _importing = False
 
@@ -35,17 +34,23 @@ def is_importing_main() -> bool:
     return _importing
 
 
-def _how_to_import() -> dict[str, Any]:
+def _script() -> tuple[Any, ...] | None:
+    if not definitions.has_definitions() or not main_source.is_safe_to_import():
+        return None
     main = sys.modules["__main__"]
-    path = getattr(main, "__file__", None)
-    if not path or not os.path.isfile(path) or not definitions.manifest():
-        return {}
-    try:
-        statements = ast.parse(Path(path).read_bytes()).body
-    except (SyntaxError, ValueError):  # compiled, or edited since it started
-        return {}
-    if not _GUARDS & {ast.unparse(each.test) for each in statements if isinstance(each, ast.If)}:
-        return {}
-    if module := getattr(main.__spec__, "name", None):
-        return {"sys_argv": sys.argv, "init_main_from_name": module}
-    return {"sys_argv": sys.argv, "init_main_from_path": os.path.abspath(path)}
+    name = getattr(main.__spec__, "name", "__main__")
+    return main_source.text(), os.path.abspath(main.__file__ or ""), name, sys.argv
+
+
+def _run(source: str, file: str, name: str, arguments: list[str]) -> None:
+    """Under the name that multiprocessing uses, which scripts and libraries already expect."""
+    module = ModuleType("__mp_main__")
+    module.__file__, sys.argv = file, arguments
+    if name != "__main__":  # python -m
+        module.__spec__ = ModuleSpec(name, None, origin=file)
+        module.__package__ = module.__spec__.parent
+        if module.__package__:
+            importlib.import_module(module.__package__)
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = module
+    main_source.adopt(source)
+    exec(compile(source, file, "exec", dont_inherit=True), vars(module))

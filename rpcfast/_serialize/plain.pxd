@@ -1,8 +1,12 @@
 cdef enum:
-    PLAIN_LENGTH = 16384
+    # What a value needs
+    NEEDS_NOTHING, NEEDS_OUTLINE, NEEDS_PICKLE
 
 cdef bytes to_marshal(object value)
 cdef object from_marshal(object part)
-cdef bytes to_hollow(object value, dict reducers, list others)
-cdef object from_hollow(list parts)
+cdef int classify(object value, dict reducers) except -1
+cdef object outline_of(object value, list objects)
 cdef tuple describe(object reduction, list parts)
+cdef tuple describe_instance(object instance, tuple class_description)
+cdef bytes marshal_outline(object outline, list descriptions)
+cdef object from_outline(list parts)

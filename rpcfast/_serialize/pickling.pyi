@@ -1,0 +1,13 @@
+from collections.abc import Callable
+from typing import Any, final
+
+@final
+class Reference: ...
+
+class Serializer:
+    def __init__(
+        self, find_reducer: Callable[[type], Callable[[Any, Any], Any] | None]
+    ) -> None: ...
+
+class Body: ...
+class Load: ...

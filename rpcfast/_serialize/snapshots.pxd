@@ -1,0 +1,22 @@
+from cpython.object cimport PyObject
+
+
+cdef struct Check:
+    int kind
+    void* subject
+    PyObject* key
+    PyObject* expected
+    Py_ssize_t size
+
+
+cdef class Snapshot:
+    cdef Check* checks
+    cdef Py_ssize_t count
+    cdef Py_ssize_t capacity
+    cdef list kept
+    cdef public bint is_partial
+
+    cdef int add(self, int kind, void* subject, PyObject* key, PyObject* expected,
+                 Py_ssize_t size) except -1
+    cdef int add_field(self, PyObject** field) except -1
+    cpdef bint holds(self) except -1

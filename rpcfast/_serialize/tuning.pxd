@@ -1,0 +1,12 @@
+cdef enum:
+    # Marshal copies strings, where pickle lets a long one be a part of its own.
+    PLAIN_LENGTH = 16384
+    # Bounds the walk that finds out whether a value is plain, and with it cycles and depth.
+    PLAIN_ITEMS = 256
+    # Pickle hands strings of bytes from this size on to its file uncopied.
+    UNFRAMED_BYTES = 65536
+    # These caches keep their keys alive, and are emptied when full.
+    CACHED_TYPES = 1024
+    CACHED_REFERENCES = 4096
+    # Making a pickler takes about as long as a small call. Few threads pack at the same moment.
+    SPARE_PICKLERS = 8
