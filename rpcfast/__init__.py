@@ -14,6 +14,7 @@ from rpcfast import functions
 from rpcfast._config import released_paths
 from rpcfast._config.options import BackendType, Options
 from rpcfast._config.worker_info import WorkerInfo
+from rpcfast._pools.services import lookup, start_service
 from rpcfast._rref.rref import RRef
 from rpcfast._worker.api import (
     all_gather,
@@ -43,14 +44,11 @@ from rpcfast.errors import (
 _LAZY = {
     "Executor": "rpcfast._pools.executor",
     "forward_logs": "rpcfast._monitor.logs",
-    "lookup": "rpcfast._pools.services",
-    "start_service": "rpcfast._pools.services",
 }
 
 if TYPE_CHECKING:
     from rpcfast._monitor.logs import forward_logs
     from rpcfast._pools.executor import Executor
-    from rpcfast._pools.services import lookup, start_service
 else:  # hidden from type checkers, which would take any misspelt name for a lazy one
 
     def __getattr__(name: str) -> object:

@@ -29,7 +29,7 @@ Reducer = Callable[[Any, Payload], Any]
 ReducerFinder = Callable[[type], Reducer | None]
 
 # The keys of all plugins, in the order in which their interceptors board a request.
-PROFILE, AUTOGRAD, RREF, GROUP, GATHER, _DEFINITIONS = range(1, 7)
+PROFILE, AUTOGRAD, RREF, GROUP, GATHER, SERVICES, _DEFINITIONS = range(1, 8)
 
 _current: "Agent | None" = None
 _why_none = "rpcfast is not initialized. Call init_rpc first."
@@ -55,7 +55,7 @@ class Agent:
         self.reducer_finders: list[ReducerFinder] = [_find_array_reducer]
         self.peers: dict[int, Peer] = {}  # by uid, lost ones too
         self.directory: dict[str | int, Peer] = {}  # the latest holder of each name and rank
-        packer = Packer(
+        packer = self.packer = Packer(
             self.plugins, self._find_reducer, self._tell_known, options.max_message_bytes
         )
         self.caller = Caller(loop, packer, control, options.max_pending_bytes, options.rpc_timeout)

@@ -1,4 +1,4 @@
-"""Starts and stops this process's one worker."""
+"""Starts and stops this process's one worker, and the private ones of Executors beside it."""
 
 import atexit
 import copy
@@ -6,6 +6,7 @@ import numbers
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 
 from rpcfast._cluster import launchers
@@ -14,8 +15,9 @@ from rpcfast._config.options import BackendType, Options
 from rpcfast._config.worker_info import check_name
 from rpcfast._rpc.agent import current_agent, set_current_agent
 from rpcfast._rpc.arguments import seconds_from
+from rpcfast._worker import tuning
 from rpcfast._worker.worker import Worker
-from rpcfast.errors import RpcError
+from rpcfast.errors import CallTimeout, RpcError
 
 _FORKED = (
     "rpcfast cannot be used in this process: it is a fork of a worker, and the connections are "
@@ -27,6 +29,9 @@ _previous_group: int | None = None
 _serves_only = False
 _lifecycle = threading.RLock()
 start_hooks: list[Callable[[Worker], None]] = []  # each runs before a new worker serves
+# Each says whether work waits to be sent to the group, which would otherwise look idle.
+unsent_work: list[Callable[[], bool]] = []
+_private: set[Worker] = set()
 _inherited: list[Worker] = []  # never freed: their sockets and threads are the parent's
 
 
@@ -97,7 +102,7 @@ def start_worker(
     world_size: int | None,
     options: Options,
     check: Callable[[], None] | None = None,
-) -> None:
+) -> Worker:
     """`init_rpc` without a look at the launcher. While it waits, `check` may raise."""
     global _worker
     if name is not None:
@@ -122,6 +127,27 @@ def start_worker(
     atexit.register(_close_at_exit)
     if "multiprocessing.util" in sys.modules:  # its children skip atexit
         sys.modules["multiprocessing.util"].Finalize(None, _close_at_exit, exitpriority=-1)
+    return worker
+
+
+def start_private_worker(rank: int, options: Options) -> Worker:
+    """Found a group as rank 0, or join it. The public functions know nothing of this worker."""
+    worker = Worker(options, 1, private=True)
+    try:
+        worker.join(None, rank, None, None)
+        _private.add(worker)
+        worker.serve()
+    except BaseException:
+        close_private_worker(worker)
+        raise
+    return worker
+
+
+def close_private_worker(worker: Worker) -> None:
+    try:
+        worker.close()
+    finally:
+        _private.discard(worker)
 
 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
@@ -142,9 +168,21 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
         )
     try:
         if graceful:
+            _wait_for_unsent_work(timeout)
             worker.wait_for_group(max(timeout, 0))
     finally:
         _close(worker)
+
+
+def _wait_for_unsent_work(timeout: float) -> None:
+    began = time.monotonic()
+    while any(waits() for waits in list(unsent_work)):
+        if 0 < timeout < time.monotonic() - began:
+            raise CallTimeout(
+                f"shutdown gave up after {timeout:g} s: an Executor still had tasks. "
+                "This worker has now closed."
+            )
+        time.sleep(tuning.POLL_SECONDS)
 
 
 def _close(worker: Worker) -> None:
@@ -166,6 +204,9 @@ def _close_at_exit() -> None:
 def _after_fork() -> None:
     global _worker, _previous_group, _lifecycle
     _lifecycle, _previous_group = threading.RLock(), None
+    while _private:
+        _inherited.append(_private.pop())
+        _inherited[-1].detach()
     if _worker is not None:
         _inherited.append(_worker)
         _worker = None

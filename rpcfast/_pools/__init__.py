@@ -1,0 +1,1 @@
+"""Executor and services: work that outlives the workers that do it."""

@@ -1,0 +1,68 @@
+"""The limits that Linux's control groups, of either version, put on this process."""
+
+import functools
+import math
+import os
+from pathlib import Path
+
+_ROOT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+_NO_LIMIT = 1 << 62
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:  # this version or this level has no such file
+        return []
+
+
+def _folders(controller: str) -> list[Path]:
+    """Our group and those above it. A container may see only the top of them."""
+    folders = []
+    for line in _words(_MEMBERSHIP):
+        _, controllers, path = (*line.split(":", 2), "", "")[:3]
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            folders += [_ROOT / controllers / level for level in (own, *own.parents)]
+    return folders
+
+
+def cpu_quota() -> float:
+    """How many cores' worth of time may be used; infinity if there is no quota."""
+    quota = math.inf
+    for folder in _folders("cpu"):
+        words = _words(folder / "cpu.max") or [
+            *_words(folder / "cpu.cfs_quota_us"),
+            *_words(folder / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and words[0].isdecimal():
+            quota = min(quota, int(words[0]) / int(words[1]))
+    return quota
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, whatever its quota."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _memory_folders() -> list[Path]:
+    return _folders("memory")
+
+
+def memory_headroom() -> float:
+    """The bytes that can still be taken before the kernel kills; infinity without a limit."""
+    headroom = math.inf
+    for folder in _memory_folders():
+        for limit_file, usage_file, cache_name in _MEMORY_FILES:
+            limit = "".join(_words(folder / limit_file))
+            if limit.isdecimal() and int(limit) < _NO_LIMIT:
+                usage, words = "".join(_words(folder / usage_file)), _words(folder / "memory.stat")
+                cache = dict(zip(words[::2], words[1::2], strict=False)).get(cache_name, 0)
+                headroom = min(headroom, int(limit) - int(usage or 0) + int(cache))
+    return headroom
