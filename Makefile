@@ -7,45 +7,73 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := $(shell find rpcfast -name '*.pyx' -o -name '*.pxd')
 
-.PHONY: build demo test lint bench bench-baseline bench-check soak sanitize dist clean
+# Two test files at a time, since most tests wait more than they compute. JOBS=0 runs them in turn.
+JOBS ?= 2
+PYTEST := $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile
+# The tests whose messages take another path when there is no shared memory.
+BOTH_PATHS := tests/_rpc tests/_rref tests/_serialize/test_arrays.py tests/_cluster/test_faults.py \
+	tests/project/test_chaos.py
+
+.PHONY: build extensions packages demo test test-zeromq lint bench bench-baseline bench-check soak \
+	sanitize dist clean
 
 build: $(VENV)/.built
 
-$(VENV)/.built: $(SOURCES) setup.py pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(PIP) 'setuptools>=70.1' 'cython>=3.1'
-	$(BIN)/python setup.py --quiet build_ext --inplace
-	$(PIP) --no-build-isolation --editable .
-	$(BIN)/python -m compileall -q rpcfast
-	touch $@
+$(VENV)/.tools: pyproject.toml
+	@echo "Installing the build tools in $(VENV)"
+	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@$(PIP) 'setuptools>=70.1' 'cython>=3.1'
+	@touch $@
 
-$(VENV)/.%-extra: pyproject.toml | build
+extensions: $(VENV)/.tools
+	@$(BIN)/python setup.py --quiet build_ext --inplace
+
+$(VENV)/.built: $(SOURCES) setup.py $(VENV)/.tools
+	@echo "Compiling the extensions"
+	@$(MAKE) --no-print-directory extensions
+	@echo "Installing rpcfast and its dependencies"
+	@$(PIP) --no-build-isolation --editable .
+	@$(BIN)/python -m compileall -q rpcfast
+	@touch $@
+
+$(VENV)/.%-extra: pyproject.toml | $(VENV)/.tools
 	$(PIP) $$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"])')
 	touch $@
 
-$(VENV)/.torch: | build
+$(VENV)/.torch: | $(VENV)/.tools
 	$(PIP) $(TORCH)
 	touch $@
 
 WITH_TORCH := $(if $(TORCH),$(VENV)/.torch)
 
+packages: $(VENV)/.lint-extra $(VENV)/.test-extra $(WITH_TORCH)
+
 demo: build
 	$(BIN)/python examples/word_index.py
 
 test: build $(VENV)/.test-extra $(WITH_TORCH)
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-zeromq: build $(VENV)/.test-extra $(WITH_TORCH)
+	$(PYTEST) --zeromq-only $(or $(ARGS),$(BOTH_PATHS))
+
+# stubtest imports each extension, and these import torch.
+NEED_TORCH := rpcfast/_torch/% rpcfast/_autograd/%
+STUBBED := $(filter-out $(if $(TORCH),,$(NEED_TORCH)),$(filter %.pyx,$(SOURCES)))
 
 # cython-lint looks for pycodestyle on the PATH.
-lint: $(VENV)/.lint-extra
+lint: build packages
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(SOURCES) $$(find tests bench -name '*.pyx')
 	$(BIN)/mypy
+	@echo stubtest
+	@$(BIN)/stubtest --concise --mypy-config-file pyproject.toml $(subst /,.,$(STUBBED:.pyx=))
 
 BENCH_NEEDS := build $(VENV)/.test-extra $(VENV)/.bench-extra $(WITH_TORCH)
 
 bench: $(BENCH_NEEDS)
-	$(BIN)/python -m pytest bench --capture=no $(ARGS)
+	$(BIN)/python bench/run.py $(ARGS)
 
 bench-baseline: $(BENCH_NEEDS)
 	$(BIN)/python -m pytest bench/test_overhead.py --benchmark-save=baseline

@@ -32,7 +32,10 @@ def eventually(condition, seconds=PATIENCE):
     return result
 
 
-_ports = itertools.cycle(random.Random(os.getpid()).sample(range(21_000, 29_000), 8000))
+# Each of pytest-xdist's workers has its own ports, since one may be taken long after it was chosen.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = range(21_000 + _WORKER, 29_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+_ports = itertools.cycle(random.Random(os.getpid()).sample(_PORTS, len(_PORTS)))
 
 
 def free_port():

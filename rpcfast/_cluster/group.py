@@ -42,6 +42,7 @@ class Group(Plugin):
         self._agent, self._transport = agent, transport
         self.id, self.world_size = state.group_id, state.world_size
         self.rendezvous_address = rendezvous_address
+        self.highest_log_level = logging.WARNING  # for the loss of another member
         self.listeners: list[Callable[[str, WorkerInfo], None]] = []
         self.on_member_added: Callable[[int, int], None] | None = None
         self._goodbye_done: Future[None] = Future()
@@ -125,7 +126,7 @@ class Group(Plugin):
         if member.uid == self.membership.own:
             self._expelled(reason)
             return
-        level = logging.INFO if left else logging.WARNING
+        level = min(logging.INFO if left else logging.WARNING, self.highest_log_level)
         log.log(level, "Lost %r: %s (reported by %r)", member.name, reason, self._agent.own.name)
         peer = self._agent.peers[member.uid]
         self._drop(peer, reason)

@@ -84,7 +84,9 @@ class Worker:
         self.barriers = BarrierPlugin(agent, elastic=self.world_size is None)
         agent.reducer_finders.append(tensor_reducer_finder(agent))
         plugins: list[Plugin] = [self.group, self.rrefs, self.barriers]
-        if not self._private:
+        if self._private:
+            self.group.highest_log_level = logging.DEBUG  # the Executor reports a death itself
+        else:
             self.autograd = AutogradPlugin(agent)
             plugins += profile_plugin(agent), self.autograd
         for plugin in plugins:

@@ -1,24 +1,38 @@
-"""The sdist builds a wheel, and the wheel works away from the checkout."""
+"""The sdist builds a wheel, and the wheel works away from the checkout.
 
+Compiling everything again would take long and show little, so most extensions are copied from the
+checkout into the build's cache. With `--long`, none is.
+"""
+
+import os
 import shutil
 import sys
+import sysconfig
+import time
 import zipfile
 
 import pytest
 from support import TESTS
 
 pytest.importorskip("Cython")
+ROOT = TESTS.parent
+SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
+COMPILED_AGAIN = {"rpcfast/_rpc/start_order", "rpcfast/_runtime/wait_all"}  # small, with cimports
+
+
+def sources(root):
+    paths = (root / "rpcfast").rglob("*")
+    wanted = ".py", ".pyi", ".pyx", ".pxd", ".h", ".typed"
+    return {str(path.relative_to(root)) for path in paths if path.suffix in wanted}
 
 
 @pytest.mark.unsanitized
 @pytest.mark.timeout(900)
-def test_sdist_to_wheel_to_a_call(launch, tmp_path):
+def test_sdist_to_wheel_to_a_call(launch, tmp_path, long):
     source = tmp_path / "source"
-    shutil.copytree(TESTS.parent / "rpcfast", source / "rpcfast")
-    for built in list(source.rglob("*.so")):
-        built.unlink()
+    shutil.copytree(ROOT / "rpcfast", source / "rpcfast", ignore=shutil.ignore_patterns("*.so"))
     for name in "setup.py", "pyproject.toml", "MANIFEST.in", "README.md":
-        shutil.copy(TESTS.parent / name, source)
+        shutil.copy(ROOT / name, source)
 
     def build(kind, folder):
         program = (
@@ -26,20 +40,31 @@ def test_sdist_to_wheel_to_a_call(launch, tmp_path):
             f"from setuptools import build_meta; build_meta.build_{kind}({str(tmp_path)!r})"
         )
         env = {"PYTHONPATH": None, "CFLAGS": "-O0 -g0"}
-        launch.command(sys.executable, "-c", program, env=env).finish(seconds=800)
+        return launch.command(sys.executable, "-c", program, env=env).finish(seconds=800)
 
     build("sdist", source)
     shutil.unpack_archive(next(tmp_path.glob("*.tar.gz")), tmp_path / "unpacked")
-    build("wheel", next((tmp_path / "unpacked").iterdir()))
+    unpacked = next((tmp_path / "unpacked").iterdir())
+    assert sources(unpacked) == sources(ROOT)
+
+    extensions = {name.removesuffix(".pyx") for name in sources(ROOT) if name.endswith(".pyx")}
+    assert extensions > COMPILED_AGAIN
+    for name in () if long else extensions - COMPILED_AGAIN:
+        cached = unpacked / "build" / "extensions" / (name + SUFFIX)
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / (name + SUFFIX), cached)
+        os.utime(cached, (time.time() + 3600,) * 2)
+    assert "] rpcfast._rpc.start_order" in build("wheel", unpacked)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
         shipped = set(wheel.namelist())
-    assert {"rpcfast/py.typed", "rpcfast/_core.pxd", "rpcfast/_core.pyi"} <= shipped
+    assert {name for name in sources(ROOT) if not name.endswith(".pyx")} <= shipped
+    assert {name + SUFFIX for name in extensions} <= shipped
 
     program = """
         import rpcfast as rpc
         with rpc.LocalCluster(1):
-            print(rpc.rpc_sync(1, lambda: rpc.__file__))
+            print(*rpc.futures.wait_all([rpc.rpc_async(1, lambda: rpc.__file__)]))
     """
     output = launch.script(program, env={"PYTHONPATH": tmp_path / "site"}).finish()
     assert output.strip() == str(tmp_path / "site" / "rpcfast" / "__init__.py")

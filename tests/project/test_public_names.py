@@ -3,10 +3,12 @@
 After an addition, run this file as a program to rewrite public_names.txt.
 """
 
+import ast
 import enum
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -14,8 +16,16 @@ import pytest
 import rpcfast
 
 PINNED = Path(__file__).parents[1] / "public_names.txt"
-MODULES = """cli compat errors functions futures monitor observers ops profiler""".split()  # noqa: SIM905
+RELEASED = Path(__file__).with_name("first_release") / "public_names.txt"  # never to be rewritten
+MODULES = ["cli", "compat", "errors", "functions", "futures", "monitor", "observers", "ops"]
+MODULES += ["profiler", "joblib", "otel"]
 TORCH_MODULES = ["autograd", "nn", "optim"]
+
+
+def sections(path):
+    return {
+        part.split()[0]: part.split("\n")[1:] for part in path.read_text().strip().split("\n\n")
+    }
 
 
 def signature(function):
@@ -48,11 +58,49 @@ def describe(module_name):
 def test_names_and_signatures_are_as_pinned(name):
     if name in TORCH_MODULES:
         pytest.importorskip("torch")
-    sections = {
-        part.split()[0]: part.split("\n")[1:] for part in PINNED.read_text().strip().split("\n\n")
-    }
     module = f"rpcfast.{name}".rstrip(".")
-    assert list(describe(module)) == sections[module]
+    assert list(describe(module)) == sections(PINNED)[module]
+
+
+def parameters_of(text):
+    scope = {}
+    exec(ast.unparse(ast.parse(f"def function{text}: ...")), scope)
+    return list(inspect.signature(scope["function"]).parameters.values())
+
+
+def accepts_every_call(new, old):
+    """Whether a function with the `new` parameters can replace one with the `old`."""
+    by_name = {each.name: each for each in new}
+    for index, each in enumerate(old):
+        now = by_name.pop(each.name, None)
+        if now is None or (now.kind, now.default) != (each.kind, each.default):
+            return False
+        if each.kind <= each.POSITIONAL_OR_KEYWORD and new.index(now) != index:
+            return False
+    variadic = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+    return all(p.default is not p.empty or p.kind in variadic for p in by_name.values())
+
+
+def test_a_changed_signature_counts_as_a_break():
+    old = parameters_of("(a, b=1)")
+    assert accepts_every_call(parameters_of("(a, b=1, *, c=2)"), old)
+    for changed in "(a)", "(a, b=2)", "(a, c=0, b=1)", "(a, *, b=1)", "(a, b=1, *, c)":
+        assert not accepts_every_call(parameters_of(changed), old)
+
+
+@pytest.mark.parametrize("module", sections(RELEASED))
+def test_the_first_releases_names_still_work(module):
+    if module.rpartition(".")[2] in TORCH_MODULES:
+        pytest.importorskip("torch")
+    for line in sections(RELEASED)[module]:
+        path, rest = re.fullmatch(r"([\w.]+)(.*)", line).groups()
+        value = pkgutil.resolve_name(path)
+        assert path[len(module) + 1 :].split(".")[0] in importlib.import_module(module).__all__
+        if rest.startswith(":"):
+            assert set(rest[2:].split(", ")) <= {base.__name__ for base in value.__mro__}, line
+        elif rest:
+            new = list(inspect.signature(value).parameters.values())
+            assert accepts_every_call(new, parameters_of(rest)), line
 
 
 def test_every_other_module_is_private():
