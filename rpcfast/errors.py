@@ -46,3 +46,18 @@ class RemoteError(RpcError):
 
 class StartupError(RpcError):
     """This process could not form or join a group."""
+
+
+# Users catch these by their bases. They are here so that their pickles name a public module.
+
+
+class StartupTimeout(StartupError, TimeoutError):
+    """The group was not complete at the deadline."""
+
+
+class NoGroup(StartupError, ConnectionError):
+    """No complete group is at the address."""
+
+
+class InvalidName(RpcError, ValueError):
+    """A worker's name is not valid. Programs written for torch expect a RuntimeError here."""

@@ -164,7 +164,7 @@ cdef class LocalPass:
             return
         if gradient is not None and not gradient.is_cpu:
             gradient = gradient.cpu()  # the Send knows its device, so no map is needed
-        self.ship_to(self.contexts.peers[crossing.sender], crossing, gradient)
+        self.ship_to(peer_of(self.contexts, crossing.sender), crossing, gradient)
 
     cdef int ship_to(self, Peer peer, Crossing crossing, gradient) except -1:
         if peer is self.leader and crossing.received < self.bound:
@@ -200,6 +200,10 @@ cdef class LocalPass:
             (<Future>arrival).succeed(None)
 
 
+cdef Peer peer_of(Contexts contexts, uid):
+    return contexts.peers.get(uid) or contexts.agent.peer_or_ghost(uid, "unknown", -1)
+
+
 cdef LocalPass share_for(tuple key):
     """This worker's share, made by whichever request comes first. None once the pass has failed."""
     context_id, pass_id, leader_uid = key
@@ -210,7 +214,8 @@ cdef LocalPass share_for(tuple key):
     cdef LocalPass share = context.shares.get(pass_id)
     if share is None:
         share = LocalPass.__new__(LocalPass)
-        share.prepare(contexts, context, pass_id, contexts.peers[leader_uid], LeafGradients(context))
+        leader = peer_of(contexts, leader_uid)
+        share.prepare(contexts, context, pass_id, leader, LeafGradients(context))
         share = context.shares.setdefault(pass_id, share)
     # Tested last: whoever sets one of these looks for the share afterwards.
     if context.ended or pass_id in context.called_off or share.leader.lost_because is not None:

@@ -7,11 +7,7 @@ from rpcfast._cluster.rank_assignment import Refusal
 from rpcfast._runtime.future import Future
 from rpcfast._transport.control_thread import ControlThread
 from rpcfast._transport.rendezvous import Header, RendezvousServer
-from rpcfast.errors import StartupError
-
-
-class StartupTimeout(StartupError, TimeoutError):
-    """The group was not complete at the deadline."""
+from rpcfast.errors import StartupError, StartupTimeout
 
 
 class Redirected(Exception):

@@ -135,7 +135,7 @@ class Group(Plugin):
         self._changed("left" if left else "lost", peer.info)
 
     def _forgotten(self, member: Member) -> None:
-        pass
+        self._agent.forget_peer(member.uid)
 
     def _drop(self, peer: Peer, reason: str) -> None:
         self._transport.close_link(peer.link, reason)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rpcfast._cluster import tuning
-from rpcfast._cluster.bootstrap import Redirected, StartupTimeout
+from rpcfast._cluster.bootstrap import Redirected
 from rpcfast._cluster.group import PYTHON, GroupState
 from rpcfast._cluster.locations import Endpoint, FileLocation, Location
 from rpcfast._cluster.membership import PROTOCOL, Member
@@ -32,7 +32,7 @@ from rpcfast._transport.rendezvous import (
     speaks_zeromq,
 )
 from rpcfast._transport.transport import Contact, Transport, reserve_descriptors
-from rpcfast.errors import CallTimeout, StartupError
+from rpcfast.errors import CallTimeout, StartupError, StartupTimeout
 
 
 def wrong_secret(location: Location, given: str | bytes | None) -> StartupError:

@@ -29,11 +29,7 @@ from rpcfast._transport.rendezvous import (
     RendezvousClient,
     speaks_zeromq,
 )
-from rpcfast.errors import CallTimeout, StartupError, WorkerLost
-
-
-class NoGroup(StartupError, ConnectionError):
-    """No complete group is at the address."""
+from rpcfast.errors import CallTimeout, NoGroup, StartupError, WorkerLost
 
 
 def query_group(

@@ -3,13 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from rpcfast.errors import RpcError
+from rpcfast.errors import InvalidName
 
 _NAME = re.compile(r"[A-Za-z0-9_:.-]{1,127}")
-
-
-class InvalidName(RpcError, ValueError):
-    """Programs written for torch expect a RuntimeError here."""
 
 
 def check_name(name: object) -> None:

@@ -53,7 +53,8 @@ class Agent:
         self.loop, self.control, self.device_maps = loop, control, options.device_maps
         self.plugins: dict[int, Plugin] = {}
         self.reducer_finders: list[ReducerFinder] = [_find_array_reducer]
-        self.peers: dict[int, Peer] = {}  # by uid, lost ones too
+        self.peers: dict[int, Peer] = {}  # by uid, those lost lately too
+        self._forgotten: dict[str | int, WorkerInfo] = {}  # by name and rank, as in `directory`
         self.directory: dict[str | int, Peer] = {}  # the latest holder of each name and rank
         packer = self.packer = Packer(
             self.plugins, self._find_reducer, self._tell_known, options.max_message_bytes
@@ -72,14 +73,17 @@ class Agent:
 
     def find(self, to: object) -> Peer:
         """The peer for a name, a rank or a WorkerInfo. It may be lost."""
-        if type(to) is str and to in self.directory:
-            return self.directory[to]
+        if type(to) is str and (peer := self.directory.get(to)):
+            return peer
         key = to.name if isinstance(to, WorkerInfo) else to
-        if type(key) in (str, int) and key in self.directory:
-            return self.directory[key]
+        if (type(key) is str or type(key) is int) and (peer := self.directory.get(key)):
+            return peer
         if not isinstance(key, str | numbers.Integral) or isinstance(key, bool):
             raise ValueError(f"A worker is given by its name, rank or WorkerInfo, not by {to!r}")
-        peer = self.directory.get(key if isinstance(key, str) else int(key))
+        key = key if isinstance(key, str) else int(key)
+        peer = self.directory.get(key)
+        if peer is None and (former := self._forgotten.get(key)):
+            return self.peer_or_ghost(0, former.name, former.id)
         if peer is None:
             names = sorted(each.name for each in self.live_peers())
             shown = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
@@ -87,11 +91,11 @@ class Agent:
         return peer
 
     def peer_or_ghost(self, uid: int, name: str, rank: int) -> Peer:
-        """A message can name a worker that was lost before this one joined."""
-        if uid in self.peers:
-            return self.peers[uid]
+        """A message can name a worker that was lost long ago, or before this one joined."""
+        if peer := self.peers.get(uid):
+            return peer
         ghost = Peer(None, uid, WorkerInfo(name, rank), None)
-        ghost.mark_lost("it was lost before this worker joined")
+        ghost.mark_lost("it was lost long ago, or before this worker joined")
         return ghost
 
     def live_peers(self) -> list[Peer]:
@@ -111,6 +115,14 @@ class Agent:
         self.caller.fail_calls_to(peer)
         for plugin in self.plugins.values():
             plugin.peer_lost(peer)
+
+    def forget_peer(self, uid: int) -> None:
+        """Keep only the name and the rank of a lost peer, so that a call to it still says so."""
+        peer = self.peers.pop(uid)
+        for key in peer.name, peer.rank:
+            if self.directory.get(key) is peer:
+                self._forgotten[key] = peer.info
+                del self.directory[key]
 
     def is_idle(self) -> bool:
         # Calls are looked at on both sides of callbacks, since each can turn into the other.

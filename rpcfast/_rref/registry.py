@@ -60,7 +60,8 @@ class Registry:
 
     def _orphan(self, ref: RefId, slot: Slot) -> None:
         if not slot.is_claimed:
-            slot.settle(None, self.agent.peers[ref[0]].lost_error("Creating the RRef's value"))
+            creator = self.agent.peer_or_ghost(ref[0], "unknown", -1)
+            slot.settle(None, creator.lost_error("Creating the RRef's value"))
 
     def new_fork(self, holder: int) -> Fork:
         return self.uid, next(self.numbers), holder

@@ -6,9 +6,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from rpcfast._cluster.monitor_client import NoGroup
 from rpcfast.cli._arguments import Exit, make_parser
-from rpcfast.errors import RpcError, StartupError
+from rpcfast.errors import NoGroup, RpcError, StartupError
 
 __all__ = ["main"]
 

@@ -17,9 +17,9 @@ import rpcfast
 
 PINNED = Path(__file__).parents[1] / "public_names.txt"
 RELEASED = Path(__file__).with_name("first_release") / "public_names.txt"  # never to be rewritten
-MODULES = ["cli", "compat", "errors", "functions", "futures", "monitor", "observers", "ops"]
-MODULES += ["profiler", "joblib", "otel"]
 TORCH_MODULES = ["autograd", "nn", "optim"]
+_FOUND = {each.name for each in pkgutil.iter_modules(rpcfast.__path__) if each.name[0] != "_"}
+MODULES = sorted(_FOUND - {*TORCH_MODULES})
 
 
 def sections(path):
@@ -104,8 +104,7 @@ def test_the_first_releases_names_still_work(module):
 
 
 def test_every_other_module_is_private():
-    found = {each.name for each in pkgutil.iter_modules(rpcfast.__path__) if each.name[0] != "_"}
-    assert found == {*MODULES, *TORCH_MODULES}
+    assert {"rpcfast", *(f"rpcfast.{name}" for name in _FOUND)} == sections(PINNED).keys()
 
 
 if __name__ == "__main__":
