@@ -188,3 +188,7 @@ def wait_event(name, announce=None):
 
 def is_set(name):
     return event(name).is_set()
+
+
+def wait_for_file(path):
+    eventually(Path(path).exists)

@@ -1,5 +1,7 @@
 """Workers that come, go and come back."""
 
+import re
+
 import pytest
 from groups import Member, everyone, form, local_url
 
@@ -73,3 +75,27 @@ def test_a_barrier_of_those_who_saw_a_loss_survives_the_leader_seeing_it_later(l
     leader.sees("w0", "w1")
     leader("support.eventually(lambda: bool(g._waiting)) ;; g._agent.control.ask(late, lost)")
     assert leader("sorted(rpc.all_gather(0))") == member.result() == ["w0", "w1"]
+
+
+@pytest.mark.unsanitized
+def test_workers_that_came_and_went_leave_little_behind(launch):
+    url, server, visitor = local_url(), Member(launch), Member(launch)
+    server(
+        "import rpcfast._cluster.tuning as t ;; t.DEPARTED_MEMBERS = t.DEPARTURE_UPDATES = 2 ;; 0"
+    )
+    server.join(url, "server").result()
+    server("import gc, tracemalloc ;; tracemalloc.start()")
+
+    def memory_after(visits):
+        for number in visits:
+            visitor.join(url, f"v{number}").result()
+            visitor("rpc.remote('server', list).to_here() ;; rpc.shutdown()")
+        server.sees("server")
+        return server("gc.collect() ;; tracemalloc.get_traced_memory()[0]")
+
+    before = memory_after(range(6))
+    assert (memory_after(range(6, 46)) - before) / 40 < 1500
+    for forgotten in "'v0'", "1", "rpc.WorkerInfo('v0', 1)":
+        assert re.match("WorkerLost.*'v0'", server.begin(f"rpc.rpc_sync({forgotten}, int)").error())
+    visitor.join(url, "v0").result()
+    server.reaches("v0", visitor)
