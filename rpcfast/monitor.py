@@ -1,37 +1,25 @@
 """Looks into a running group from outside: with its secret, without a rank."""
 
-import heapq
 import logging
 import math
 import numbers
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 from rpcfast._cluster.monitor_client import query_group
-from rpcfast._monitor import inspection
-from rpcfast.errors import RpcError
+from rpcfast._monitor import inspection, silent
+from rpcfast._monitor.status import answers_in, make_report
+from rpcfast._monitor.tuning import COLLECT_SECONDS, QUERY_SECONDS, RATE_SECONDS
+from rpcfast.errors import CallTimeout, RpcError
 from rpcfast.profiler import _group as captures
+from rpcfast.profiler._output import printable
+from rpcfast.profiler._tuning import CAPTURE_GRACE_SECONDS
 
-__all__ = ["profile", "status"]
+__all__ = ["metrics", "profile", "stacks", "status"]
 
 log = logging.getLogger("rpcfast")
-_SAMPLE_SECONDS = 0.5
-_DOOR_SECONDS = 3  # for the way to the group and back, on top of the wait for its workers
-_COLLECT_SECONDS = 60  # a capture may be large
-
-_COUNTS = ("calls_in", "calls_out", "calls_served", "bytes_sent", "bytes_received", "main_thread")
-_RENAMED = {
-    "errors": "calls_failed",
-    "owned_rrefs": "num_owner_rrefs",
-    "held_rrefs": "num_user_rrefs",
-}
-_RATES = {
-    "calls_per_second": "calls_served",
-    "errors_per_second": "calls_failed",
-    "bytes_sent_per_second": "bytes_sent",
-    "bytes_received_per_second": "bytes_received",
-}
 
 
 def _check_seconds(name: str, value: object) -> None:
@@ -41,56 +29,69 @@ def _check_seconds(name: str, value: object) -> None:
         raise ValueError(f"{name} must be finite and above 0, not {value}")
 
 
+def _ask(
+    url: str, secret: str | bytes | None, timeout: float, function: Callable[..., Any], *args: Any
+) -> Any:
+    try:
+        return query_group(url, function, args, secret=secret, timeout=timeout + QUERY_SECONDS)
+    except CallTimeout as error:
+        raise silent.with_advice(error) from None
+
+
 def status(url: str, *, secret: str | bytes | None = None, timeout: float = 2) -> dict[str, Any]:
-    """The `world_size`, `workers` and `longest_calls` of the group at `url`, as plain data.
+    """The group at `url` as plain data: its `world_size`, `workers`, `longest_calls`, `queues`,
+    `deadlocks` and `services`.
 
     Rates are measured over half a second. A worker that gives no answer within `timeout` seconds
     has the state "not answering", and None for its counts.
     """
     _check_seconds("timeout", timeout)
-
-    def survey(patience: float) -> dict[str, Any]:
-        limit = timeout + _DOOR_SECONDS
-        return query_group(url, inspection.survey, (patience,), secret=secret, timeout=limit)
-
-    due = time.monotonic() + _SAMPLE_SECONDS
-    before = {row["uid"]: row.get("facts") for row in survey(_SAMPLE_SECONDS)["workers"]}
-    time.sleep(max(0, due - time.monotonic()))
-    now = survey(timeout)
-    rows = sorted(now["workers"], key=lambda row: (row["rank"], row["name"]))
-    return {
-        "world_size": now["world_size"],
-        "workers": [_describe(row, before.get(row["uid"])) for row in rows],
-        "longest_calls": _longest_calls(rows),
-    }
+    due = time.monotonic() + RATE_SECONDS
+    first = _ask(url, secret, timeout, inspection.survey, RATE_SECONDS, inspection.own_facts)
+    time.sleep(max(RATE_SECONDS / 2, due - time.monotonic()))
+    second = _ask(url, secret, timeout, inspection.survey_with_services, timeout)
+    if answers_in(second).keys() - answers_in(first).keys():  # it was slow, so it has no rates yet
+        time.sleep(RATE_SECONDS)
+        first, second = second, _ask(url, secret, timeout, inspection.survey_with_services, timeout)
+    return make_report(first, second) | {"services": second["services"]}
 
 
-def _describe(row: dict[str, Any], before: dict[str, Any] | None) -> dict[str, Any]:
-    facts = row.get("facts", {})
-    worker = {key: row[key] for key in ("name", "rank", "host", "pid")}
-    worker["state"] = row.get("state") or ("in shutdown" if facts["shutting_down"] else "running")
-    worker["reason"] = row.get("reason")
-    worker |= {key: facts.get(key) for key in _COUNTS}
-    worker |= {key: facts.get(source) for key, source in _RENAMED.items()}
-    for rate, count in _RATES.items():
-        worker[rate] = None
-        if facts and before:
-            worker[rate] = (facts[count] - before[count]) / (facts["clock"] - before["clock"])
-    return worker
+def stacks(
+    url: str,
+    *,
+    secret: str | bytes | None = None,
+    timeout: float = 2,
+    library_frames: bool = False,
+) -> dict[str, str]:
+    """By worker, the stack of each thread and waiting coroutine, with the call that it serves.
+
+    Equal stacks are shown once, and rpcfast's own frames only with `library_frames`. The text of a
+    worker that gives no answer within `timeout` seconds says so.
+    """
+    _check_seconds("timeout", timeout)
+    question = inspection.own_stacks, bool(library_frames)
+    texts = {}
+    for row in _ask(url, secret, timeout, inspection.survey, timeout, *question)["workers"]:
+        if "answer" in row:
+            texts[row["name"]] = row["answer"]
+        elif row["state"] == "lost":
+            texts[row["name"]] = printable(f"It is lost: {row['reason']}") + "\n"
+        else:
+            advice = printable(silent.py_spy_advice(row["host"], row["pid"]))
+            texts[row["name"]] = f"It is not answering. {advice}\n"
+    return texts
 
 
-def _longest_calls(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    answered = {row["name"]: row["facts"] for row in rows if "facts" in row}
-    calls = []
-    for name, facts in answered.items():
-        calls += [{**call, "callee": name} for call in facts["longest_in"]]
-        # Only the callers can tell what a silent worker owes them.
-        calls += [
-            {**call, "caller": name, "stage": "unanswered"}
-            for call in facts["longest_out"]
-            if call["callee"] not in answered
-        ]
-    return heapq.nlargest(inspection.LONGEST_CALLS, calls, key=lambda call: call["seconds"])
+def metrics(url: str, *, secret: str | bytes | None = None, timeout: float = 2) -> str:
+    """Every worker's counters and gauges, as Prometheus text. It needs the extra `prometheus`."""
+    from rpcfast._monitor import prometheus
+
+    _check_seconds("timeout", timeout)
+    return prometheus.as_text(_survey_for_metrics(url, secret, timeout))
+
+
+def _survey_for_metrics(url: str, secret: str | bytes | None, timeout: float) -> Any:
+    return _ask(url, secret, timeout, inspection.survey_for_metrics, timeout)
 
 
 def profile(
@@ -112,13 +113,13 @@ def profile(
     token = os.urandom(8).hex()
 
     def ask(limit: float, function: Any, *args: Any) -> Any:
-        return query_group(url, function, args, secret=secret, timeout=limit + _DOOR_SECONDS)
+        return _ask(url, secret, limit, function, *args)
 
     try:
-        lease = timeout + seconds + 300
+        lease = timeout + seconds + CAPTURE_GRACE_SECONDS
         began, absent = ask(timeout, inspection.start_captures, timeout, token, lease, settings)
         time.sleep(seconds)
-        patience = max(timeout, _COLLECT_SECONDS)
+        patience = max(timeout, COLLECT_SECONDS)
         shifted, lost = ask(2 * patience, inspection.finish_captures, patience, token, began)
     except KeyboardInterrupt:
         _cancel(url, secret, token)
@@ -130,6 +131,6 @@ def profile(
 
 def _cancel(url: str, secret: str | bytes | None, token: str) -> None:
     try:
-        query_group(url, inspection.cancel_captures, (token,), secret=secret, timeout=_DOOR_SECONDS)
+        query_group(url, inspection.cancel_captures, (token,), secret=secret, timeout=QUERY_SECONDS)
     except RpcError as error:
         log.warning("The workers will go on recording until their lease ends: %s", error)

@@ -104,6 +104,15 @@ def workers(base_options):
         yield started
 
 
+@pytest.fixture(scope="module")
+def url(base_options, tmp_path_factory):
+    """Like `workers`, but gives the address at which a monitor finds their group."""
+    address = f"file://{tmp_path_factory.mktemp('group')}/group"
+    found = {"init_method": address, "secret": os.environ["RPCFAST_SECRET"]}
+    with rpc.LocalCluster(2, rpc.Options(bind_address="127.0.0.1", **found, **base_options)):
+        yield address
+
+
 @pytest.fixture
 def launch(request, tmp_path):
     zeromq_only = request.config.getoption("--zeromq-only")

@@ -1,63 +1,39 @@
-"""What a visitor runs inside a group to see its state or to profile it.
+"""What a monitor runs inside a group to see its state or to profile it.
 
-The functions here are called by name from other processes, so they are part of the protocol.
-They ask by errands, which do not queue behind busy handlers, and nobody waits past `patience`.
+The functions here are called by name from other processes, so they are part of the protocol. They
+ask by system calls, which do not queue behind busy handlers, and nobody waits past `patience`.
+
+Beside a busy thread, each read of a file costs a whole switch interval. So a worker shortens that
+before it imports what it needs to answer.
 """
 
-import heapq
-import os
-import sys
-import threading
-import time
-import traceback
 from collections.abc import Callable, Iterable
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 from rpcfast._cluster.membership import Member
 from rpcfast._observe.observer import paused
+from rpcfast._pools.services import list_services
 from rpcfast._rpc.agent import current_agent
 from rpcfast._runtime.future import Future
-from rpcfast._worker.debug_info import describe_worker
 from rpcfast._worker.lifecycle import current_worker
-from rpcfast.errors import RpcError
+from rpcfast.errors import RpcError, WorkerLost
 from rpcfast.profiler import _group as captures
-
-LONGEST_CALLS = 10
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_seconds = itemgetter("seconds")
+from rpcfast.profiler._frames import short_switch_interval
 
 
-def own_facts() -> dict[str, Any]:
-    """This worker's counts, with only the longest of its calls: there may be millions."""
-    facts = describe_worker(current_worker())
-    calls_in, calls_out = facts["calls_in"], facts["calls_out"]
-    longest_to: dict[str, dict[str, Any]] = {}
-    for call in sorted(calls_out, key=_seconds):
-        longest_to[call["callee"]] = call
-    return facts | {
-        "calls_in": len(calls_in),
-        "calls_out": len(calls_out),
-        "longest_in": heapq.nlargest(LONGEST_CALLS, calls_in, key=_seconds),
-        "longest_out": list(longest_to.values()),
-        "main_thread": _main_thread(),
-        "clock": time.monotonic(),
-    }
+def own_facts(with_sizes: bool = False, with_counters: bool = False) -> dict[str, Any]:
+    with paused(), short_switch_interval():
+        from rpcfast._monitor.facts import gather
+
+        return gather(with_sizes, with_counters)
 
 
-def _main_thread() -> str:
-    """The line of the program that the main thread is on, and what it called here, if anything."""
-    top = sys._current_frames().get(threading.main_thread().ident or 0)
-    entered = ""
-    for frame, line in traceback.walk_stack(top) if top else ():
-        code = frame.f_code
-        if code.co_filename.startswith(_PACKAGE):
-            entered = code.co_name
-        elif not code.co_filename.startswith("<frozen"):
-            where = f"{os.path.basename(code.co_filename)}:{line}"
-            return f"{entered} at {where}" if entered else f"{where} in {code.co_name}"
-    return entered
+def own_stacks(library_frames: bool) -> str:
+    with paused(), short_switch_interval():
+        from rpcfast._monitor.stacks import describe_stacks
+
+        return describe_stacks(current_agent(), library_frames)
 
 
 def _system_call(
@@ -65,7 +41,9 @@ def _system_call(
 ) -> Future[Any]:
     agent = current_agent()
     try:
-        return agent.caller.call(agent.peers[uid], None, function, args, None, patience)
+        if (peer := agent.peers.get(uid)) is None:
+            raise WorkerLost("It was lost.")
+        return agent.caller.call(peer, None, function, args, None, patience)
     except RpcError as error:
         failed: Future[Any] = Future()
         failed.set_exception(error)
@@ -84,7 +62,7 @@ def _members() -> tuple[list[Member], list[Member], list[Any]]:
     membership = current_worker().group.membership
 
     def read() -> tuple[list[Member], list[Member], list[Any]]:
-        former = [card for card in membership.gone.values() if card]
+        former = [member for member in membership.gone.values() if member]
         return list(membership.live.values()), former, membership.history()
 
     return current_agent().control.ask(read)
@@ -94,35 +72,46 @@ def world_size() -> int | None:
     return current_worker().world_size
 
 
-def survey(patience: float) -> dict[str, Any]:
-    """Each worker's identity, with its `facts` or with the `state` and `reason` it gave none."""
+def survey(patience: float, question: Callable[..., Any], *args: Any) -> dict[str, Any]:
+    """Each worker's identity, with its `answer`, or the `state` and `reason` it gave none."""
     with paused():
-        answers, errors = _ask_all([card.uid for card in _members()[0]], patience, own_facts)
+        answers, errors = _ask_all(
+            [member.uid for member in _members()[0]], patience, question, *args
+        )
     live, former, history = _members()
-    endings = {fact[1]: fact[2:] for fact in history if fact[0] == "gone"}
+    departures = {fact[1]: fact[2:] for fact in history if fact[0] == "gone"}
     workers = {}
-    for card in former + live:  # a restarted worker replaces its earlier self
-        row = {"uid": card.uid, "name": card.name, "rank": card.rank}
-        row |= {"host": card.host, "pid": card.pid}
-        if card.uid in endings:
-            reason, left = endings[card.uid]
+    for member in former + live:  # a restarted worker replaces its earlier self
+        row = {"uid": member.uid, "name": member.name, "rank": member.rank}
+        row |= {"host": member.host, "pid": member.pid}
+        if member.uid in departures:
+            reason, left = departures[member.uid]
             row |= {"state": "left" if left else "lost", "reason": reason}
-        elif card.uid in answers:
-            row["facts"] = answers[card.uid]
-        elif card.uid in errors:
-            row |= {"state": "not answering", "reason": str(errors[card.uid])}
+        elif member.uid in answers:
+            row["answer"] = answers[member.uid]
+        elif member.uid in errors:
+            row |= {"state": "not answering", "reason": str(errors[member.uid])}
         else:  # it joined just now
             continue
-        workers[card.name] = row
+        workers[member.name] = row
     rows = [row for row in workers.values() if row.get("state") != "left"]
+    rows.sort(key=lambda row: (row["rank"], row["name"]))
     return {"world_size": world_size(), "workers": rows}
+
+
+def survey_with_services(patience: float) -> dict[str, Any]:
+    return survey(patience, own_facts, True) | {"services": list_services()}
+
+
+def survey_for_metrics(patience: float) -> list[dict[str, Any]]:
+    return survey(patience, own_facts, True, True)["workers"]
 
 
 def start_captures(
     patience: float, token: str, lease_seconds: float, settings: dict[str, Any]
 ) -> tuple[dict[int, str], dict[str, str]]:
     """Return the names of the workers that began, by uid, and why each of the others did not."""
-    names = {card.uid: card.name for card in _members()[0]}
+    names = {member.uid: member.name for member in _members()[0]}
     with paused():
         began, errors = _ask_all(
             names, patience, captures.start_capture, token, lease_seconds, settings
@@ -151,7 +140,7 @@ def finish_captures(
 
 def cancel_captures(token: str) -> None:
     with paused():
-        for card in _members()[0]:
-            _system_call(card.uid, 1, captures.cancel_capture, token).add_done_callback(
+        for member in _members()[0]:
+            _system_call(member.uid, 1, captures.cancel_capture, token).add_done_callback(
                 Future.exception
             )

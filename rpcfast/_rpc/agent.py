@@ -55,6 +55,8 @@ class Agent:
         self.reducer_finders: list[ReducerFinder] = [_find_array_reducer]
         self.peers: dict[int, Peer] = {}  # by uid, those lost lately too
         self._forgotten: dict[str | int, WorkerInfo] = {}  # by name and rank, as in `directory`
+        # What the links of those had counted, so that a worker's totals never fall.
+        self.forgotten_totals = {"sent_bytes": 0, "received_bytes": 0, "reconnections": 0}
         self.directory: dict[str | int, Peer] = {}  # the latest holder of each name and rank
         packer = self.packer = Packer(
             self.plugins, self._find_reducer, self._tell_known, options.max_message_bytes
@@ -119,6 +121,8 @@ class Agent:
     def forget_peer(self, uid: int) -> None:
         """Keep only the name and the rank of a lost peer, so that a call to it still says so."""
         peer = self.peers.pop(uid)
+        for counter in self.forgotten_totals:
+            self.forgotten_totals[counter] += getattr(peer.link, counter)
         for key in peer.name, peer.rank:
             if self.directory.get(key) is peer:
                 self._forgotten[key] = peer.info

@@ -7,29 +7,41 @@ from rpcfast._worker.worker import Worker
 
 
 def describe_worker(worker: Worker) -> dict[str, Any]:
-    agent, peers = worker.agent, list(worker.agent.peers.values())
+    agent = worker.agent
     live = agent.live_peers()
-    served = [(peer.name, *call) for peer in live for call in agent.callee.in_progress(peer)]
-    return {
-        "name": agent.own.name,
-        "rank": agent.own.rank,
-        "pid": os.getpid(),
+    return worker_totals(worker) | {
         "workers": [peer.name for peer in live],
-        "lost": sorted({p.name for p in peers} - {p.name for p in live}),
-        "shutting_down": worker.group.shutdown.begun,
-        "calls_served": agent.callee.served,
-        "calls_failed": agent.callee.failed,
+        "lost": sorted({p.name for p in list(agent.peers.values())} - {p.name for p in live}),
         "calls_out": [
             {"callee": callee, "function": function, "seconds": seconds}
             for callee, function, seconds in agent.caller.in_flight()
         ],
         "calls_in": [
-            {"caller": caller, "function": function, "seconds": seconds, "stage": stage}
-            for caller, function, seconds, stage in served
+            {"caller": peer.name, "function": function, "seconds": seconds, "stage": stage}
+            for peer in live
+            for function, seconds, stage in agent.callee.in_progress(peer)
         ],
-        "bytes_sent": sum(peer.link.sent_bytes for peer in peers),
-        "bytes_received": sum(peer.link.received_bytes for peer in peers),
-        "reconnections": sum(peer.link.reconnections for peer in peers),
+    }
+
+
+def worker_totals(worker: Worker) -> dict[str, Any]:
+    """The part that takes no longer however many calls are in flight."""
+    agent = worker.agent
+    links = [peer.link for peer in list(agent.peers.values())]
+
+    def total(counter: str) -> int:
+        return agent.forgotten_totals[counter] + sum(getattr(link, counter) for link in links)
+
+    return {
+        "name": agent.own.name,
+        "rank": agent.own.rank,
+        "pid": os.getpid(),
+        "shutting_down": worker.group.shutdown.begun,
+        "calls_served": agent.callee.served,
+        "calls_failed": agent.callee.failed,
+        "bytes_sent": total("sent_bytes"),
+        "bytes_received": total("received_bytes"),
+        "reconnections": total("reconnections"),
         "shared_memory_bytes": worker.transport.segments.size,
         "num_autograd_contexts": len(worker.autograd.contexts.open),
         **worker.rrefs.registry.counts(),

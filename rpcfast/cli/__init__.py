@@ -1,6 +1,7 @@
 """The `rpcfast` command: picks the subcommand, and turns errors into a line and an exit code."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 
 from rpcfast.cli._arguments import Exit, make_parser
 from rpcfast.errors import NoGroup, RpcError, StartupError
+from rpcfast.profiler._output import printable
 
 __all__ = ["main"]
 
@@ -19,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command is None:
         parser.print_help(sys.stderr)
         return Exit.USAGE
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
     try:
         # Imported on need: a worker has no use for rich.
         code = importlib.import_module(f"rpcfast.cli._{arguments.command}").main(arguments)
@@ -28,8 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
         return 128 + signal.SIGPIPE
-    except (RpcError, ValueError, OSError) as error:
-        print(f"rpcfast {arguments.command}: {error}", file=sys.stderr)
+    except (RpcError, ValueError, OSError, ModuleNotFoundError) as error:
+        text = "\n".join(map(printable, str(error).split("\n")))
+        print(f"rpcfast {arguments.command}: {text}", file=sys.stderr)
         return _code_for(error)
     return code
 

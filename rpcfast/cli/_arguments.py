@@ -42,8 +42,18 @@ calls and leaves; on a second signal it leaves at once. Functions that are sent
 by name are imported from the current folder and from PYTHONPATH."""
 
 _STATUS = """\
-Show each worker's state, calls, rates, errors, bytes and RRefs, and the calls
-that have run longest. Takes no rank, and is answered while handlers are stuck."""
+Show each worker's state, calls, rates, errors, memory and RRefs, the calls that
+have run longest, what queued calls wait behind, and any deadlock. Takes no rank,
+and is answered while handlers are stuck."""
+
+_STACKS = """\
+Show the stack of every thread and waiting coroutine, with the call that it
+serves. Equal stacks are shown once. Takes no rank, and is answered while
+handlers are stuck."""
+
+_METRICS = """\
+Serve every worker's counters at /metrics for Prometheus, or print them once if
+there is no --port. Takes no rank. Needs the extra 'prometheus'."""
 
 _PROFILE = """\
 Profile every worker of a running group, print the table, and write one trace
@@ -67,6 +77,13 @@ def _whole(minimum: int, maximum: int) -> Callable[[str], int]:
         return int(text)
 
     return read
+
+
+def _host(text: str) -> str:
+    host = text.strip().removeprefix("[").removesuffix("]")
+    if not host:  # as from a variable that is not set, and a socket would take it for all addresses
+        raise argparse.ArgumentTypeError("must not be empty; 0.0.0.0 means every address")
+    return host
 
 
 def _seconds(text: str) -> float:
@@ -146,6 +163,20 @@ def make_parser() -> argparse.ArgumentParser:
     status.add_argument("--watch", action="store_true", help="keep refreshing until Ctrl-C")
     status.add_argument("--json", action="store_true", help="print JSON, one report a line")
 
+    stacks = command("stacks", "show where each thread is", _STACKS, "--join tcp://head:29500")
+    stacks.add_argument("--all", action="store_true", help="show rpcfast's own frames too")
+
+    metrics = command(
+        "metrics", "export a group's counters", _METRICS, "--join tcp://head:29500 --port 9464"
+    )
+    metrics.add_argument("--port", type=_whole(0, 65535), help="where to listen; 0 is a free port")
+    metrics.add_argument(
+        "--host",
+        type=_host,
+        default="127.0.0.1",
+        help="the address to listen on. Scrapes need no secret (default: 127.0.0.1)",
+    )
+
     profile = command(
         "profile",
         "profile a running group",
@@ -162,7 +193,12 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="the trace, gzipped if it ends in .gz (default: trace.json)",
     )
-    for each, default in (status, 2), (profile, 5):
+    profile.add_argument(
+        "--stacks",
+        metavar="FILE",
+        help="also sample Python stacks, and write them for a flame graph",
+    )
+    for each, default in (status, 2), (stacks, 2), (metrics, 2), (profile, 5):
         about = f"how long to wait for a worker's answer (default: {default})"
         each.add_argument("--timeout", type=_seconds, default=default, metavar="S", help=about)
     return parser

@@ -1,4 +1,4 @@
-"""Reads other threads' Python stacks promptly, and tells the program's frames from the library's."""
+"""Reads other threads' stacks promptly, and tells the program's frames from the library's."""
 
 import contextlib
 import os
@@ -29,6 +29,16 @@ def outermost_first(frame: FrameType | None) -> list[FrameType]:
         frames.append(frame)
         frame = frame.f_back
     return frames[::-1]
+
+
+def line_of(frame: FrameType) -> int:
+    """A loop's jump back, where a busy thread is often found, may have no line of its own."""
+    line = frame.f_lineno
+    if line is None:
+        at, code = frame.f_lasti, frame.f_code
+        earlier = [number for start, _, number in code.co_lines() if number and start <= at]
+        return earlier[-1] if earlier else code.co_firstlineno
+    return line
 
 
 def program_frames(frames: list[FrameType]) -> list[FrameType]:

@@ -1,0 +1,218 @@
+"""A worker's side of `forward_logs`: takes its log records, and sends them to their subscribers.
+
+Whoever logs only adds to a bounded queue. One thread for each subscriber sends a batch, and waits
+for it to be handled before the next. So a slow subscriber costs records, and never a handler's
+time. The GIL guards the queues' counts, and `_lock` the subscriptions.
+
+Records are taken in `Logger.callHandlers`, and not by a handler. One on the root logger would miss
+loggers that do not propagate, turn `basicConfig` off, and be removed by `dictConfig`.
+"""
+
+import logging
+import os
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from rpcfast._monitor import tuning
+from rpcfast._rpc.agent import Agent, current_agent
+from rpcfast._rpc.peer import Peer
+from rpcfast._runtime.future import Future
+from rpcfast.errors import RpcError
+from rpcfast.profiler._buffer import text_of
+
+Fields = dict[str, Any]
+Deliver = Callable[[str, list[Fields], int], None]
+
+
+class _Lowered(int):
+    """The root logger's level while we have lowered it. Its type tells it from the program's."""
+
+    usual: int
+
+
+class _PerThread(threading.local):
+    is_muted = False  # what it logs is not forwarded, since that could go round for ever
+
+
+this_thread = _PerThread()
+_senders: dict[Peer, "_Sender"] = {}  # replaced on each change
+_latest: dict[int, int] = {}  # the number of each subscriber's last request, by its uid
+_lock = threading.Lock()
+_call_handlers: Any = None
+
+
+class _Sender:
+    def __init__(self, agent: Agent, peer: Peer, deliver: Deliver, level: int) -> None:
+        self.agent, self.peer, self.deliver, self.level = agent, peer, deliver, level
+        # A record with its size, a future to complete once all before it are handled, or None.
+        self.queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.characters = self.dropped = self.reported = 0
+        threading.Thread(target=self._run, name="rpcfast-logs", daemon=True).start()
+
+    def has_room(self, level: int) -> bool:
+        part = 1 if level >= logging.WARNING else 1 - tuning.RESERVED_FOR_WARNINGS
+        return (
+            self.queue.qsize() < part * tuning.QUEUED_RECORDS
+            and self.characters < part * tuning.QUEUED_CHARACTERS
+        )
+
+    def _run(self) -> None:
+        this_thread.is_muted = True
+        batch: list[Fields] = []
+        size = 0
+        while True:
+            try:
+                item = self.queue.get(timeout=tuning.LOST_CHECK_SECONDS)
+            except queue.Empty:
+                if self.peer.lost_because is not None:
+                    _change(self.agent, self.peer, self.deliver, None)
+                continue
+            if type(item) is tuple:
+                batch.append(item[0])
+                size += item[1]
+                if size < tuning.RECORD_CHARACTERS and not self.queue.empty():
+                    continue
+            self._send(batch)
+            self.characters -= size
+            batch, size = [], 0
+            if item is None:
+                return
+            if type(item) is not tuple:
+                item.set_result(None)
+            elif self.peer.lost_because is not None:
+                _change(self.agent, self.peer, self.deliver, None)
+
+    def _send(self, batch: list[Fields]) -> None:
+        dropped = self.dropped - self.reported
+        if not batch and not dropped:
+            return
+        args = self.agent.own.name, batch, dropped
+        try:
+            self.agent.caller.call(self.peer, None, self.deliver, args, None, 0).wait()
+        except RpcError:  # it is lost, or the batch is past its max_message_bytes
+            self.dropped += len(batch)
+        else:
+            self.reported += dropped
+
+
+def set_level(subscriber: int, number: int, level: int | None, deliver: Deliver) -> None:
+    """Forward from this level, or stop. This returns when what was logged before has been handled.
+
+    System calls can overtake each other, so the request with the highest number stands.
+    """
+    agent = current_agent()
+    flushed = _change(agent, agent.peers[subscriber], deliver, level, number)
+    if flushed is not None:
+        flushed.wait()
+
+
+def _change(
+    agent: Agent, peer: Peer, deliver: Deliver, level: int | None, number: int | None = None
+) -> Future[None] | None:
+    global _senders, _call_handlers
+    with _lock:
+        if number is None:
+            _latest.pop(peer.uid, None)
+        elif number > _latest.get(peer.uid, -1):
+            _latest[peer.uid] = number
+        else:
+            return None
+        sender, flushed = _senders.get(peer), None
+        if sender is not None:
+            sender.queue.put(flushed := Future[None]())
+            if level is None:
+                _senders = {key: each for key, each in _senders.items() if key is not peer}
+                sender.queue.put(None)
+            else:
+                sender.level = level
+        elif level is not None:
+            if _call_handlers is None:
+                _call_handlers = logging.Logger.callHandlers
+                logging.Logger.callHandlers = _take  # type: ignore[method-assign,assignment]
+            _senders = {**_senders, peer: _Sender(agent, peer, deliver, level)}
+        _adjust_root_level()
+    return flushed
+
+
+def _adjust_root_level() -> None:
+    """Records below the root logger's level, which is WARNING at first, are never made."""
+    root = logging.getLogger()
+    usual = root.level.usual if isinstance(root.level, _Lowered) else root.level
+    lowered = _Lowered(min([usual, *(sender.level for sender in _senders.values())]))
+    lowered.usual = usual
+    root.setLevel(lowered if lowered < usual else usual)
+
+
+def _take(logger: logging.Logger, record: logging.LogRecord) -> None:
+    is_sent = bool(_senders) and not this_thread.is_muted and _enqueue(record)
+    if is_sent and not logger.hasHandlers():
+        return  # the last resort would print it here as well
+    level = logger.getEffectiveLevel()
+    if this_thread.is_muted or not isinstance(level, _Lowered) or record.levelno >= level.usual:
+        _call_handlers(logger, record)
+
+
+def _enqueue(record: logging.LogRecord) -> bool:
+    item = None
+    for sender in _senders.values():
+        if (record.levelno or 0) < sender.level:
+            continue
+        if not sender.has_room(record.levelno):
+            sender.dropped += 1
+            continue
+        item = item or _as_plain(record)
+        sender.characters += item[1]
+        sender.queue.put(item)
+    return item is not None
+
+
+def _as_plain(record: logging.LogRecord) -> tuple[Fields, int]:
+    """Its fields as values that any worker can load, and their size. Arguments may change later."""
+    fields = vars(record) | {"args": None, "exc_info": None}
+    this_thread.is_muted = True
+    try:
+        try:
+            fields["msg"] = record.getMessage()
+        except Exception as error:
+            given = f"{text_of(record.msg)} % {text_of(record.args)}"
+            fields["msg"] = f"{given} (cannot be formatted: {text_of(error)})"
+        if record.exc_info and not record.exc_text:
+            fields["exc_text"] = "".join(traceback.format_exception(*record.exc_info)).rstrip("\n")
+        fields = {str(key): _plain(value, 2) for key, value in fields.items()}
+    finally:
+        this_thread.is_muted = False
+    return fields, sum(len(each) if type(each) is str else _size(each) for each in fields.values())
+
+
+def _plain(value: Any, depth: int) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, int, float):
+        return value
+    if depth and kind in (list, tuple, dict) and len(value) <= 100:
+        if kind is dict:
+            return {_plain(k, 0): _plain(v, depth - 1) for k, v in value.copy().items()}
+        return kind(_plain(each, depth - 1) for each in value[:])
+    if isinstance(value, int):  # such as an IntEnum that is a level
+        return int(value)
+    text = value if kind is str else text_of(value)
+    if len(text) <= tuning.RECORD_CHARACTERS:
+        return text
+    half = tuning.RECORD_CHARACTERS // 2
+    return f"{text[:half]} [{len(text) - 2 * half} characters left out] {text[-half:]}"
+
+
+def _size(value: Any) -> int:
+    return len(str(value)) if type(value) in (list, tuple, dict) else 8
+
+
+def _after_fork() -> None:
+    global _senders, _lock
+    was_forwarding, _senders, _lock = bool(_senders), {}, threading.Lock()
+    if was_forwarding:
+        _adjust_root_level()
+
+
+os.register_at_fork(after_in_child=_after_fork)
