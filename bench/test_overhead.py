@@ -18,7 +18,7 @@ from rpcfast import observers, ops
 from rpcfast.profiler import profile, record_function
 
 LOOPS = 10_000
-EXTENSION = Path(__file__).parents[1] / "tests" / "cimport_example.pyx"
+EXTENSION = Path(__file__).parents[1] / "tests" / "_observe" / "cimport_example.pyx"
 
 
 def bare(x):

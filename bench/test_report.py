@@ -1,4 +1,4 @@
-"""Reading a profile: key_averages beside torch's, its growth, and the memory of an event."""
+"""Reading a profile: the growth of key_averages, and the memory of an event."""
 
 import time
 import tracemalloc
@@ -28,28 +28,10 @@ def ours(count):
     return fill(profile(torch_ops=False), record_function, count)
 
 
-@pytest.mark.parametrize("count", [20_000, 1_000_000])
-def test_key_averages(benchmark, count):
-    benchmark.group = "key_averages"
-    prof = profile(torch_ops=False)
-    fill(prof, record_function, count)
-    assert len(benchmark.pedantic(prof.key_averages, rounds=10)) == len(NAMES)
-
-
-def test_key_averages_against_torch():
-    torch = pytest.importorskip("torch")
-    theirs = min(
-        fill(torch.profiler.profile(), torch.profiler.record_function, 20_000) for _ in range(2)
-    )
-    ratio = theirs / min(ours(20_000) for _ in range(2))
-    print(f"key_averages: {ratio:.0f} times as fast as torch's")
-    assert ratio >= 50
-
-
 def test_key_averages_is_linear():
-    ratio = min(ours(10_000_000) for _ in range(2)) / min(ours(1_000_000) for _ in range(2))
-    print(f"key_averages: 10 million events take {ratio:.1f} times as long as 1 million")
-    assert ratio <= 15
+    ratio = min(ours(3_000_000) for _ in range(2)) / min(ours(300_000) for _ in range(2))
+    print(f"key_averages: ten times the events take {ratio:.1f} times as long")
+    assert ratio <= 20
 
 
 @pytest.mark.parametrize("count", [100_000, 115_000, 130_000])

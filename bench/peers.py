@@ -1,0 +1,136 @@
+"""rpcfast and what people write instead of it, behind one interface.
+
+Each contender is a context manager of a number of servers. It yields what it has of these:
+
+    call(function, value)           run it on the first server
+    each(function, value)           run it on every server at once
+    items(function, value, ahead)   list what a generator yields on the first server
+    map(function, values)           spread tasks over the servers
+"""
+
+import contextlib
+import pickle
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+
+import rpyc
+import zmq
+from timing import FORK, start
+
+import rpcfast as rpc
+
+
+@contextlib.contextmanager
+def local_cluster(count, **options):
+    with rpc.LocalCluster(count, rpc.Options(**options)) as workers:
+        first = workers[0]
+        yield SimpleNamespace(
+            call=lambda function, value: rpc.rpc_sync(first, function, (value,)),
+            each=lambda function, value: rpc.futures.wait_all(
+                rpc.broadcast(workers, function, (value,))
+            ),
+            items=lambda function, value, ahead: list(
+                rpc.stream(first, function, (value,), ahead=ahead)
+            ),
+        )
+
+
+def zeromq_alone(count):
+    return local_cluster(count, shared_memory_bytes=0)
+
+
+@contextlib.contextmanager
+def executor(count):
+    with rpc.Executor(count) as pool:
+        yield pool
+
+
+@contextlib.contextmanager
+def process_pool(count):
+    with ProcessPoolExecutor(count, FORK) as pool:
+        yield SimpleNamespace(
+            call=lambda function, value: pool.submit(function, value).result(),
+            each=lambda function, value: list(pool.map(function, [value] * count)),
+            map=pool.map,
+        )
+
+
+def _serve(send, receive):
+    """The loop that people write by hand. It has no timeouts, errors or threads."""
+    while True:
+        function, value, streamed = receive()
+        if streamed:
+            for item in function(value):
+                send(item)
+            send(None)
+        else:
+            send(function(value))
+
+
+def _client(channels):
+    send_first, receive_first = channels[0]
+
+    def call(function, value):
+        send_first((function, value, False))
+        return receive_first()
+
+    def each(function, value):
+        for send, _ in channels:
+            send((function, value, False))
+        return [receive() for _, receive in channels]
+
+    def items(function, value, ahead):  # the channel's buffer decides how far ahead it runs
+        send_first((function, value, True))
+        return list(iter(receive_first, None))
+
+    return SimpleNamespace(call=call, each=each, items=items)
+
+
+@contextlib.contextmanager
+def pipe(count):
+    pairs = [FORK.Pipe() for _ in range(count)]
+    for _, far in pairs:
+        start(_serve, far.send, far.recv)
+    yield _client([(near.send, near.recv) for near, _ in pairs])
+
+
+def _serve_pyzmq(endpoint):
+    channel = zmq.Context().socket(zmq.PAIR)
+    channel.connect(endpoint)
+    _serve(channel.send_pyobj, channel.recv_pyobj)
+
+
+@contextlib.contextmanager
+def pyzmq(count):
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        endpoints = [f"ipc://{folder}/{index}" for index in range(count)]
+        for endpoint in endpoints:
+            start(_serve_pyzmq, endpoint)
+        context = stack.enter_context(zmq.Context())
+        sockets = [stack.enter_context(context.socket(zmq.PAIR)) for _ in endpoints]
+        for channel, endpoint in zip(sockets, endpoints, strict=True):
+            channel.bind(endpoint)
+        yield _client([(channel.send_pyobj, channel.recv_pyobj) for channel in sockets])
+
+
+class _PickledCalls(rpyc.Service):
+    """RPyC would pass arrays and objects by reference, at a round trip for each use."""
+
+    def exposed_run(self, request):
+        function, value = pickle.loads(request)
+        return pickle.dumps(function(value), pickle.HIGHEST_PROTOCOL)
+
+
+@contextlib.contextmanager
+def rpyc_service(count):
+    assert count == 1
+    server = rpyc.OneShotServer(_PickledCalls, hostname="127.0.0.1", port=0)
+    server.listener.listen()
+    start(server.start)
+    run = rpyc.connect("127.0.0.1", server.port).root.run
+
+    def call(function, value):
+        return pickle.loads(run(pickle.dumps((function, value), pickle.HIGHEST_PROTOCOL)))
+
+    yield SimpleNamespace(call=call)
