@@ -9,13 +9,13 @@ SOURCES := $(shell find rpcfast -name '*.pyx' -o -name '*.pxd')
 
 # Two test files at a time, since most tests wait more than they compute. JOBS=0 runs them in turn.
 JOBS ?= 2
-PYTEST := $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile
+PYTEST := $(abspath $(BIN))/python -m pytest --numprocesses=$(JOBS) --dist=loadfile
 # The tests whose messages take another path when there is no shared memory.
 BOTH_PATHS := tests/_rpc tests/_rref tests/_serialize/test_arrays.py tests/_cluster/test_faults.py \
 	tests/project/test_chaos.py
 
-.PHONY: build extensions packages demo test test-zeromq lint bench bench-baseline bench-check soak \
-	sanitize dist clean
+.PHONY: build extensions packages demo test test-zeromq lint reference bench bench-baseline \
+	bench-check soak sanitize dist clean
 
 build: $(VENV)/.built
 
@@ -70,6 +70,9 @@ lint: build packages
 	@echo stubtest
 	@$(BIN)/stubtest --concise --mypy-config-file pyproject.toml $(subst /,.,$(STUBBED:.pyx=))
 
+reference: build $(VENV)/.test-extra $(WITH_TORCH)
+	$(BIN)/python docs/make_reference.py
+
 BENCH_NEEDS := build $(VENV)/.test-extra $(VENV)/.bench-extra $(WITH_TORCH)
 
 bench: $(BENCH_NEEDS)
@@ -85,18 +88,22 @@ bench-check: $(BENCH_NEEDS)
 soak: $(BENCH_NEEDS)
 	$(BIN)/python bench/soak.py $(ARGS)
 
-# Builds a copy with AddressSanitizer and UBSan, and runs the tests on it. Needs gcc.
+# Builds a copy with AddressSanitizer and UBSan, and runs the tests on it, with shared memory and
+# then without. Needs gcc.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZED_PYTEST = cd build/sanitize && PYTHONPATH=$$PWD PYTHONMALLOC=malloc \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:log_path=$$PWD/sanitizer \
+	UBSAN_OPTIONS=print_stacktrace=1:log_path=$$PWD/sanitizer \
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+	$(PYTEST) -m 'not unsanitized'
+
 sanitize: build $(VENV)/.test-extra
 	rm -rf build/sanitize && mkdir -p build/sanitize
 	git ls-files --cached --others --exclude-standard | tar -cT - | tar -xC build/sanitize
 	cd build/sanitize && CFLAGS='-O1 -g -fno-omit-frame-pointer $(SANITIZERS)' LDFLAGS='$(SANITIZERS)' \
 		$(abspath $(BIN))/python setup.py --quiet build_ext --inplace
-	cd build/sanitize && PYTHONPATH=$$PWD PYTHONMALLOC=malloc \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:log_path=$$PWD/sanitizer \
-		UBSAN_OPTIONS=print_stacktrace=1:log_path=$$PWD/sanitizer \
-		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
-		$(abspath $(BIN))/python -m pytest -m 'not unsanitized' $(ARGS)
+	$(SANITIZED_PYTEST) $(ARGS)
+	$(SANITIZED_PYTEST) --zeromq-only $(or $(ARGS),$(BOTH_PATHS))
 	! grep -E 'ERROR|runtime error' build/sanitize/sanitizer.* 2>/dev/null
 
 dist: build
