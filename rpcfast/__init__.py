@@ -15,16 +15,20 @@ from rpcfast._config import released_paths
 from rpcfast._config.options import BackendType, Options
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._pools.services import lookup, start_service
+from rpcfast._rpc.callee import current_call
+from rpcfast._rpc.stream import Stream
 from rpcfast._rref.rref import RRef
 from rpcfast._worker.api import (
     all_gather,
     barrier,
+    broadcast,
     debug_info,
     get_worker_info,
     get_worker_infos,
     remote,
     rpc_async,
     rpc_sync,
+    stream,
     subscribe,
     wait_for_room,
 )
@@ -81,11 +85,14 @@ __all__ = [
     "RemoteError",
     "RpcError",
     "StartupError",
+    "Stream",
     "TensorPipeRpcBackendOptions",
     "WorkerInfo",
     "WorkerLost",
     "all_gather",
     "barrier",
+    "broadcast",
+    "current_call",
     "debug_info",
     "forward_logs",
     "functions",
@@ -100,6 +107,7 @@ __all__ = [
     "rpc_sync",
     "shutdown",
     "start_service",
+    "stream",
     "subscribe",
     "wait_for_room",
 ]

@@ -33,7 +33,7 @@ class WorkerLost(RpcError, ConnectionError):
 
 
 class CallCancelled(RpcError):
-    """The work was stopped before it started."""
+    """The work was cancelled before it started, or was interrupted."""
 
 
 class MessageTooLarge(RpcError):

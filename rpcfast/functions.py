@@ -1,13 +1,19 @@
 """Decorators for the functions and classes that calls reach."""
 
 import functools
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+import inspect
+import math
+import numbers
+import sys
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+from rpcfast._rpc.batches import check_results
+from rpcfast._rpc.plugins import name_of
 from rpcfast._rpc.targets import DEFERRED_MARK
-from rpcfast._rref.slot import SERIAL_MARK
+from rpcfast._rpc.turns import SERIAL_MARK
 
-__all__ = ["async_execution", "one_at_a_time"]
+__all__ = ["async_execution", "batched", "one_at_a_time"]
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -34,9 +40,92 @@ def async_execution(fn: Callable[_P, _R]) -> Callable[_P, _R]:
 def one_at_a_time(cls: _C) -> _C:
     """Mark a class whose methods, when called through an RRef's proxies, must not overlap.
 
-    They run in order of arrival. A deferred or `async def` method keeps its turn until it ends.
+    They run in order of arrival, on the thread that built the object. A deferred or `async def`
+    method keeps its turn until it ends.
     """
     if not isinstance(cls, type):
         raise TypeError(f"one_at_a_time decorates a class, not {cls!r}")
     setattr(cls, SERIAL_MARK, True)
     return cls
+
+
+class _Batching(Protocol):
+    @overload
+    def __call__(
+        self, fn: Callable[..., Coroutine[Any, Any, Sequence[_R]]], /
+    ) -> Callable[..., Coroutine[Any, Any, _R]]: ...
+    @overload
+    def __call__(self, fn: Callable[..., Sequence[_R]], /) -> Callable[..., _R]: ...
+    @overload
+    def __call__(self, fn: Callable[..., Any], /) -> Callable[..., Any]: ...
+
+
+def batched(max_size: int, max_wait: float) -> _Batching:
+    """Turn a function or method from a list of items to a list of results into one of one item.
+
+    Remote calls to it are gathered, and run together once there are `max_size` of them, or
+    `max_wait` seconds after the first. A local call is a batch of one.
+    """
+    if not isinstance(max_size, numbers.Integral) or isinstance(max_size, bool):
+        raise TypeError(f"max_size must be a whole number of items, not {max_size!r}")
+    if not isinstance(max_wait, numbers.Real):
+        raise TypeError(f"max_wait must be a number of seconds, not {max_wait!r}")
+    if not 1 <= max_size <= sys.maxsize:
+        raise ValueError(f"max_size must be at least 1, and fit a list, not {max_size}")
+    if not 0 <= float(max_wait) < math.inf:
+        raise ValueError(f"max_wait must be a finite number of seconds from 0, not {max_wait}")
+
+    def decorate(fn: Any, /) -> Any:
+        arity = _batched_arity(fn)
+        single = (_single_async if inspect.iscoroutinefunction(fn) else _single)(fn, arity)
+        functools.update_wrapper(single, fn)
+        setattr(single, DEFERRED_MARK, (fn, int(max_size), float(max_wait), arity))
+        return single
+
+    return decorate
+
+
+def _batched_arity(fn: Any) -> int:
+    """1 for a function, and 2 for a method."""
+    if not callable(fn) or isinstance(fn, staticmethod | type):
+        raise TypeError(
+            f"batched decorates a function, not {fn!r}. @staticmethod and @classmethod go above it."
+        )
+    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise TypeError(f"A batched function returns a list, but {name_of(fn)} is a generator.")
+    if hasattr(fn, DEFERRED_MARK):
+        raise TypeError(f"{name_of(fn)} is batched or async_execution already. Use `async def`.")
+    required = [
+        each
+        for each in inspect.signature(fn).parameters.values()
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    if len(required) not in (1, 2) or required[-1].kind is inspect.Parameter.KEYWORD_ONLY:
+        raise TypeError(
+            "A batched function takes one list of items, after `self` if it is a method, but "
+            f"{name_of(fn)} takes {inspect.signature(fn)}. Put several values in one tuple."
+        )
+    return len(required)
+
+
+def _batch_of_one(fn: Any, arity: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs or len(args) != arity:
+        raise TypeError(
+            f"{name_of(fn)} is batched, so each call passes one item, by position. "
+            "Put several values in one tuple."
+        )
+    return fn(*args[:-1], [args[-1]])
+
+
+def _single(fn: Any, arity: int) -> Callable[..., Any]:
+    def single(*args: Any, **kwargs: Any) -> Any:
+        return check_results(name_of(fn), _batch_of_one(fn, arity, args, kwargs), 1)[0]
+
+    return single
+
+
+def _single_async(fn: Any, arity: int) -> Callable[..., Any]:
+    async def single(*args: Any, **kwargs: Any) -> Any:
+        return check_results(name_of(fn), await _batch_of_one(fn, arity, args, kwargs), 1)[0]
+
+    return single

@@ -6,16 +6,20 @@ The functions here also take torch's futures and those of `concurrent.futures`.
 import itertools
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rpcfast._runtime.future import Future, adopt, try_set_result
 from rpcfast._runtime.thread_pool import Pool
 from rpcfast._runtime.wait_all import wait_all
 
-__all__ = ["Future", "as_completed", "collect_all", "fork", "wait_all"]
+if TYPE_CHECKING:
+    import concurrent.futures
+
+__all__ = ["Future", "as_completed", "collect_all", "fork", "to_concurrent", "wait_all"]
 
 _T = TypeVar("_T")
 _F = TypeVar("_F")
@@ -63,7 +67,30 @@ def as_completed(futures: Iterable[_F], timeout: float | None = None) -> Iterato
     """Yield the futures as they finish. Raises CallTimeout `timeout` seconds after this call."""
     members = list(futures)
     deadline = math.inf if timeout is None else time.monotonic() + timeout
-    places: list[Future[_F]] = [Future() for _ in members]
-    free_places = iter(places)
-    _when_done(members, lambda member, _own: next(free_places).set_result(member))
-    return (place.wait(max(0.0, deadline - time.monotonic())) for place in places)
+    arrivals: list[Future[_F]] = [Future() for _ in members]
+    unfilled = iter(arrivals)
+    _when_done(members, lambda member, _own: next(unfilled).set_result(member))
+    return (arrival.wait(max(0.0, deadline - time.monotonic())) for arrival in arrivals)
+
+
+def to_concurrent(future: Future[_T]) -> "concurrent.futures.Future[_T]":
+    """A `concurrent.futures.Future` with the same outcome, for code that takes no other class,
+    such as `asyncio.wrap_future`. Cancelling it interrupts the call."""
+    import concurrent.futures
+
+    own = adopt(future)
+    standard: concurrent.futures.Future[_T] = concurrent.futures.Future()
+    is_claimed = threading.Lock()  # waiters may be told only once
+
+    def finish(_done: object) -> None:
+        if standard.cancelled():
+            own.interrupt()
+        if is_claimed.acquire(blocking=False) and standard.set_running_or_notify_cancel():
+            if (error := own.exception()) is None:
+                standard.set_result(own.value())
+            else:
+                standard.set_exception(error)
+
+    standard.add_done_callback(finish)
+    own.add_done_callback(finish)
+    return standard

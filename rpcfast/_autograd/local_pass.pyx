@@ -28,7 +28,7 @@ import torch
 
 from rpcfast._autograd.activation_checkpoints import take_over_checkpoint
 from rpcfast._rpc.agent import AUTOGRAD
-from rpcfast._rpc.caller import detach
+from rpcfast._rpc.call import detach
 from rpcfast.errors import RpcError
 
 
@@ -201,7 +201,7 @@ cdef class LocalPass:
 
 
 cdef Peer peer_of(Contexts contexts, uid):
-    return contexts.peers.get(uid) or contexts.agent.peer_or_ghost(uid, "unknown", -1)
+    return contexts.peers.get(uid) or contexts.agent.peer_or_lost(uid, "unknown", -1)
 
 
 cdef LocalPass share_for(tuple key):

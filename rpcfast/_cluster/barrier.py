@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from rpcfast._cluster import tuning
 from rpcfast._rpc.agent import GATHER, Agent, current_agent
 from rpcfast._rpc.arguments import seconds_from
-from rpcfast._rpc.caller import wait_or_give_up
+from rpcfast._rpc.call import wait_or_give_up
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import Plugin
 from rpcfast._rpc.targets import DEFERRED_MARK

@@ -20,7 +20,7 @@ from rpcfast._pools.service_router import Router, ServiceEnded, lost_error
 from rpcfast._pools.service_table import LOST, RESTARTING, RUNNING, STOPPED, Record
 from rpcfast._rpc.arguments import seconds_from
 from rpcfast._rpc.peer import Peer
-from rpcfast._rref.reference import Proxy
+from rpcfast._rref.proxy import Proxy
 from rpcfast._rref.rref import RRef
 from rpcfast._runtime.future import Future, try_set_exception
 from rpcfast._worker import lifecycle

@@ -15,7 +15,7 @@ from rpcfast._rpc.caller import Caller
 from rpcfast._rpc.demultiplexer import Demultiplexer
 from rpcfast._rpc.packing import Packer, Payload
 from rpcfast._rpc.peer import Peer
-from rpcfast._rpc.plugins import Plugin
+from rpcfast._rpc.plugins import CallInfo, Plugin
 from rpcfast._runtime.future import Future
 from rpcfast._transport.control_thread import ControlThread
 from rpcfast._transport.link import Link
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Reducer = Callable[[Any, Payload], Any]
 ReducerFinder = Callable[[type], Reducer | None]
 
-# The keys of all plugins, in the order in which their interceptors board a request.
+# The keys of all plugins, in the order in which their interceptors join a request.
 PROFILE, AUTOGRAD, RREF, GROUP, GATHER, SERVICES, _DEFINITIONS = range(1, 8)
 
 _current: "Agent | None" = None
@@ -62,7 +62,9 @@ class Agent:
             self.plugins, self._find_reducer, self._tell_known, options.max_message_bytes
         )
         self.caller = Caller(loop, packer, control, options.max_pending_bytes, options.rpc_timeout)
-        self.callee = Callee(loop, packer, self.plugins, self._run_coroutine)
+        self.callee = Callee(
+            loop, packer, control, self.plugins, self._run_coroutine, self._cancel_coroutine
+        )
         self._coroutines: CoroutineRunner | None = None
         self._coroutines_lock = threading.Lock()
 
@@ -85,20 +87,20 @@ class Agent:
         key = key if isinstance(key, str) else int(key)
         peer = self.directory.get(key)
         if peer is None and (former := self._forgotten.get(key)):
-            return self.peer_or_ghost(0, former.name, former.id)
+            return self.peer_or_lost(0, former.name, former.id)
         if peer is None:
             names = sorted(each.name for each in self.live_peers())
             shown = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
             raise RpcError(f"Unknown worker {key!r}. The group has: {shown}.")
         return peer
 
-    def peer_or_ghost(self, uid: int, name: str, rank: int) -> Peer:
+    def peer_or_lost(self, uid: int, name: str, rank: int) -> Peer:
         """A message can name a worker that was lost long ago, or before this one joined."""
         if peer := self.peers.get(uid):
             return peer
-        ghost = Peer(None, uid, WorkerInfo(name, rank), None)
-        ghost.mark_lost("it was lost long ago, or before this worker joined")
-        return ghost
+        lost = Peer(None, uid, WorkerInfo(name, rank), None)
+        lost.mark_lost("it was lost long ago, or before this worker joined")
+        return lost
 
     def live_peers(self) -> list[Peer]:
         """All members, this worker included, by rank."""
@@ -115,6 +117,7 @@ class Agent:
         peer.mark_lost(reason, by_us)
         peer.known_definitions = None
         self.caller.fail_calls_to(peer)
+        self.callee.peer_lost(peer)
         for plugin in self.plugins.values():
             plugin.peer_lost(peer)
 
@@ -180,6 +183,10 @@ class Agent:
                     # Two workers whose loops waited for room at each other would never make any.
                     self.caller.never_waits = self._coroutines.is_current
         return self._coroutines.run(coroutine)
+
+    def _cancel_coroutine(self, call: CallInfo) -> None:
+        assert self._coroutines is not None
+        self._coroutines.cancel(call)
 
 
 def _find_array_reducer(cls: type) -> Reducer | None:

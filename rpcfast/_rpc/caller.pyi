@@ -1,20 +1,17 @@
-from collections.abc import Callable
-from typing import Any
+from typing import Any, final
 
+from rpcfast._rpc.call import CallTable
 from rpcfast._rpc.packing import Packer
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import Interceptor, Plugin
+from rpcfast._rpc.stream import Stream
 from rpcfast._runtime.future import Future
 from rpcfast._transport.control_thread import ControlThread
 from rpcfast._transport.loop import Loop
 
-def detach(call: Future[Any]) -> None: ...
-def tie(call: Future[Any], earlier: Future[Any]) -> None: ...
-def wait_or_give_up(call: Future[Any]) -> Any: ...
-
-class Caller:
+@final
+class Caller(CallTable):
     default_timeout: float
-    never_waits: Callable[[], bool] | None
     def __init__(
         self,
         loop: Loop,
@@ -44,6 +41,25 @@ class Caller:
         kwargs: Any,
         timeout: float,
     ) -> Any: ...
+    def stream(
+        self,
+        peer: Peer,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        timeout: float,
+        ahead: int,
+        interceptor: Interceptor | None = None,
+        label: str | None = None,
+    ) -> Stream[Any]: ...
+    def broadcast(
+        self,
+        targets: list[tuple[Peer, Interceptor | None]],
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        timeout: float,
+    ) -> list[Future[Any]]: ...
     def room(self, peer: Peer) -> Future[None] | None: ...
     def notify(self, peer: Peer, key: int, data: object) -> None: ...
     def fail_calls_to(self, peer: Peer) -> None: ...

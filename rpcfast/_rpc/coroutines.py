@@ -8,8 +8,10 @@ from collections.abc import Coroutine
 from typing import Any
 
 from rpcfast._rpc.grad_modes import InModes, Modes
-from rpcfast._rpc.plugins import call_being_served
+from rpcfast._rpc.plugins import CallInfo, call_being_served
 from rpcfast._runtime.future import Future
+from rpcfast._runtime.interop import call_on_loop
+from rpcfast.errors import CallCancelled
 
 log = logging.getLogger("rpcfast")
 
@@ -19,7 +21,8 @@ class CoroutineRunner:
         self._loop = asyncio.new_event_loop()
         self._loop.set_task_factory(_subtask)
         self._stopped = False
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], tuple[Coroutine[Any, Any, Any], Future[Any]]] = {}
+        self._cancelled: set[asyncio.Task[None]] = set()
         self._thread = threading.Thread(target=self._serve, name="rpcfast-asyncio", daemon=True)
         self._thread.start()
 
@@ -33,11 +36,34 @@ class CoroutineRunner:
     def _start(
         self, coroutine: Coroutine[Any, Any, Any], outcome: Future[Any], modes: Modes
     ) -> None:
-        task = asyncio.Task(InModes(_settle(coroutine, outcome), modes), loop=self._loop)
-        if (call := call_being_served()) is not None:
+        call = call_being_served()
+        try:
+            task = asyncio.Task(InModes(_settle(coroutine, outcome), modes), loop=self._loop)
+        except BaseException as error:
+            outcome.set_exception(error)
+            return
+        self._tasks[task] = coroutine, outcome  # the loop holds tasks only weakly
+        task.add_done_callback(self._forget)
+        if call is not None:
             call.task = task
-        self._tasks.add(task)  # the loop holds tasks only weakly
-        task.add_done_callback(self._tasks.discard)
+            if call.is_stopping:
+                self._cancel(call)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        coroutine, outcome = self._tasks.pop(task)
+        self._cancelled.discard(task)
+        if not outcome.done():  # it was cancelled before its first step
+            coroutine.close()
+            outcome.set_exception(CallCancelled("The call was cancelled before it started."))
+
+    def cancel(self, call: CallInfo) -> None:
+        call_on_loop(self._loop, self._cancel, call)
+
+    def _cancel(self, call: CallInfo) -> None:
+        """Only once, since a second CancelledError would cut the handler's clean-up short."""
+        if (task := call.task) in self._tasks and task not in self._cancelled:
+            self._cancelled.add(task)
+            task.cancel()
 
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
@@ -70,6 +96,12 @@ def _subtask(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) ->
 async def _settle(coroutine: Coroutine[Any, Any, Any], outcome: Future[Any]) -> None:
     try:
         value = await coroutine
+    except asyncio.CancelledError as error:
+        call = call_being_served()
+        if call is not None and call.is_stopping:
+            outcome.set_exception(CallCancelled(f"{call.name()} was interrupted."))
+        else:
+            outcome.set_exception(error)
     except BaseException as error:
         outcome.set_exception(error)
     else:

@@ -56,9 +56,6 @@ cpdef object set_recording(bint wanted):
 cdef class Modes:
     """The grad mode and the inference mode of one piece of work. They begin as this thread's."""
 
-    cdef bint records
-    cdef bint infers
-
     def __cinit__(self):
         self.read()
 
@@ -69,7 +66,7 @@ cdef class Modes:
 
     def run(self, function, *args):
         """Call the function in these modes, and remember those in which it ends."""
-        # Only a guard can set the inference mode. So a coroutine that waits inside its own leaves
+        # Only a `with` can set the inference mode. So a coroutine that waits inside its own leaves
         # the thread in that mode, and the next one overrides it here.
         if has_torch() and <bint>is_inference_mode_enabled() != self.infers:
             with torch.inference_mode(self.infers):
@@ -84,6 +81,57 @@ cdef class Modes:
         finally:
             self.read()
             set_recording(outer)
+
+    cdef object run_isolated(self, function):
+        """`run` for work that goes on elsewhere, like a generator that yields inside a `with`.
+
+        This thread is left as it was found, in its inference mode and its autocast too.
+        """
+        if not has_torch():
+            try:
+                return function()
+            finally:
+                self.read()
+        with torch.inference_mode(self.infers):
+            outer = swap_autocast(self.autocasts)
+            base = shift_autocast_depth(self.autocast_depth) - self.autocast_depth
+            try:
+                return self.call(function, ())
+            finally:
+                self.autocasts = swap_autocast(outer)
+                self.autocast_depth = shift_autocast_depth(0) - base
+                if self.autocast_depth:
+                    shift_autocast_depth(-self.autocast_depth)
+                    torch.clear_autocast_cache()
+
+
+cdef list swap_autocast(list wanted):
+    """Each is a list of (device, dtype) for the devices on which autocast is on."""
+    cdef list found = []
+    for device in ("cpu", "cuda"):
+        if torch.is_autocast_enabled(device):
+            found.append((device, torch.get_autocast_dtype(device)))
+            torch.set_autocast_enabled(device, False)
+    for device, dtype in wanted or ():
+        torch.set_autocast_enabled(device, True)
+        torch.set_autocast_dtype(device, dtype)
+    return found
+
+
+cdef int shift_autocast_depth(int change) except? -1:
+    """torch counts this thread's open autocasts, to know when its cast weights are stale."""
+    for _ in range(max(change, 0) + 1):
+        torch.autocast_increment_nesting()
+    for _ in range(max(-change, 0)):
+        torch.autocast_decrement_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+cdef object run_apart(object function):
+    """Call a function in the default modes, on a thread that is in the middle of other work."""
+    cdef Modes modes = Modes.__new__(Modes)
+    modes.records, modes.infers = True, False
+    return modes.run_isolated(function)
 
 
 @cython.final

@@ -1,10 +1,8 @@
 """What the caller and the callee keep about one incarnation of another worker."""
 
+from rpcfast._rpc.tuning cimport SMALL_CALL_BYTES
+
 from rpcfast.errors import WorkerLost
-
-
-cdef enum:
-    SMALL_CALL_BYTES = 65536
 
 
 cdef class Account:

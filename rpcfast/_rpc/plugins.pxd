@@ -1,12 +1,18 @@
 from rpcfast._rpc.peer cimport Peer
+from rpcfast._rpc.turns cimport Turns
 
 cdef enum:
     # Kinds of message
     REQUEST = 16
     REPLY = 17
-    CANCEL = 18
-    TOO_LATE = 19  # answers a CANCEL for a call that has started
+    CANCEL = 18  # stop the call if it has not started
+    STARTED = 19  # answers CANCEL and its like for a call that has; and opens a stream
     NOTICE = 20
+    GAVE_UP = 21  # CANCEL, and a running handler sees `interrupted`
+    INTERRUPT = 22  # GAVE_UP, and a coroutine is cancelled or a stream is closed
+    ITEMS = 23  # a stream's plain items, as a marshalled list; a tuple holds one item's own bytes
+    ITEM = 24  # one item of a stream, packed like a reply
+    CREDIT = 25  # the reader has taken `depth` more items
 
 cdef enum:
     # Flags of a message
@@ -22,6 +28,7 @@ cdef enum:
     # Keys in a message's meta that no plugin may use
     ATTACHMENTS = 0
     ERROR_REPORT = -1
+    STREAM_AHEAD = -10
 
 
 cdef class CallInfo:
@@ -31,6 +38,10 @@ cdef class CallInfo:
     cdef readonly str mode
     cdef readonly bint is_system
     cdef readonly bint is_unwanted  # at the callee: the caller has asked to withdraw it
+    cdef bint is_interrupted  # at the callee: the caller interrupted it, or gave up
+    cdef readonly bint is_stopping  # at the callee: its coroutine or its stream must end
+    cdef readonly bint was_awaited  # at the caller, in `ended`: a thread or a task waited for it
+    cdef readonly bint had_callbacks  # likewise
     cdef public str label
     cdef readonly object function
     cdef readonly tuple args
@@ -46,6 +57,9 @@ cdef class CallInfo:
     cdef public object error
     cdef readonly unsigned long thread  # at the callee: the one that runs it now, or 0
     cdef public object task  # at the callee: the asyncio task that runs it now
+    cdef public object batch_key  # at the callee: calls share a batch only if theirs are equal
+    cdef list members  # the calls of a batch, for which this stands
+    cdef Turns turns  # at the callee: of the object that it is about
     cdef list interceptors
     cpdef str name(self)
 
@@ -63,6 +77,8 @@ cdef class Interceptor:
     cpdef object target(self, CallInfo info, object function)
     cpdef object started(self, CallInfo info)
     cpdef object leave(self, CallInfo info)
+    cpdef object resumed(self, CallInfo info)
+    cpdef object suspended(self, CallInfo info)
     cpdef object conclude(self, CallInfo info)
     cpdef object reply_data(self, CallInfo info)
     cpdef object replied(self, CallInfo info)
@@ -80,4 +96,5 @@ cdef class Plugin:
 cdef object served_call
 
 cpdef CallInfo call_being_served()
+cdef bint is_interrupted(CallInfo info) except -1
 cpdef str name_of(object function)

@@ -24,6 +24,12 @@ cpdef CallInfo call_being_served():
     return <CallInfo>get_value(served_call)
 
 
+cdef bint is_interrupted(CallInfo info) except -1:
+    if info.members is not None:
+        return all([is_interrupted(member) for member in info.members])
+    return info.is_interrupted or info.peer.lost_because is not None
+
+
 cpdef str name_of(object function):
     while type(function) is partial:
         function = function.func
@@ -43,12 +49,14 @@ cdef class CallInfo:
 
     At the caller: `began`, `sent` (packed, and handed to the link), `arrived` (the reply did) and
     `finished` (it is loaded). `args` and `kwargs` are set only while `calling` runs.
-    `mode` is rpc_sync, rpc_async or remote; it is None for the library's own errands, such as
+    `mode` is rpc_sync, rpc_async, remote or stream; it is None for system calls, such as
     fetching an RRef's value, which have `is_system` set on both sides.
 
     At the callee: `arrived`, `began` (a thread took the request), `started` (it is loaded, and the
     function is called), `finished` (the outcome is known) and `sent` (the reply is packed). `mode`
-    is None. A stage that was never reached stays 0.
+    is None. A stage that was never reached stays 0, and so may any in a call with no interceptor.
+
+    A stream is one call, which ends with its generator. Each item of a batch is a call.
     """
 
     cpdef str name(self):
@@ -83,11 +91,14 @@ cdef class Interceptor:
         return True
 
     cpdef tuple held_by(self, CallInfo info):
-        """If this holds the request: the reason in words, and the call that has the turn or None."""
+        """If this holds the request: the reason in words, and the call in its way or None."""
         return None
 
     cpdef object enter(self, CallInfo info):
-        """On the handler's thread, before the arguments are loaded."""
+        """On the handler's thread, before the arguments are loaded.
+
+        A request that turns out to need a pinned thread calls `leave`, and this again there.
+        """
 
     cpdef object target(self, CallInfo info, object function):
         """The arguments are loaded. Return the function to call."""
@@ -98,6 +109,12 @@ cdef class Interceptor:
 
     cpdef object leave(self, CallInfo info):
         """On the handler's thread if `enter` ran, once the function has returned or raised."""
+
+    cpdef object resumed(self, CallInfo info):
+        """A thread takes up a plain generator again, or runs a plain batch that this call leads."""
+
+    cpdef object suspended(self, CallInfo info):
+        """On that thread, when it has stopped."""
 
     cpdef object conclude(self, CallInfo info):
         """Always runs, also for a request that never started. May change the call's outcome."""
@@ -115,8 +132,9 @@ cdef class Plugin:
     has a value other than None. `serving` is asked for each request that carries this plugin's
     data, and with None for all others if `sees_every_request` is set.
 
-    `on_exported(items, exported)` is called once a message with attachments has been sent. Like a
-    interceptor's `on_sent`, it must be compiled: Ctrl-C could fall before a Python function's first line.
+    `on_exported(items, exported)` is called once a message with attachments has been sent. Like an
+    interceptor's `on_sent`, it must be compiled: Ctrl-C could fall before a Python function's first
+    line.
     """
 
     cpdef Interceptor calling(self, CallInfo info):
@@ -143,6 +161,9 @@ cdef class Plugin:
 
     def peer_lost(self, Peer peer):
         """On the control thread, after the calls to this peer have been failed."""
+
+    def peer_forgotten(self, Peer peer):
+        """On the control thread, long after its loss: drop whatever is kept about it."""
 
     def close(self):
         """The worker has shut down."""

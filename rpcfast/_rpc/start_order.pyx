@@ -1,65 +1,39 @@
-"""Makes handlers reach their first statements in the order in which they were called.
+"""Keeps a handler from overtaking the one that started just before it.
 
-A Python function hands over the GIL just before its first statement, if another thread has asked
-for it, and a later handler could then overtake. So each handler's thread looks at the one before
-it, and lets that go first if it stands at just that point. The GIL guards the state.
+A Python function hands over the GIL before its first statement, if another thread has asked for it.
+So a thread answers such a request before it takes its place in the order. And a handler that is
+known to be brief, which only such a hand-over can have stopped, may end before the next begins.
+The GIL guards the state.
 """
 
 cimport cython
-from cpython.ref cimport Py_XDECREF, PyObject
 from posix.unistd cimport usleep
 
 from rpcfast._runtime.clock cimport now
+from rpcfast._runtime.thread_pool cimport current_pool_thread
+from rpcfast._rpc.tuning cimport START_PATIENCE_MS, START_PAUSE_US
 
-from opcode import opmap
-
-
-cdef extern from "Python.h":
-    void* PyThreadState_Get()
-    void* PyThreadState_GetFrame(void* thread)
-    void* PyEval_GetFrame()
-    bint PyGC_Disable()
-    bint PyGC_Enable()
-
-cdef enum:
-    PAUSE_MICROSECONDS = 20
-
-cdef double PATIENCE_SECONDS = 1  # a thread may also stand there while a compiled finalizer blocks
-cdef int RESUME = opmap["RESUME"]
-
-
-cdef bint is_about_to_begin(void* thread) except -1:
-    cdef bint collecting = PyGC_Disable()  # a finalizer could let that thread move on
-    cdef void* top = PyThreadState_GetFrame(thread)
-    cdef void* own = PyEval_GetFrame()
-    try:
-        if top == NULL or own == NULL:
-            return False
-        frame = <object>top
-        if frame.f_code.co_code[frame.f_lasti] != RESUME or frame.f_back is None:
-            return False
-        # Compiled code has no frames, so below any handler lies the frame that we are in.
-        return frame.f_back.f_code is (<object>own).f_code
-    finally:
-        Py_XDECREF(<PyObject*>top)
-        if collecting:
-            PyGC_Enable()
+cdef object offer_gil = eval("lambda: None")  # only interpreted code looks for requests
 
 
 @cython.final
 cdef class StartOrder:
-    cdef int enter(self) except -1:
+    cdef int enter(self, Target target) except -1:
         """Run no Python code between this and the handler."""
+        cdef PoolThread own = current_pool_thread()
         cdef double until = 0
-        while self.thread != NULL and is_about_to_begin(self.thread):
-            until = until or now() + PATIENCE_SECONDS
+        offer_gil()
+        while self.thread is not None and self.thread is not own and not self.thread.is_waiting:
+            until = until or now() + START_PATIENCE_MS * 1e-3
             if now() > until:
+                self.target.may_block = True
                 break
             with nogil:
-                usleep(PAUSE_MICROSECONDS)
-        self.thread = PyThreadState_Get()
+                usleep(START_PAUSE_US)
+        self.thread = own if target.was_brief and not target.may_block else None
+        self.target = target
         return 0
 
     cdef void leave(self) noexcept:
-        if self.thread == PyThreadState_Get():
-            self.thread = NULL
+        if self.thread is current_pool_thread():
+            self.thread = None

@@ -1,16 +1,16 @@
-from rpcfast._rpc.counters cimport FunctionCounter
 from rpcfast._runtime.thread_pool cimport TaskTiming
+from rpcfast._rpc.counters cimport FunctionCounter
+from rpcfast._rpc.packing cimport FunctionName
 
 
 cdef class Target(TaskTiming):
     cdef str label
-    cdef str module_name
-    cdef list path
-    cdef bint imported
+    cdef FunctionName name  # None unless the function is to be looked up
     cdef FunctionCounter counter
-    cdef object resolve(self)
+    cdef bint was_brief  # at least once
+    cdef bint may_block  # another handler has waited for it in vain
 
 
-cdef bint is_deferred(function) except -1
+cdef object deferred_mark_of(function)
 cdef bint is_coroutine_function(function) except -1
 cdef bint is_coroutine(result) except -1

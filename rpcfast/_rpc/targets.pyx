@@ -1,14 +1,10 @@
-"""What a request calls: finding a function by name, and telling how it gives its result."""
+"""What a request calls: a function's name, and how the function gives its result."""
 
 cimport cython
 
-import importlib
-import sys
 from collections.abc import Coroutine
 from functools import partial
 from types import CoroutineType, FunctionType, MethodType
-
-from rpcfast.errors import RpcError
 
 
 cdef extern from "Python.h":
@@ -22,42 +18,25 @@ cdef extern from "Python.h":
 # torch's own decorator leaves the same mark, so functions that use it work too.
 DEFERRED_MARK = "_wrapped_async_rpc_function"
 cdef str deferred_mark = DEFERRED_MARK
-cdef dict modules = sys.modules
 
 
 @cython.final
 cdef class Target(TaskTiming):
-    """A name that requests call. It is looked up each time, since it can be rebound."""
+    """What is remembered about a name that requests call. Never its function: it can be rebound."""
 
     def __init__(self, bytes name not None):
-        """`name` is `module:path`, or `:label` if something else supplies the function."""
-        self.module_name, _, self.label = name.decode().partition(":")
-        if self.module_name:
-            self.path = self.label.split(".")
-
-    cdef object resolve(self):
-        try:
-            found = modules.get(self.module_name) if self.imported else None
-            if found is None:
-                # This also waits for an import that another thread has begun.
-                found = importlib.import_module(self.module_name)
-                self.imported = True
-            for name in self.path:
-                found = getattr(found, name)
-        except (ImportError, AttributeError) as error:
-            raise RpcError(
-                f"The callee cannot find {self.module_name}.{self.label}: {error}. A function of a "
-                "module is sent by name, so both workers must be able to import it."
-            ) from error
-        return found
+        cdef FunctionName parsed = FunctionName(name)
+        self.label = parsed.label
+        self.name = parsed if parsed.module else None
 
 
-cdef bint is_deferred(function) except -1:
+cdef object deferred_mark_of(function):
+    """None for a function that returns its result, and a tuple for a batched one."""
     while type(function) is partial:
         function = function.func
     if type(function) is MethodType:  # which would ask its function, and raise to say no
         function = function.__func__
-    return getattr(function, deferred_mark, None) is not None
+    return getattr(function, deferred_mark, None)
 
 
 cdef bint is_coroutine_function(function) except -1:

@@ -3,6 +3,18 @@
 cdef enum:
     CALL_OVERHEAD = 4096  # charged on top of a request's bytes, so that tiny ones are bounded too
     SMALL_CALL_BYTES = 65536  # calls up to this size may pass large ones that fill the window
+    VERDICT_MS = 50  # a timeout waits this long, at most, to hear whether the call had started
     CACHED_TARGETS = 4096  # a program that makes functions without end must not fill the memory
     COUNTED_FUNCTIONS = 256  # each is a label of 17 time series, which a metrics server must keep
     LONGEST_LABEL = 200  # a function's name is the user's text, and is kept for good
+
+    KNOWN_FACTORIES = 1024  # functions remembered for having built a one_at_a_time object
+
+    MOST_AHEAD = 1 << 30  # a stream's credit travels in 32 bits
+    QUICK_STEP_US = 20  # an item that took longer to make is worth a message of its own
+    SHORT_ITEM = 1024  # strings up to this length are serialized together with their neighbours
+    ITEMS_BYTES = 32768  # a message of items stays small enough for every channel's fast path
+    SLICE_US = 2000  # a stream that always has credit lets other handlers run this often
+
+    START_PAUSE_US = 20  # long enough for another thread to take the GIL
+    START_PATIENCE_MS = 20  # a few turns at the GIL; a function that blocks costs this only once

@@ -9,33 +9,64 @@ A request's data is (subject, action, creation):
 
 cimport cython
 
-from rpcfast._rpc.plugins cimport Interceptor, CallInfo
-from rpcfast._runtime.future cimport PENDING
-from rpcfast._rref.slot cimport Slot
+from rpcfast._rpc.plugins cimport CallInfo
 
 from functools import partial
 
 from rpcfast._rpc.agent import RREF
-from rpcfast.errors import CallTimeout
+from rpcfast.errors import CallTimeout, RpcError
 
-FETCH, APPLY = 0, 1
+cdef int key = RREF
+
+
+cdef class RegistryState:
+    """The part of the registry that is on the path of calls. `dead` has the uids of lost peers."""
+
+    def __init__(self, agent, Outbox outbox not None):
+        self.agent = agent
+        self.own, self.uid, self.caller = agent.own, agent.own.uid, agent.caller
+        self.outbox, self.slots, self.dead = outbox, SlotTable(agent.loop), set()
+
+    cpdef int check_open(self) except -1:
+        if self.closed:
+            raise RpcError("This RRef cannot be used: its group has shut down, or this is a fork.")
+        return 0
+
+    cpdef object next_number(self):
+        self.numbers += 1
+        return self.numbers - 1
+
+    cpdef Slot slot(self, ref):
+        cdef Slot slot = self.slots.get(ref)
+        if self.dead and ref[0] in self.dead:
+            self.orphan(ref, slot)
+        return slot
+
+    def orphan(self, ref, Slot slot not None):
+        """Its creator is lost, so the request that creates it has come by now or never will."""
+        if not slot.is_claimed:
+            creator = self.agent.peer_or_lost(ref[0], "unknown", -1)
+            slot.settle(None, creator.lost_error("Creating the RRef's value"))
 
 
 @cython.final
 cdef class Asking(Interceptor):
-    cdef object registry
-    cdef object pinned
+    cdef RegistryState registry
+    cdef object subject
 
     cpdef object ended(self, CallInfo info, object data):
         creation = self.data[2]
         if creation is not None and isinstance(info.error, CallTimeout) and not info.arrived:
-            self.registry.fail(info.peer, creation[:2], info.error)
+            # The owner is told, so that every user sees the same error.
+            notice = "timed_out", creation[:2], str(info.error)
+            self.registry.caller.notify(info.peer, key, notice)
 
 
-cpdef Interceptor asking(registry, pinned, tuple data):
-    """At the caller. It keeps `pinned`, the RRef that it is about, until the owner has answered."""
+cdef Interceptor asking(RegistryState registry, subject, tuple data):
+    """At the caller. It keeps `subject`, the RRef that it is about, until the owner answers."""
     cdef Asking interceptor = Asking.__new__(Asking)
-    interceptor.key, interceptor.data, interceptor.registry, interceptor.pinned = RREF, data, registry, pinned
+    interceptor.key, interceptor.data = key, data
+    interceptor.registry, interceptor.subject = registry, subject
     return interceptor
 
 
@@ -44,37 +75,31 @@ cdef class Serving(Interceptor):
     cdef object action
     cdef Slot subject
     cdef Slot result
-    cdef CallInfo info
 
     cpdef bint admit(self, CallInfo info, object request) except -1:
-        self.info = info
-        return self.subject is None or self.subject.take_turn(self, request)
+        info.turns = self.subject
+        return self.subject is None or self.subject.take_turn(info, request)
 
     cpdef tuple held_by(self, CallInfo info):
         cdef Slot subject = self.subject
-        if subject is None or self not in subject.queue:
+        if subject is None or not subject.queue or info not in subject.queue:
             return None
-        if subject.future.state == PENDING or type(subject.turn) is not Serving:
-            return "its RRef's value", None
-        cdef CallInfo holder = (<Serving>subject.turn).info
-        if subject.future.error(False) is None and subject.is_serial():
-            return f"the one_at_a_time object {type(subject.future.outcome).__name__}", holder
-        return "an earlier call", holder
+        return subject.obstacle(), subject.holder
 
     cpdef object target(self, CallInfo info, object function):
         if self.subject is None:
             return function
-        value = self.subject.future.value()
+        value = self.subject.future.unwrap()
         if type(self.action) is str:
             return getattr(value, self.action)
         return partial(function if self.action == APPLY else _itself, value)
 
     cpdef object started(self, CallInfo info):
-        if self.subject is None or self.subject.is_serial():
+        if self.subject is None or self.subject.pin is not None:
             return None
         cdef Slot subject = self.subject
         self.subject = None
-        return subject.pass_turn(self)
+        return subject.pass_turn(info)
 
     cpdef object conclude(self, CallInfo info):
         if self.result is None:
@@ -85,27 +110,34 @@ cdef class Serving(Interceptor):
             error = CallTimeout(
                 f"{info.name()} timed out before it could create this RRef's value."
             )
-        self.result.maker = info.name()
-        self.result.settle(info.value, error)
+        self.result.settle(info.value, error, info)
+        if info.error is None and not info.is_unwanted:
+            info.error = self.result.future.error(True)  # storing the value can fail too
         self.result = info.value = None
 
     cpdef object replied(self, CallInfo info):
         if self.subject is not None:
-            self.subject.leave(self)
+            self.subject.leave(info)
             self.subject = None
 
 
-def serving(registry, tuple data):
-    """At the owner."""
-    cdef Serving interceptor = Serving.__new__(Serving)
-    subject, interceptor.action, creation = data
-    if subject is not None:
-        interceptor.subject = registry.slot(subject)
-    if creation is not None:
-        ref = creation[:2]
-        interceptor.result = registry.slot(ref, True)
-        registry.outbox.announce(registry.uid, ref, creation, +1, interceptor.result)
-    return interceptor
+cdef class ServingPlugin(Plugin):
+    """The part of the plugin that is on the path of calls."""
+
+    def __init__(self, RegistryState registry not None):
+        self.key, self.registry = key, registry
+
+    cpdef Interceptor serving(self, CallInfo info, object data):
+        cdef Serving interceptor = Serving.__new__(Serving)
+        cdef RegistryState registry = self.registry
+        subject, interceptor.action, creation = <tuple?>data
+        if subject is not None:
+            interceptor.subject = registry.slot(subject)
+        if creation is not None:
+            ref = (<tuple?>creation)[:2]
+            interceptor.result = registry.slots.get(ref, True)
+            registry.outbox.announce(registry.uid, ref, creation, +1, interceptor.result)
+        return interceptor
 
 
 def _itself(value):

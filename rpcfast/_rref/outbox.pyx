@@ -6,17 +6,10 @@ Any thread and any finalizer may add to the outbox. Only the control thread empt
 
 cimport cython
 
-from rpcfast._transport.mailbox cimport Mailbox
-
 
 @cython.final
 cdef class Outbox:
     """`on_first()` is posted to the mailbox when the outbox stops being empty."""
-
-    cdef Mailbox mailbox
-    cdef object on_first
-    cdef list changes
-    cdef readonly dict held
 
     def __init__(self, Mailbox mailbox not None, on_first):
         self.mailbox = mailbox
@@ -51,19 +44,16 @@ cdef class Outbox:
 cdef class Claim:
     """Once `hold` has been called, freeing this drops the fork."""
 
-    cdef Outbox outbox
-    cdef object owner
-    cdef object ref
-    cdef object fork
-    cdef bint is_held
-
-    def __init__(self, Outbox outbox not None, owner, ref, fork):
-        self.outbox, self.owner, self.ref, self.fork = outbox, owner, ref, fork
-
-    def hold(self):
+    cpdef object hold(self):
         self.outbox.held[self.fork] = self.owner, self.ref
         self.is_held = True
 
     def __dealloc__(self):
         if self.is_held:
             self.outbox.announce(self.owner, self.ref, self.fork, -1)
+
+
+cpdef Claim claim_of(Outbox outbox, owner, ref, fork):
+    cdef Claim claim = Claim.__new__(Claim)
+    claim.outbox, claim.owner, claim.ref, claim.fork = outbox, owner, ref, fork
+    return claim

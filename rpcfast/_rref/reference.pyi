@@ -1,19 +1,28 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from rpcfast._rpc.peer import Peer
 from rpcfast._rref.ledger import RefId
+from rpcfast._rref.outbox import Claim
 from rpcfast._rref.registry import Registry
 from rpcfast._rref.slot import Slot
 from rpcfast._runtime.future import Future
+
+_R = TypeVar("_R", bound=Reference)
 
 class Reference:
     _registry: Registry
     _owner: Peer
     _id: RefId
     _slot: Slot | None
+    _claim: Claim | None
     _creation: Future[None] | None
     _failure: BaseException | None
+    _confirmed: bool
+    def to_here(self, timeout: float = -1) -> Any: ...
+    def rpc_sync(self, timeout: float = -1) -> Any: ...
+    def rpc_async(self, timeout: float = -1) -> Any: ...
+    def stream(self, timeout: float = -1, *, ahead: int = 16) -> Any: ...
     def _attach(self, registry: Registry, owner: Peer, ref: RefId) -> None: ...
     def _known_failure(self) -> BaseException | None: ...
     def _check(self) -> None: ...
@@ -24,7 +33,22 @@ class Reference:
     def _call_sync(self, method: str, timeout: float, args: Any, kwargs: Any) -> Any: ...
     def _call_async(self, method: str, timeout: float, args: Any, kwargs: Any) -> Future[Any]: ...
 
-class Proxy:
-    def __init__(self, call: Callable[[str, float, Any, Any], Any], timeout: float) -> None: ...
-    def __getattr__(self, method: str) -> Callable[..., Any]: ...
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+def start_creation(
+    kind: type[_R],
+    registry: Registry,
+    owner: Peer,
+    function: Any,
+    args: Any,
+    kwargs: Any,
+    timeout: float,
+    subject: Reference | None = None,
+    method: str | None = None,
+) -> _R: ...
+def broadcast_to(
+    registry: Registry,
+    targets: list[Peer | Reference],
+    function: Any,
+    args: Any,
+    kwargs: Any,
+    timeout: float,
+) -> list[Future[Any]]: ...

@@ -1,113 +1,180 @@
-"""The part of an RRef that makes requests of its owner, and the proxies that lead to it."""
+"""The part of an RRef that makes requests of its owner. `interceptors` describes their data."""
 
 cimport cython
 
-from rpcfast._runtime.future cimport FAILED, Future
-from rpcfast._rpc.caller cimport Caller
+from rpcfast._runtime.future cimport FAILED, SUCCEEDED, Future
+from rpcfast._rpc.arguments cimport seconds_from
+from rpcfast._rpc.call cimport Call, detach, tie, wait_or_give_up
 from rpcfast._rpc.peer cimport Peer
-from rpcfast._rpc.plugins cimport name_of
-from rpcfast._rref.interceptors cimport asking
+from rpcfast._rpc.plugins cimport Interceptor, name_of
+from rpcfast._rref.interceptors cimport APPLY, FETCH, RegistryState, asking
+from rpcfast._rref.outbox cimport Claim, claim_of
+from rpcfast._rref.proxy cimport proxy_of
 from rpcfast._rref.slot cimport Slot
 
 from functools import partial
 
-from rpcfast._rpc.caller import tie, wait_or_give_up
-from rpcfast._rref.interceptors import APPLY, FETCH
-from rpcfast.errors import RpcError
-
 
 @cython.trashcan(True)
 cdef class Reference:
-    cdef readonly object _registry
+    cdef readonly RegistryState _registry
     cdef readonly Peer _owner
     cdef readonly object _id
     cdef readonly Slot _slot  # on the owner
-    cdef public Future _creation  # where `remote` was called
+    cdef public Claim _claim  # elsewhere, and wherever `remote` was called
+    cdef readonly Call _creation  # where `remote` was called
     cdef public object _failure  # what the sender knew of a failed creation
-    cdef Caller caller
+    cdef readonly bint _confirmed
 
-    def _attach(self, registry, Peer owner not None, ref):
-        self._registry, self._owner, self._id = registry, owner, ref
-        self.caller = registry.agent.caller
-        if owner.uid == registry.uid:
-            self._slot = registry.slot(ref)
+    def _attach(self, RegistryState registry not None, Peer owner not None, ref):
+        attach(self, registry, owner, ref)
 
-    cpdef object _known_failure(self):
-        return self._failure if self._creation is None else self._creation.error(True)
+    def _known_failure(self):
+        return known_failure(self)
 
-    cpdef object _check(self):
-        """Raise what every use of this RRef must raise."""
-        self._registry.check_open()
-        if self._creation is not None and self._creation.state == FAILED:
-            self._creation.unwrap()
-        elif self._failure is not None:
-            raise self._failure.with_traceback(None)
+    def _check(self):
+        check(self)
 
-    cdef object request(self, str mode, action, str label, function, args, kwargs, timeout):
-        """Start a call about the value. See `interceptors` for the actions."""
-        interceptor = asking(self._registry, self, (self._id, action, None))
-        call = self.caller.call(
-            self._owner, mode, function, args, kwargs, timeout, interceptor, label, True
-        )
-        if self._creation is not None:
-            tie(call, self._creation)
-        return call
+    def to_here(self, timeout=-1):
+        """Wait for the value and return a copy, or on the owner the value itself."""
+        # No local names a future here: with an error's traceback that would close a cycle.
+        check(self)
+        if self._slot is not None:
+            limit = seconds_from(timeout, self._registry.caller.default_timeout)
+            return self._slot.future.wait(limit)
+        value = wait_or_give_up(request(self, None, FETCH, "to_here", None, (), None, timeout))
+        self._confirmed = True
+        return value
+
+    def rpc_sync(self, timeout=-1):
+        """A proxy whose methods run on the owner and return their results."""
+        return proxy_of(self._call_sync, timeout)
+
+    def rpc_async(self, timeout=-1):
+        """A proxy whose methods run on the owner and return futures."""
+        return proxy_of(self._call_async, timeout)
+
+    def stream(self, timeout=-1, *, ahead=16):
+        """A proxy whose generator methods run on the owner and return streams."""
+        return proxy_of(partial(self._call_stream, ahead), timeout)
 
     def _apply(self, function, *args, timeout=-1):
         """Run `function(value, *args)` on the owner, once the value exists."""
-        self._check()
-        return self.request(None, APPLY, name_of(function), function, args, None, timeout)
+        check(self)
+        return request(self, None, APPLY, name_of(function), function, args, None, timeout)
 
     def _value(self, timeout):
-        """The one way to the value."""
-        self._check()
+        """A future for the value."""
+        check(self)
         if self._slot is not None:
             return self._slot.future
-        return self.request(None, FETCH, "to_here", None, (), None, timeout)
+        return request(self, None, FETCH, "to_here", None, (), None, timeout)
 
     def _call_sync(self, str method, timeout, args, kwargs):
-        self._check()
+        check(self)
         return wait_or_give_up(
-            self.request("rpc_sync", method, method, None, args, kwargs or None, timeout)
+            request(self, "rpc_sync", method, method, None, args, kwargs or None, timeout)
         )
 
     def _call_async(self, str method, timeout, args, kwargs):
-        cdef Future failed
-        self._registry.check_open()
-        if (error := self._known_failure()) is not None:
-            failed = Future.__new__(Future)
-            failed.fail(error)
-            return failed
-        return self.request("rpc_async", method, method, None, args, kwargs or None, timeout)
+        return failed_future(self) or request(
+            self, "rpc_async", method, method, None, args, kwargs or None, timeout
+        )
+
+    def _call_stream(self, ahead, str method, timeout, args, kwargs):
+        check(self)
+        interceptor = asking(self._registry, self, (self._id, method, None))
+        return self._registry.caller.stream(
+            self._owner, None, args, kwargs or None, timeout, ahead, interceptor, method
+        )
 
 
-def _call_method(call, name, timeout, /, *args, **kwargs):
-    return call(name, timeout, args, kwargs)
+cdef int attach(Reference rref, RegistryState registry, Peer owner, ref) except -1:
+    rref._registry, rref._owner, rref._id = registry, owner, ref
+    if owner is registry.own:
+        rref._slot = registry.slot(ref)
+    return 0
 
 
-@cython.final
-cdef class Proxy:
-    """Each method of it is `call(name, timeout, args, kwargs)`."""
-
-    __module__ = __name__  # for instances too, as in a Python class
-
-    cdef object call
-    cdef object timeout
-
-    def __init__(self, call, timeout):
-        self.call, self.timeout = call, timeout
-
-    def __getattribute__(self, name):
-        # Failing the ordinary look-up first would cost more than the rest of a call's start.
-        if name in own_names:
-            return object.__getattribute__(self, name)
-        return partial(_call_method, self.call, name, self.timeout)
-
-    def __call__(self, /, *args, **kwargs):
-        return self.call("__call__", self.timeout, args, kwargs)
-
-    def __reduce_ex__(self, protocol):
-        raise RpcError("A proxy cannot be sent. Send its RRef.")
+cdef object known_failure(Reference rref):
+    return rref._failure if rref._creation is None else rref._creation.error(True)
 
 
-cdef frozenset own_names = frozenset(dir(Proxy))
+cdef int check(Reference rref) except -1:
+    """Raise what every use of this RRef must raise."""
+    if rref._registry.closed:
+        rref._registry.check_open()
+    if rref._creation is not None and rref._creation.state == FAILED:
+        rref._creation.unwrap()
+    elif rref._failure is not None:
+        raise rref._failure.with_traceback(None)
+    return 0
+
+
+cdef Future failed_future(Reference rref):
+    """`check`, for a call whose errors belong in its future. None if all is well."""
+    if rref._registry.closed:
+        rref._registry.check_open()
+    if (error := known_failure(rref)) is None:
+        return None
+    cdef Future failed = Future.__new__(Future)
+    failed.fail(error)
+    return failed
+
+
+cdef Call request(Reference rref, str mode, action, str label, function, args, kwargs, timeout):
+    interceptor = asking(rref._registry, rref, (rref._id, action, None))
+    cdef Call call = rref._registry.caller.call(
+        rref._owner, mode, function, args, kwargs, timeout, interceptor, label, True
+    )
+    follow_creation(call, rref)
+    return call
+
+
+cdef inline int follow_creation(Call call, Reference rref) except -1:
+    if rref._creation is not None and rref._creation.state != SUCCEEDED:
+        tie(call, rref._creation)
+    return 0
+
+
+def start_creation(type kind, RegistryState registry not None, Peer owner not None, function, args,
+                   kwargs, timeout, Reference subject=None, str method=None):
+    """Start a call whose result stays on the callee, and return a reference of this class."""
+    cdef Reference rref = kind.__new__(kind)
+    number = registry.next_number()
+    fork = registry.uid, number, registry.uid
+    attach(rref, registry, owner, (registry.uid, number))
+    data = None if subject is None else subject._id, method, fork
+    cdef Interceptor interceptor = asking(registry, subject, data)
+    rref._claim = claim_of(registry.outbox, owner.uid, rref._id, fork)
+    interceptor.on_sent = rref._claim.hold
+    rref._creation = registry.caller.call(
+        owner, "remote", function, args, kwargs, timeout, interceptor, method
+    )
+    if subject is not None:
+        follow_creation(rref._creation, subject)
+    detach(rref._creation)
+    return rref
+
+
+def broadcast_to(RegistryState registry not None, list targets not None, function, args, kwargs,
+                 timeout):
+    """A future for each target, which is a peer or a reference."""
+    cdef Reference rref
+    cdef list futures = [None] * len(targets), places = [], recipients = []
+    for place, target in enumerate(targets):
+        if isinstance(target, Reference):
+            rref = target
+            futures[place] = failed_future(rref)
+            recipient = rref._owner, asking(registry, rref, (rref._id, APPLY, None))
+        else:
+            recipient = target, None
+        if futures[place] is None:
+            places.append(place)
+            recipients.append(recipient)
+    calls = registry.caller.broadcast(recipients, function, args, kwargs, timeout)
+    for place, call in zip(places, calls):
+        futures[place] = call
+        if isinstance(targets[place], Reference):
+            follow_creation(call, targets[place])
+    return futures

@@ -1,78 +1,43 @@
-"""One worker's books: the values that it owns, and the forks that it holds.
+"""One worker's registry: the values that it owns, and the forks that it holds.
 
 The control thread alone empties the outbox and touches the ledger, so that ADDs, DROPs and census
 answers reach each owner in the order they were made.
 """
 
-import itertools
-import threading
-import weakref
 from functools import partial
 from typing import Any
 
 from rpcfast._rpc.agent import RREF, Agent
 from rpcfast._rpc.peer import Peer
+from rpcfast._rpc.plugins import CallInfo
+from rpcfast._rref.interceptors import RegistryState
 from rpcfast._rref.ledger import MAKER, Fork, Ledger, RefId
 from rpcfast._rref.outbox import Outbox
 from rpcfast._rref.slot import Slot
+from rpcfast._rref.tuning import BATCH_SECONDS, BUILDER_SECONDS
 from rpcfast.errors import CallTimeout, RpcError
 
-_BATCH_SECONDS = 0.005
 
-
-class Registry:
+class Registry(RegistryState):
     def __init__(self, agent: Agent) -> None:
-        self.agent = agent
-        self.uid = agent.own.uid
-        self.closed = False
-        self.numbers = itertools.count()
-        # A slot lives while the ledger keeps it, or an RRef or a request here refers to it.
-        self._slots: weakref.WeakValueDictionary[RefId, Slot] = weakref.WeakValueDictionary()
-        self._slots_lock = threading.RLock()
+        flush_soon = partial(agent.control.after, BATCH_SECONDS, self._flush)
+        super().__init__(agent, Outbox(agent.control.mailbox, flush_soon))
         self._kept: dict[RefId, Slot] = {}
         self._freed: list[Slot] = []
-        self.outbox = Outbox(
-            agent.control.mailbox, partial(agent.control.after, _BATCH_SECONDS, self._flush)
-        )
-        self._dead: set[int] = set()
         self._questions: dict[int, tuple[int, frozenset[int]]] = {}
         self._ledger = Ledger(self._keep, self._free, self._ask, self._members)
 
-    def check_open(self) -> None:
-        if self.closed:
-            raise RpcError("This RRef cannot be used: its group has shut down, or this is a fork.")
-
-    def slot(self, ref: RefId, claim: bool = False) -> Slot:
-        """Requests for a value can arrive before the one that creates it, which claims it."""
-        slot = self._slots.get(ref)
-        if slot is None:
-            with self._slots_lock:
-                slot = self._slots.setdefault(ref, Slot())
-        if claim:
-            slot.is_claimed = True
-        elif ref[0] in self._dead:
-            self._orphan(ref, slot)
-        return slot
-
-    def _all_slots(self) -> list[tuple[RefId, Slot]]:
-        with self._slots_lock:
-            return list(self._slots.items())
-
-    def _orphan(self, ref: RefId, slot: Slot) -> None:
-        if not slot.is_claimed:
-            creator = self.agent.peer_or_ghost(ref[0], "unknown", -1)
-            slot.settle(None, creator.lost_error("Creating the RRef's value"))
-
     def new_fork(self, holder: int) -> Fork:
-        return self.uid, next(self.numbers), holder
+        return self.uid, self.next_number(), holder
 
-    def fail(self, owner: Peer, ref: RefId, error: BaseException) -> None:
-        """Tell the owner that the creation timed out, so that every user sees the same error."""
-        self.agent.caller.notify(owner, RREF, ("timed_out", ref, str(error)))
+    def watch_builder(self, ref: RefId, builder: CallInfo) -> None:
+        """A handler that makes an RRef may run on for good, on the thread that the value needs."""
+        control = self.agent.control
+        control.post(control.after, BUILDER_SECONDS, self._check_builder, ref, builder, False)
 
     def counts(self) -> dict[str, int]:
         return {
-            "num_owner_rrefs": len(self._slots),
+            "num_owner_rrefs": len(self.slots),
             "num_user_rrefs": len(self.outbox.held),
             "num_forks": sum(map(len, list(self._ledger.forks.values()))),
         }
@@ -81,18 +46,32 @@ class Registry:
         """Each value that is here, with the name of the function that made it."""
         return [
             (slot.future.value(), slot.maker or "RRef")
-            for _, slot in self._all_slots()
+            for _, slot in self.slots.items()
             if slot.future.done() and slot.future.exception() is None
         ]
 
     def close(self) -> None:
         self.closed = True
-        for _, slot in self._all_slots():
+        for _, slot in self.slots.items():
             slot.settle(None, RpcError("The group shut down before this RRef had its value."))
         self._kept.clear()
         self.outbox.close()
 
     # The rest runs on the control thread.
+
+    def _check_builder(self, ref: RefId, builder: CallInfo, was_in_the_way: bool) -> None:
+        slot = self.slots.get(ref)
+        pin = slot.pinning
+        if pin is not None and builder.thread:
+            is_in_the_way = pin.is_on_busy_thread()
+            if is_in_the_way and was_in_the_way:
+                pin.move()
+            else:
+                check = self._check_builder
+                self.agent.control.after(BUILDER_SECONDS, check, ref, builder, is_in_the_way)
+        self._freed.append(slot)
+        del slot, pin
+        self._let_go()
 
     def _flush(self) -> None:
         batches: dict[int, list[tuple[RefId, Fork, int]]] = {}
@@ -131,10 +110,10 @@ class Registry:
         self._let_go()
 
     def peer_lost(self, peer: Peer) -> None:
-        self._dead.add(peer.uid)
-        for ref, slot in self._all_slots():
+        self.dead.add(peer.uid)
+        for ref, slot in self.slots.items():
             if ref[0] == peer.uid and not slot.future.done():
-                self.agent.loop.spawn(self._orphan, (ref, slot))
+                self.agent.loop.spawn(self.orphan, (ref, slot))
         self._ledger.worker_died(peer.uid)
         self._answer_questions()
         self._let_go()
@@ -142,7 +121,7 @@ class Registry:
     def _answer_questions(self) -> None:
         for owner, (census, dead) in list(self._questions.items()):
             # One that we never met died before we joined, and can have sent us nothing.
-            if all(uid in self._dead or uid not in self.agent.peers for uid in dead):
+            if all(uid in self.dead or uid not in self.agent.peers for uid in dead):
                 del self._questions[owner]
                 self._flush()
                 held = [

@@ -1,21 +1,21 @@
 """The RRef that users hold, and the plugin that lets it travel in calls."""
 
-import importlib
 import sys
 from collections.abc import Generator
-from typing import Any, Generic, NoReturn, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from rpcfast._config.worker_info import WorkerInfo
-from rpcfast._rpc.agent import RREF, Agent, Reducer, current_agent
-from rpcfast._rpc.arguments import seconds_from
-from rpcfast._rpc.caller import detach, tie, wait_or_give_up
+from rpcfast._rpc.agent import AUTOGRAD, RREF, Agent, Reducer, current_agent
+from rpcfast._rpc.call import wait_or_give_up
 from rpcfast._rpc.packing import Payload
 from rpcfast._rpc.peer import Peer
-from rpcfast._rpc.plugins import CallInfo, Interceptor, Plugin, call_being_served
-from rpcfast._rref.interceptors import asking, serving
+from rpcfast._rpc.plugins import call_being_served
+from rpcfast._rref.interceptors import ServingPlugin
 from rpcfast._rref.ledger import RefId
-from rpcfast._rref.outbox import Claim
-from rpcfast._rref.reference import Proxy, Reference
+from rpcfast._rref.outbox import claim_of
+from rpcfast._rref.proxy import Proxy
+from rpcfast._rref.reference import Reference, start_creation
 from rpcfast._rref.registry import Registry
 from rpcfast._runtime.future import Future
 from rpcfast.errors import CallTimeout, RpcError
@@ -26,18 +26,17 @@ _T = TypeVar("_T")
 class RRef(Reference, Generic[_T]):
     """A reference to a value that stays on its owner. `RRef(value)` makes one that we own."""
 
-    _claim: Claim | None = None  # elsewhere, and wherever `remote` was called
-    _confirmed = False
     _known_methods: frozenset[str] = frozenset()
 
     def __init__(self, value: _T, type_hint: object = None) -> None:
         registry = current_registry()
-        ref = registry.uid, next(registry.numbers)
-        slot = registry.slot(ref, claim=True)
-        self._attach(registry, registry.agent.own, ref)
+        ref = registry.uid, registry.next_number()
+        slot = registry.slots.get(ref, claim=True)
+        self._attach(registry, registry.own, ref)
         call = call_being_served()
-        slot.maker = "RRef" if call is None else call.name()
-        slot.settle(value, None)
+        slot.settle(value, None, call)
+        if call is not None and slot.pinning is not None:
+            registry.watch_builder(ref, call)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise RpcError(
@@ -70,15 +69,9 @@ class RRef(Reference, Generic[_T]):
         ended.set_result(None)
         return ended
 
-    def to_here(self, timeout: float = -1) -> _T:
-        """Wait for the value and return a copy, or on the owner the value itself."""
-        # No local names a future here: with an error's traceback that would close a cycle.
-        if self._slot is not None:
-            limit = seconds_from(timeout, self._registry.agent.caller.default_timeout)
-            return self._value(timeout).wait(limit)
-        value = wait_or_give_up(self._value(timeout))
-        self._confirmed = True
-        return value
+    if TYPE_CHECKING:
+
+        def to_here(self, timeout: float = -1) -> _T: ...
 
     def __await__(self) -> Generator[Any, None, _T]:
         if self._slot is not None and not self._slot.future.done():
@@ -104,14 +97,6 @@ class RRef(Reference, Generic[_T]):
             _backward(self.local_value(), context_id, retain_graph)
         else:
             wait_or_give_up(self._apply(_backward, context_id, retain_graph, timeout=0))
-
-    def rpc_sync(self, timeout: float = -1) -> Any:
-        """A proxy whose methods run on the owner and return their results."""
-        return Proxy(self._call_sync, timeout)
-
-    def rpc_async(self, timeout: float = -1) -> Any:
-        """A proxy whose methods run on the owner and return futures."""
-        return Proxy(self._call_async, timeout)
 
     def remote(self, timeout: float = -1) -> Any:
         """A proxy whose methods run on the owner and return RRefs."""
@@ -150,43 +135,18 @@ def _backward(value: Any, context_id: int, retain_graph: bool) -> None:
     if context_id == -1:
         value.backward(retain_graph=retain_graph)
     else:
-        # By name, as the training layer is above this one and loads torch.
-        importlib.import_module("rpcfast.autograd").backward(context_id, [value], retain_graph)
+        autograd: Any = current_agent().plugins[AUTOGRAD]
+        autograd.backward(context_id, [value], retain_graph)
 
 
-def create(
-    registry: Registry,
-    owner: Peer,
-    function: Any,
-    args: Any,
-    kwargs: Any,
-    timeout: float,
-    subject: RRef[Any] | None = None,
-    method: str | None = None,
-) -> RRef[Any]:
-    """Start a call whose result stays on the callee."""
-    fork = registry.new_fork(registry.uid)
-    rref: RRef[Any] = RRef.__new__(RRef)
-    rref._attach(registry, owner, fork[:2])
-    interceptor = asking(registry, subject, (subject and subject._id, method, fork))
-    rref._claim = Claim(registry.outbox, owner.uid, rref._id, fork)
-    interceptor.on_sent = rref._claim.hold
-    creation = registry.agent.caller.call(
-        owner, "remote", function, args, kwargs, timeout, interceptor, method
-    )
-    rref._creation = creation
-    if subject is not None and subject._creation is not None:
-        tie(creation, subject._creation)
-    detach(creation)
-    return rref
+create = partial(start_creation, RRef)
 
 
-class RRefPlugin(Plugin):
+class RRefPlugin(ServingPlugin):
     """Carries each RRef in a message as its owner, id, new fork and known timeout."""
 
     def __init__(self, agent: Agent) -> None:
-        self.key = RREF
-        self.registry = Registry(agent)
+        super().__init__(Registry(agent))
         self.on_exported = self.registry.outbox.announce_exported
         agent.reducer_finders.append(self._find_reducer)
 
@@ -211,22 +171,19 @@ class RRefPlugin(Plugin):
         registry, adopted = self.registry, []
         for owner, ref, fork, timeout in exported:
             rref: RRef[Any] = RRef.__new__(RRef)
-            rref._attach(registry, registry.agent.peer_or_ghost(*owner), ref)
+            rref._attach(registry, registry.agent.peer_or_lost(*owner), ref)
             if timeout is not None:
                 rref._failure = CallTimeout(timeout)
             if rref._slot is not None:  # the slot itself now keeps the value
                 registry.outbox.announce(registry.uid, ref, fork, -1)
             else:
-                rref._claim = Claim(registry.outbox, rref._owner.uid, ref, fork)
+                rref._claim = claim_of(registry.outbox, rref._owner.uid, ref, fork)
                 rref._claim.hold()
             adopted.append(rref)
         # Tested last: a census either lists these forks, or comes after the sender's loss.
         if peer.lost_because is not None:
             raise peer.lost_error("Receiving an RRef")
         return adopted
-
-    def serving(self, info: CallInfo, data: Any) -> Interceptor:
-        return serving(self.registry, data)
 
     def notice(self, peer: Peer, data: Any) -> None:
         self.registry.notice(peer, *data)

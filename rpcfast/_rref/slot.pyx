@@ -1,36 +1,40 @@
-"""An RRef's value at its owner, and the queue of requests that wait their turn at it."""
+"""An RRef's value at its owner, and the table in which requests find it. The GIL guards both."""
 
 cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.weakref cimport PyWeakref_GET_OBJECT, PyWeakref_NewRef
 
-from rpcfast._runtime.future cimport Future
+from rpcfast._runtime.future cimport PENDING
+from rpcfast._rpc.turns cimport is_one_at_a_time, pin_for
 
 import traceback
-from collections import OrderedDict
 
 from rpcfast._torch.finder import finish_device_work
-
-SERIAL_MARK = "_rpcfast_one_at_a_time"
 
 cdef object CREATION = object()
 
 
 @cython.final
-cdef class Slot:
-    """Any thread may use a slot. The GIL guards it.
+cdef class Slot(Turns):
+    """The value's creation has the first turn, so requests that had to wait still start in order.
 
-    One request at a time has the turn, so that those which had to wait still start in order. It
-    keeps the turn until it starts or, for a `one_at_a_time` object, until it has been answered.
+    A request keeps the turn until it starts or, on a `one_at_a_time` object, until its reply.
     """
 
-    def __cinit__(self):
-        self.future = Future.__new__(Future)
-        self.turn = CREATION  # the value's creation has the first turn
-        self.queue = OrderedDict()
-
-    cpdef object settle(self, value, error):
-        """The first outcome stands."""
+    cpdef object settle(self, value, error, CallInfo call=None):
+        """The first outcome stands. `call` is the one that made the value."""
         if error is None:
-            finish_device_work()
+            try:
+                finish_device_work()
+                if is_one_at_a_time(type(value)):
+                    pin = pin_for(value, self.pool, builder_of(call))
+                    if self.future.state == PENDING:
+                        self.pin = pin
+            except Exception as problem:
+                error = problem
+        if error is None:
+            if call is not None:
+                self.maker = call.name()
             first = self.future.succeed(value)
         else:
             traceback.clear_frames(error.__traceback__)  # or it would keep the arguments alive
@@ -39,29 +43,65 @@ cdef class Slot:
         if first:
             self.leave(CREATION)
 
-    cdef bint is_serial(self) except -1:
-        return hasattr(type(self.future.unwrap()), SERIAL_MARK)
+    cdef str obstacle(self):
+        return "its RRef's value" if self.holder is CREATION else Turns.obstacle(self)
 
-    cdef bint take_turn(self, visitor, request) except -1:
-        if self.turn is None:
-            self.turn = visitor
-            return True
-        self.queue[visitor] = request
-        return False
+    @property
+    def pinning(self):
+        """The Pin of a `one_at_a_time` value, or None."""
+        return self.pin
 
-    cdef object pass_turn(self, visitor):
-        """Give up the turn, or the place in the queue. Returns the request to resume, if any."""
-        if self.turn is not visitor:
-            self.queue.pop(visitor, None)
-            return None
-        if not self.queue:
-            self.turn = None
-            return None
-        # Making the iterator can switch threads, but the turn is ours until after that.
-        self.turn = next(iter(self.queue), None)
-        return self.queue.pop(self.turn, None)
 
-    cdef int leave(self, visitor) except -1:
-        if (request := self.pass_turn(visitor)) is not None:
-            request.resume()
-        return 0
+cdef object builder_of(CallInfo call):
+    if call is None or call.thread != <unsigned long>PyThread_get_thread_ident():
+        return None
+    return call.label if call.function is None else call.function
+
+
+@cython.final
+@cython.no_gc
+cdef class Entry:
+    """Only its slot refers to it, and so it takes the slot's name out of the table."""
+
+    cdef dict entries
+    cdef object ref
+    cdef object weak
+
+    def __dealloc__(self):
+        if self.weak is not None and self.entries.get(self.ref) is self.weak:
+            del self.entries[self.ref]
+
+
+cdef inline Slot alive(weak):
+    return None if weak is None else <Slot><object>PyWeakref_GET_OBJECT(weak)
+
+
+@cython.final
+cdef class SlotTable:
+    """A slot lives while the ledger keeps it, or an RRef or a request here refers to it."""
+
+    def __init__(self, Pool pool not None):
+        self.pool, self.entries = pool, {}
+
+    def __len__(self):
+        return len(self.entries)
+
+    cpdef Slot get(self, ref, bint claim=False):
+        """Requests for a value can arrive before the one that creates it, which claims it."""
+        cdef Slot fresh, slot = alive(self.entries.get(ref))
+        cdef Entry entry
+        if slot is None:
+            fresh, entry = Slot.__new__(Slot), Entry.__new__(Entry)
+            fresh.future, fresh.holder = Future.__new__(Future), CREATION
+            fresh.pool, fresh.entry = self.pool, entry
+            entry.entries, entry.ref, entry.weak = self.entries, ref, PyWeakref_NewRef(fresh, None)
+            slot = alive(self.entries.get(ref))  # allocating can switch threads
+            if slot is None:
+                slot = fresh
+                self.entries[ref] = entry.weak
+        slot.is_claimed |= claim
+        return slot
+
+    def items(self):
+        found = [(ref, alive(weak)) for ref, weak in self.entries.copy().items()]
+        return [item for item in found if item[1] is not None]

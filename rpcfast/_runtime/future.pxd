@@ -31,6 +31,7 @@ cdef class Latch(Waiter):
 
 cdef class Scheduler:
     cdef int will_block(self) except -1
+    cdef int sleep_on(self, Latch latch, double seconds, double waited) except -1
     cdef int did_block(self) except -1
     cdef int wait_for(self, Future future, double deadline) except -1
 
@@ -47,11 +48,13 @@ cdef class Step:
 cdef class Future:
     cdef int state
     cdef bint started  # whether the callback that will complete it has begun
+    cdef int pollers  # threads that read messages while they wait for it
     cdef object outcome
     cdef Waiter waiters
     cdef Step first
     cdef Step last
     cdef Scheduler poller
+    cdef object standard_state
     cdef object __weakref__
 
     cdef bint succeed(self, object value) except -1
@@ -65,7 +68,7 @@ cdef class Future:
     cdef int remove_waiter(self, Waiter waiter) except -1
     cdef int add_step(self, int kind, object function, Future child) except -1
     cdef bint is_awaited(self) except -1
-    cdef int withdraw(self) except -1
+    cdef int awaiter_cancelled(self) except -1
 
 
 cdef void set_thread_scheduler(Scheduler scheduler) noexcept

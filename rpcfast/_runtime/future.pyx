@@ -23,17 +23,22 @@ from cpython.pythread cimport (
 from libc.math cimport INFINITY
 
 from rpcfast._runtime.clock cimport now
+from rpcfast._runtime.tuning cimport MAX_CALLBACK_NESTING, SIGNAL_CHECK_MS
 
 import logging
 import sys
-from types import GenericAlias
+from types import FunctionType, GenericAlias
 
+from rpcfast._runtime.interop import LoopCallback, LoopSignal, StandardState
 from rpcfast.errors import CallCancelled, CallTimeout, RpcError
 
 
 cdef extern from "pythread.h":
     int PyThread_acquire_lock_timed(void* lock, long long microseconds, int interruptible) nogil
     int PY_LOCK_ACQUIRED
+
+cdef extern from "Python.h":
+    void* PyFunction_GET_MODULE(object function)
 
 cdef extern from *:
     "static _Thread_local void *current_run, *thread_scheduler;"
@@ -45,11 +50,6 @@ cdef enum:
     CHAIN = 1  # then
     CHAIN_ASYNC = 2  # then_async
     FORWARD = 3  # copy the outcome to the child
-    # Callbacks that complete other futures nest this deep on the stack, and queue after that.
-    MAX_NESTING = 32
-
-# A signal that lands on another thread does not end our sleep, so users' threads look this often.
-cdef double SIGNAL_CHECK_SECONDS = 0.1
 
 log = logging.getLogger("rpcfast")
 cdef object wrap_while = None, wrap = None
@@ -61,6 +61,9 @@ cdef class Scheduler:
     cdef int will_block(self) except -1:
         """One of the pool's own threads is about to sleep on a future."""
         return 0
+
+    cdef int sleep_on(self, Latch latch, double seconds, double waited) except -1:
+        return latch.pass_through(seconds)
 
     cdef int did_block(self) except -1:
         return 0
@@ -89,7 +92,7 @@ cdef class Waiter:
 
 
 cdef class Latch(Waiter):
-    """A gate for one sleeping thread. It shuts again behind the thread that passes."""
+    """Wakes one sleeping thread, and resets as that thread goes on."""
 
     def __cinit__(self):
         self.blocks = True
@@ -217,7 +220,7 @@ cdef class Run:
 cdef int run_steps(Step steps) except -1:
     global current_run
     cdef void* outer = current_run
-    if outer != NULL and (<Run>outer).nesting >= MAX_NESTING:
+    if outer != NULL and (<Run>outer).nesting >= MAX_CALLBACK_NESTING:
         (<Run>outer).overflowed = True
         return (<Run>outer).extend(steps)
     cdef Run run = Run.__new__(Run)
@@ -368,13 +371,17 @@ cdef class Future:
 
     cdef bint block(self, double deadline) except -1:
         """Wait until done or until the deadline, and say whether it is done."""
-        cdef double left
+        cdef double began, moment
         cdef void* pool = thread_scheduler
         if current_run != NULL and (<Run>current_run).overflowed:
             # What we wait for may hang on steps that were put off to spare the stack.
             (<Run>current_run).drain()
         if self.state == PENDING and self.poller is not None:
-            self.poller.wait_for(self, deadline)
+            self.pollers += 1
+            try:
+                self.poller.wait_for(self, deadline)
+            finally:
+                self.pollers -= 1
         if self.state != PENDING:
             return True
         cdef Latch latch = Latch.__new__(Latch)
@@ -382,12 +389,16 @@ cdef class Future:
             (<Scheduler>pool).will_block()
         try:
             self.add_waiter(latch)
+            began = now()
             while self.state == PENDING:
                 PyErr_CheckSignals()
-                left = deadline - now()
-                if left <= 0:
+                moment = now()
+                if moment >= deadline:
                     break
-                latch.pass_through(min(left, SIGNAL_CHECK_SECONDS if pool == NULL else 3600))
+                if pool == NULL:
+                    latch.pass_through(min(deadline - moment, SIGNAL_CHECK_MS * 1e-3))
+                else:
+                    (<Scheduler>pool).sleep_on(latch, min(deadline - moment, 3600), moment - began)
         finally:
             self.remove_waiter(latch)
             if pool != NULL:
@@ -402,6 +413,8 @@ cdef class Future:
         cdef Step step
         while futures:
             future = futures.pop()
+            if future.pollers:
+                return True
             waiter, step = future.waiters, future.first
             while waiter is not None:
                 if waiter.blocks:
@@ -409,14 +422,14 @@ cdef class Future:
                 waiter = waiter.next
             while step is not None:
                 if type(step.function) is LoopSignal:
-                    if not (<LoopSignal>step.function).signal.done():
+                    if not step.function.signal.done():
                         return True
                 elif step.child is not None and step.child.state == PENDING:
                     futures.append(step.child)
                 step = step.next
         return False
 
-    cdef int withdraw(self) except -1:
+    cdef int awaiter_cancelled(self) except -1:
         """An asyncio task stopped waiting. Work that has not started may be dropped."""
         return 0
 
@@ -429,6 +442,12 @@ cdef class Future:
 
         After `timeout` seconds this raises CallTimeout, and the future stays pending.
         """
+        if self.state == PENDING:
+            await_done(self, timeout)
+        return self.unwrap()
+
+    def result(self, timeout=None):
+        """`wait`, by the name that concurrent.futures has for it."""
         if self.state == PENDING:
             await_done(self, timeout)
         return self.unwrap()
@@ -461,9 +480,46 @@ cdef class Future:
         """Fail with CallCancelled unless the work has started, and say whether it did."""
         return not self.started and self.fail(CallCancelled("The future was cancelled."))
 
+    def cancelled(self):
+        """Whether the future ended because it was cancelled or interrupted."""
+        return isinstance(self.error(False), CallCancelled)
+
+    def interrupt(self):
+        """Ask for the work to stop, and return at once. Only a call can stop once it has begun."""
+        self.cancel()
+
     def add_done_callback(self, callback):
         """Run `callback(self)` once done. An error in it is logged."""
+        if type(callback) is FunctionType and is_of_asyncio(callback):
+            callback = LoopCallback(callback)  # asyncio.wait's, which must run on its own loop
         self.add_step(NOTIFY, callback, None)
+
+    def remove_done_callback(self, callback):
+        """Undo `add_done_callback`, if the future is pending, and return how many were removed."""
+        cdef Step step = self.first
+        cdef list steps = []
+        while step is not None:
+            steps.append(step)
+            step = step.next
+        # Comparing may run Python code, so it is over before the list is changed.
+        found = [step for step in steps if step.kind == NOTIFY and step.function == callback]
+        return sum([unlink(self, step) for step in found])
+
+    # What concurrent.futures.wait and as_completed read.
+
+    @property
+    def _condition(self):
+        state = standard_state_of(self)
+        state.update(self)
+        return state.condition
+
+    @property
+    def _state(self):
+        return standard_state_of(self).name
+
+    @property
+    def _waiters(self):
+        return standard_state_of(self).waiters
 
     def then(self, callback):
         """Return a future for the result of `callback(self)`, which runs once this one is done."""
@@ -486,7 +542,7 @@ cdef class Future:
                 yield from signal.__await__()
             finally:
                 if self.state == PENDING:
-                    self.withdraw()
+                    self.awaiter_cancelled()
         return self.unwrap()
 
 
@@ -494,33 +550,39 @@ cdef class Future:
 (<PyTypeObject*>Future).tp_name = "rpcfast.futures.Future"
 
 
+cdef inline bint is_of_asyncio(function) except -1:
+    cdef void* module = PyFunction_GET_MODULE(function)
+    return module != NULL and <object>module == "asyncio.tasks"
+
+
+cdef int unlink(Future future, Step step) except -1:
+    cdef Step before = None, each = future.first
+    while each is not None and each is not step:
+        before, each = each, each.next
+    if each is None:
+        return 0
+    if before is None:
+        future.first = step.next
+    else:
+        before.next = step.next
+    if future.last is step:
+        future.last = before
+    return 1
+
+
+cdef object standard_state_of(Future future):
+    if future.standard_state is None:
+        state = StandardState()
+        if future.standard_state is None:  # another thread may have come in between
+            future.standard_state = state
+            future.add_step(NOTIFY, state.update, None)
+    return future.standard_state
+
+
 cdef int await_done(Future future, timeout) except -1:
     if not future.block(deadline_after(timeout)):
         raise CallTimeout(f"The future was not done after {timeout} s.")
     return 0
-
-
-@cython.final
-cdef class LoopSignal:
-    """Wakes the asyncio task that awaits a future."""
-
-    cdef object loop
-    cdef object signal
-
-    def __init__(self, loop, signal):
-        self.loop = loop
-        self.signal = signal
-
-    def __call__(self, _future):
-        try:
-            self.loop.call_soon_threadsafe(self.fire)
-        except RuntimeError:
-            if not self.loop.is_closed():
-                raise
-
-    def fire(self):
-        if not self.signal.done():
-            self.signal.set_result(None)
 
 
 def try_set_result(Future future not None, value):

@@ -1,12 +1,5 @@
-from rpcfast._runtime.future cimport Future, Scheduler
-
-cdef enum:
-    # Each lane is a queue with its own limit, so that one kind of work cannot hold up another.
-    OUTER = 0  # handlers of calls made from outside any handler
-    NESTED = 1  # handlers of calls made by handlers
-    SERVICE = 2  # loading replies, and the library's own requests
-    CALLBACK = 3  # users' callbacks and forks
-    LANES = 4
+from rpcfast._runtime.future cimport Future, Latch
+from rpcfast._runtime.permits cimport CALLBACK, LANES, NESTED, OUTER, SERVICE, Permits
 
 cdef class Pool
 
@@ -20,24 +13,43 @@ cdef class Task:
     cdef Task next
     cdef TaskTiming timing
     cdef int lane
+    cdef unsigned int depth
     cdef unsigned long long ticket
     cdef int run(self, Pool pool) except -1
     cdef int discard(self, object error) except -1
 
 
-cdef class Pool(Scheduler):
+cdef class PoolThread:
+    cdef Pool pool
+    cdef object tasks
+    cdef Latch latch
+    cdef int pins
+    cdef bint is_pinned
+    cdef int lane
+    cdef unsigned int depth
+    cdef int nesting
+    cdef int cpu_clock
+    cdef bint has_cpu_clock
+    cdef bint is_waiting
+
+    cdef int pin(self) except -1
+    cdef int submit(self, Task task) except -1
+    cdef bint is_free(self) except -1
+    cdef int return_tasks(self) except -1
+
+
+cdef class Pool(Permits):
     cdef str name
     cdef list firsts
     cdef list lasts
-    cdef int running[4]
-    cdef int handler_limit
     cdef int queued
     cdef int blocked
     cdef int waking
     cdef unsigned long long tickets
     cdef list parked
-    cdef set threads
-    cdef bint closed
+    cdef dict threads
+    cdef list pinned_threads
+    cdef int pinned_limit
 
     cpdef bint is_own_thread(self) noexcept
     cdef int enqueue(self, Task task) except -1
@@ -48,3 +60,7 @@ cdef class Pool(Scheduler):
     cdef int add_thread(self) except -1
     cdef int before_task(self, Task task) except -1
     cdef bint attend(self) except -1
+    cdef PoolThread thread_to_pin(self)
+
+
+cdef PoolThread current_pool_thread()

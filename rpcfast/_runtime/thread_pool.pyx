@@ -1,10 +1,13 @@
 """A thread pool that cannot be deadlocked by waiting on futures.
 
-A thread that blocks on a future gives up its place, and another is started if there is work.
+A thread that blocks on a future returns its permit, and another is started if there is work.
+A thread to which objects are *pinned* leaves the common queue, and runs only the tasks given to it.
+
 All state is guarded by the GIL: nothing between a test and its update runs Python code.
 """
 
 cimport cython
+from posix.time cimport clock_gettime, timespec
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport (
@@ -19,28 +22,31 @@ from rpcfast._runtime.future cimport (
     run_steps,
     set_thread_scheduler,
 )
+from rpcfast._runtime.tuning cimport (
+    BLOCKED_LIMIT,
+    BRIEF_US,
+    CALLBACK_LIMIT,
+    FEWEST_PINNED_THREADS,
+    IDLE_MS,
+    OUTER_BLOCKED_LIMIT,
+    SERVICE_LIMIT,
+    SLOW_US,
+    UNRELATED_DELAY_MS,
+    UNRELATED_NESTING,
+)
 
 import _thread
 import logging
 import threading
+import time
+from collections import deque
 
 from rpcfast.errors import CallCancelled, RpcError
 
 
 cdef extern from *:
-    "static _Thread_local int thread_lane;"
-    int thread_lane
-
-cdef enum:
-    SERVICE_LIMIT = 32
-    CALLBACK_LIMIT = 1024
-    # With this many threads blocked, new outer calls queue; only nested ones add threads.
-    OUTER_BLOCKED_LIMIT = 1024
-    BLOCKED_LIMIT = 4096
-
-cdef double IDLE_SECONDS = 5  # a spare thread ends after this long
-cdef double SLOW_SECONDS = 300e-6
-cdef double BRIEF_SECONDS = 50e-6
+    "static _Thread_local void* this_thread;"
+    void* this_thread
 
 log = logging.getLogger("rpcfast")
 
@@ -116,6 +122,51 @@ cdef class Callbacks(Task):
         return run_steps(self.steps)
 
 
+@cython.final
+cdef class PoolThread:
+    """`latch` is what the thread sleeps on, whenever a task of its own could wake it."""
+
+    def __init__(self, Pool pool not None):
+        self.pool, self.lane = pool, SERVICE
+        self.tasks = deque()
+
+    cdef int pin(self) except -1:
+        """For this thread, or one that is pinned. Only a task of its own may take a pin away."""
+        self.pins += 1
+        if not self.is_pinned:
+            self.is_pinned = True
+            self.pool.pinned_threads.append(self)
+        return 0
+
+    cdef int submit(self, Task task) except -1:
+        if self.pool.closed:
+            return task.discard(RpcError("This worker has shut down."))
+        self.pool.tickets += 1
+        task.ticket = self.pool.tickets
+        self.tasks.append(task)
+        if self.latch is not None:
+            self.latch.open()
+        return 0
+
+    cdef bint is_free(self) except -1:
+        return self.lane == SERVICE and not self.tasks
+
+    cdef int return_tasks(self) except -1:
+        """Give the queued handlers back to the pool. Each then looks for its thread again."""
+        cdef Task task
+        for _ in range(len(self.tasks)):
+            task = self.tasks.popleft()
+            if task.lane <= NESTED:
+                self.pool.submit(task)
+            else:
+                self.tasks.append(task)
+        return 0
+
+
+cdef PoolThread current_pool_thread():
+    return None if this_thread == NULL else <PoolThread>this_thread
+
+
 cdef class Pool:
     def __init__(self, str name, int handler_limit):
         self.name = name
@@ -123,7 +174,9 @@ cdef class Pool:
         self.firsts = [None] * LANES
         self.lasts = [None] * LANES
         self.parked = []
-        self.threads = set()
+        self.threads = {}
+        self.pinned_threads = []
+        self.pinned_limit = max(FEWEST_PINNED_THREADS, 2 * handler_limit)
 
     def spawn(self, function, tuple args=(), dict kwargs=None):
         """Run a function in a copy of the current context, and return its future."""
@@ -152,9 +205,14 @@ cdef class Pool:
     def close(self, error, double patience):
         """Fail what is queued, and wait a while for the threads to end."""
         cdef Task task
+        cdef PoolThread pinned
         self.closed = True
         while self.parked:
             (<Latch>self.parked.pop()).open()
+        for pinned in self.pinned_threads:
+            if pinned.latch is not None:
+                pinned.latch.open()
+        self.grant_permits()
         for lane in range(LANES):
             while self.firsts[lane] is not None:
                 task = self.firsts[lane]
@@ -206,7 +264,7 @@ cdef class Pool:
         cdef int lane, best = -1
         if not self.queued:
             return -1
-        cdef bint handlers_full = self.running[OUTER] + self.running[NESTED] >= self.handler_limit
+        cdef bint handlers_full = self.free_permits() <= 0
         for lane in range(LANES):
             if self.firsts[lane] is None:
                 continue
@@ -242,12 +300,13 @@ cdef class Pool:
         return 0
 
     def _launch(self):
-        thread = threading.Thread(target=self._work, name=self.name, daemon=True)
-        self.threads.add(thread)
+        state = PoolThread(self)
+        thread = threading.Thread(target=self._work, args=(state,), name=self.name, daemon=True)
+        self.threads[thread] = state
         try:
             thread.start()
         except RuntimeError as error:
-            self.threads.discard(thread)
+            del self.threads[thread]
             self._report_no_thread(error)
 
     def _report_no_thread(self, error):
@@ -269,40 +328,108 @@ cdef class Pool:
                 f"Calls are nested too deeply: {self.blocked} threads of this worker already wait "
                 "on futures. Use async_execution or async def, which hold no thread."
             )
+        cdef PoolThread thread = <PoolThread>this_thread
         self.blocked += 1
-        self.running[thread_lane] -= 1
+        thread.is_waiting = True
+        leave_lane(self, thread.lane)
         if self.next_lane() >= 0:
             self.summon()
         return 0
 
-    cdef int did_block(self) except -1:
-        self.blocked -= 1
-        self.running[thread_lane] += 1
+    cdef int sleep_on(self, Latch latch, double seconds, double waited) except -1:
+        """A pinned thread runs its tasks meanwhile, since the future may depend on one."""
+        cdef PoolThread thread = <PoolThread>this_thread
+        cdef double delay = UNRELATED_DELAY_MS * 1e-3 - waited
+        cdef Task task = None
+        if thread.tasks:
+            task = take_nested(thread, delay <= 0 and thread.nesting < UNRELATED_NESTING)
+        if task is not None:
+            only_task, task = [task], None
+            return run_pinned(thread, only_task)
+        thread.latch = latch
+        latch.pass_through(min(seconds, delay) if thread.tasks and delay > 0 else seconds)
+        thread.latch = None
         return 0
 
-    def _work(self):
+    cdef int did_block(self) except -1:
+        cdef PoolThread thread = <PoolThread>this_thread
+        if thread.lane <= NESTED and self.free_permits() <= 0:
+            self.permit_to_resume(thread.lane)
+        else:
+            self.running[thread.lane] += 1
+        thread.is_waiting = False
+        self.blocked -= 1
+        return 0
+
+    cdef bint is_next_to_start(self, unsigned long long ticket) except -1:
+        """The last permit goes to the older task, so that pinned threads starve nobody."""
+        cdef Task outer = self.firsts[OUTER], nested = self.firsts[NESTED]
+        if self.free_permits() > 1:
+            return True
+        if nested is not None and nested.ticket < ticket:
+            return False
+        return outer is None or outer.ticket > ticket or self.blocked >= OUTER_BLOCKED_LIMIT
+
+    cdef double handlers_cpu_seconds(self) except -1:
+        cdef PoolThread thread
+        cdef timespec used
+        cdef double total = 0
+        for thread in list(self.threads.values()):
+            if thread.lane <= NESTED and not thread.is_waiting and thread.has_cpu_clock:
+                if clock_gettime(thread.cpu_clock, &used) == 0:
+                    total += used.tv_sec + used.tv_nsec * 1e-9
+        return total
+
+    cdef PoolThread thread_to_pin(self):
+        """The current thread if it may be pinned, or else the best of those that are."""
+        cdef PoolThread thread, best = current_pool_thread()
+        if best is not None and best.pool is self:
+            if best.is_pinned or len(self.pinned_threads) < self.pinned_limit:
+                return best
+        best = None
+        for thread in self.pinned_threads:
+            if best is None or thread.is_free() > best.is_free():
+                best = thread
+            elif thread.is_free() == best.is_free() and thread.pins < best.pins:
+                best = thread
+        return best
+
+    def _work(self, PoolThread thread):
+        global this_thread
         cdef Latch latch = Latch.__new__(Latch)
         cdef int lane
+        this_thread = <void*>thread
         set_thread_scheduler(self)
+        if hasattr(time, "pthread_getcpuclockid"):
+            thread.cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
+            thread.has_cpu_clock = True
         self.waking -= 1
         try:
             while not self.closed:
-                lane = self.next_lane()
-                if lane >= 0:
-                    run_first(self, lane)
+                if thread.is_pinned:
+                    serve_pins(thread)
+                elif (lane := self.next_lane()) >= 0:
+                    run_first(self, thread, lane)
                 elif not self.attend():
                     self.parked.append(latch)
-                    if not latch.pass_through(IDLE_SECONDS):
+                    if not latch.pass_through(IDLE_MS * 1e-3):
                         self.parked.remove(latch)
                         break
                     self.waking -= 1
+            while thread.tasks:
+                (<Task>thread.tasks.popleft()).discard(RpcError("This worker has shut down."))
         finally:
             set_thread_scheduler(None)
-            self.threads.discard(threading.current_thread())
+            this_thread = NULL
+            self.threads.pop(threading.current_thread(), None)
 
 
-cdef int run_first(Pool pool, int lane) except -1:
-    global thread_lane
+cdef inline int leave_lane(Pool pool, int lane) except -1:
+    pool.running[lane] -= 1
+    return pool.grant_permits() if pool.permit_waiters else 0
+
+
+cdef int run_first(Pool pool, PoolThread thread, int lane) except -1:
     cdef Task task = <Task>pool.firsts[lane]
     cdef TaskTiming timing = task.timing
     cdef double start = now(), took
@@ -310,19 +437,76 @@ cdef int run_first(Pool pool, int lane) except -1:
     if task.next is None:
         pool.lasts[lane] = None
     task.next = None
-    thread_lane = lane
+    thread.lane, thread.depth = lane, task.depth
     pool.queued -= 1
     pool.running[lane] += 1
     try:
-        pool.before_task(task)
-        task.run(pool)
+        try:
+            pool.before_task(task)
+        finally:
+            task.run(pool)
     except BaseException:
         log.exception("A task of the thread pool failed")
     finally:
         # Its arguments may have finalizers that block, so they go while it still counts.
         task = None
-        pool.running[lane] -= 1
+        thread.lane = SERVICE  # a finalizer that waits between tasks needs no permit
+        leave_lane(pool, lane)
         if timing is not None:
             took = now() - start
-            timing.slow, timing.brief = took > SLOW_SECONDS, took < BRIEF_SECONDS
+            timing.slow, timing.brief = took > SLOW_US * 1e-6, took < BRIEF_US * 1e-6
     return 0
+
+
+cdef int serve_pins(PoolThread thread) except -1:
+    """Run only this thread's own tasks, until nothing is pinned to it."""
+    cdef Pool pool = thread.pool
+    cdef Latch latch = Latch.__new__(Latch)
+    pool.summon()  # another thread must take over whatever this one would have done next
+    while (thread.pins or thread.tasks) and not pool.closed:
+        if thread.tasks:
+            run_pinned(thread, [thread.tasks.popleft()])
+        else:
+            thread.latch = latch
+            latch.pass_through(3600)
+            thread.latch = None
+    thread.is_pinned = False
+    pool.pinned_threads.remove(thread)
+    return 0
+
+
+cdef Task take_nested(PoolThread thread, bint any_task):
+    cdef Py_ssize_t index
+    for index in range(len(thread.tasks)):
+        task = thread.tasks[index]
+        if any_task or (<Task>task).depth > thread.depth:
+            del thread.tasks[index]
+            return task
+    return None
+
+
+cdef int run_pinned(PoolThread thread, list only_task) except -1:
+    """The task comes in a list, so that the caller keeps no reference to it."""
+    cdef Pool pool = thread.pool
+    cdef Task task = only_task.pop()
+    cdef int outer_lane = thread.lane, lane = task.lane
+    cdef unsigned int outer_depth = thread.depth
+    cdef bint is_nested = thread.is_waiting
+    thread.lane, thread.depth = lane, task.depth
+    if lane <= NESTED:
+        thread.is_waiting = True
+        pool.permit_to_start(lane, task.ticket)
+    else:
+        pool.running[lane] += 1
+    thread.nesting += is_nested
+    thread.is_waiting = False
+    try:
+        task.run(pool)
+    except BaseException:
+        log.exception("A task of the thread pool failed")
+    finally:
+        task = None
+        thread.nesting -= is_nested
+        thread.lane, thread.depth, thread.is_waiting = outer_lane, outer_depth, is_nested
+        leave_lane(pool, lane)
+    return pool.summon() if pool.next_lane() >= 0 else 0

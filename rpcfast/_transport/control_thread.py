@@ -1,7 +1,9 @@
 """The control thread: one thread for timers, membership and bookkeeping, off the path of calls.
 
-What runs here runs one piece at a time, so it needs no locks. It must not block or run user code.
-Other threads may use `post` and `ask`; all else is for the control thread itself, or before `start`.
+What runs here runs one piece at a time, so it needs no locks. It must not block or run user code,
+and that includes finalizers: the cycle collector is paused whenever this thread is awake.
+
+Other threads may use `post` and `ask`; all else is for this thread itself, or before `start`.
 """
 
 import heapq
@@ -15,6 +17,7 @@ from typing import Any, TypeVar
 
 import zmq
 
+from rpcfast._runtime.collector import CollectorPause
 from rpcfast._runtime.future import Future, try_set_exception, try_set_result
 from rpcfast._transport.mailbox import Mailbox
 from rpcfast.errors import RpcError
@@ -29,7 +32,7 @@ class ControlThread:
         self._timers: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
         self._order = itertools.count()
         self._poller = zmq.Poller()
-        self._poller.register(self.mailbox.fileno(), zmq.POLLIN)
+        self._descriptors: dict[Any, int] = {self.mailbox: self.mailbox.fileno()}
         self._readers: dict[Any, Callable[[], object]] = {}
         self._questions: set[Future[Any]] = set()
         self._running = True
@@ -48,6 +51,10 @@ class ControlThread:
         for question in list(self._questions):
             try_set_exception(question, RpcError("This worker has shut down."))
 
+    @property
+    def ident(self) -> int | None:
+        return self._thread.ident
+
     def post(self, function: Callable[..., object], *args: Any) -> None:
         self.mailbox.post(function, args)
 
@@ -58,7 +65,7 @@ class ControlThread:
         def run() -> None:
             try:
                 try_set_result(answer, function(*args))
-            except Exception as error:
+            except BaseException as error:
                 try_set_exception(answer, error)
 
         self._questions.add(answer)
@@ -83,22 +90,38 @@ class ControlThread:
 
     def watch(self, socket: zmq.Socket[bytes], reader: Callable[[], object]) -> None:
         self._readers[socket] = reader
+        self._descriptors[socket] = socket.fileno()
         self._poller.register(socket, zmq.POLLIN)
 
     def unwatch(self, socket: zmq.Socket[bytes]) -> None:
         if self._readers.pop(socket, None):
             self._poller.unregister(socket)
+            del self._descriptors[socket]
 
     def _run(self) -> None:
-        while self._running:
-            wait = self._timers[0][0] - time.monotonic() if self._timers else 60
-            for source, _ in self._poller.poll(math.ceil(min(max(wait, 0), 60) * 1000)):
-                if source in self._readers:
-                    self._perform(self._readers[source], ())
-            self._read_mail()
-            now = time.monotonic()
-            while self._timers and self._timers[0][0] <= now:
-                self._perform(*heapq.heappop(self._timers)[2:])
+        pause = CollectorPause()
+        pause.hold()
+        try:
+            while self._running:
+                # A socket's descriptor signals again only once polling has found it empty.
+                if not self._read_sockets():
+                    wait = self._timers[0][0] - time.monotonic() if self._timers else 60
+                    milliseconds = math.ceil(min(max(wait, 0), 60) * 1000)
+                    pause.sleep(list(self._descriptors.values()), milliseconds)
+                    self._read_sockets()
+                self._read_mail()
+                now = time.monotonic()
+                while self._timers and self._timers[0][0] <= now:
+                    self._perform(*heapq.heappop(self._timers)[2:])
+        finally:
+            pause.release()
+
+    def _read_sockets(self) -> bool:
+        ready = self._poller.poll(0)
+        for source, _ in ready:
+            if source in self._readers:
+                self._perform(self._readers[source], ())
+        return bool(ready)
 
     def _read_mail(self) -> None:
         for function, args in self.mailbox.take_all():

@@ -1,23 +1,48 @@
 """The functions through which users make calls and look at their group."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from typing import Any, TypeVar, overload
 
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.agent import current_agent
-from rpcfast._rref.rref import RRef, create
+from rpcfast._rpc.stream import Stream
+from rpcfast._rref.reference import broadcast_to, start_creation
+from rpcfast._rref.rref import RRef
 from rpcfast._runtime.future import Future
 from rpcfast._worker.debug_info import describe_worker
 from rpcfast._worker.lifecycle import current_worker
 
 To = str | int | WorkerInfo
+Args = Sequence[Any] | None
+Kwargs = Mapping[str, Any] | None
+_T = TypeVar("_T")
 
 
+@overload
+def rpc_sync(
+    to: To,
+    func: Callable[..., Coroutine[Any, Any, _T]],
+    args: Args = None,
+    kwargs: Kwargs = None,
+    timeout: float = -1,
+) -> _T: ...
+@overload
+def rpc_sync(
+    to: To, func: Callable[..., _T], args: Args = None, kwargs: Kwargs = None, timeout: float = -1
+) -> _T: ...
 def rpc_sync(
     to: To,
     func: Callable[..., Any],
-    args: Sequence[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
+    args: Args = None,
+    kwargs: Kwargs = None,
     timeout: float = -1,
 ) -> Any:
     """Run `func(*args, **kwargs)` on a worker and return its result.
@@ -28,11 +53,23 @@ def rpc_sync(
     return agent.caller.call_sync(agent.find(to), func, args, kwargs, timeout)
 
 
+@overload
+def rpc_async(
+    to: To,
+    func: Callable[..., Coroutine[Any, Any, _T]],
+    args: Args = None,
+    kwargs: Kwargs = None,
+    timeout: float = -1,
+) -> Future[_T]: ...
+@overload
+def rpc_async(
+    to: To, func: Callable[..., _T], args: Args = None, kwargs: Kwargs = None, timeout: float = -1
+) -> Future[_T]: ...
 def rpc_async(
     to: To,
     func: Callable[..., Any],
-    args: Sequence[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
+    args: Args = None,
+    kwargs: Kwargs = None,
     timeout: float = -1,
 ) -> Future[Any]:
     """Like `rpc_sync`, but return a future. The arguments are captured before it returns."""
@@ -40,16 +77,83 @@ def rpc_async(
     return agent.caller.call(agent.find(to), "rpc_async", func, args, kwargs, timeout)
 
 
+@overload
+def remote(
+    to: To,
+    func: Callable[..., Coroutine[Any, Any, _T]],
+    args: Args = None,
+    kwargs: Kwargs = None,
+    timeout: float = -1,
+) -> RRef[_T]: ...
+@overload
+def remote(
+    to: To, func: Callable[..., _T], args: Args = None, kwargs: Kwargs = None, timeout: float = -1
+) -> RRef[_T]: ...
 def remote(
     to: To,
     func: Callable[..., Any],
-    args: Sequence[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
+    args: Args = None,
+    kwargs: Kwargs = None,
     timeout: float = -1,
 ) -> RRef[Any]:
     """Like `rpc_async`, but leave the result on that worker and return a reference to it."""
     worker = current_worker()
-    return create(worker.rrefs.registry, worker.agent.find(to), func, args, kwargs, timeout)
+    owner = worker.agent.find(to)
+    return start_creation(RRef, worker.rrefs.registry, owner, func, args, kwargs, timeout)
+
+
+def stream(
+    to: To,
+    func: Callable[..., Iterator[_T] | AsyncIterator[_T]],
+    args: Args = None,
+    kwargs: Kwargs = None,
+    timeout: float = -1,
+    *,
+    ahead: int = 16,
+) -> Stream[_T]:
+    """Run a generator or async generator function on a worker, and return its items as they come.
+
+    It runs at most `ahead` items in front of the reader. `timeout` is for each wait for an item.
+    """
+    agent = current_agent()
+    return agent.caller.stream(agent.find(to), func, args, kwargs, timeout, ahead)
+
+
+@overload
+def broadcast(
+    targets: Iterable[To | RRef[Any]],
+    func: Callable[..., Coroutine[Any, Any, _T]],
+    args: Args = None,
+    kwargs: Kwargs = None,
+    timeout: float = -1,
+) -> list[Future[_T]]: ...
+@overload
+def broadcast(
+    targets: Iterable[To | RRef[Any]],
+    func: Callable[..., _T],
+    args: Args = None,
+    kwargs: Kwargs = None,
+    timeout: float = -1,
+) -> list[Future[_T]]: ...
+def broadcast(
+    targets: Iterable[To | RRef[Any]],
+    func: Callable[..., Any],
+    args: Args = None,
+    kwargs: Kwargs = None,
+    timeout: float = -1,
+) -> list[Future[Any]]:
+    """Call `func` on each target, and return their futures. The arguments are serialized once.
+
+    For a target that is an RRef, `func` runs on its owner and gets its value first.
+    """
+    worker = current_worker()
+    if isinstance(targets, str | bytes) or not isinstance(targets, Iterable):
+        raise TypeError(
+            f"broadcast needs a list of workers or RRefs, not {targets!r}. "
+            "For one target, write [target]."
+        )
+    found = [each if isinstance(each, RRef) else worker.agent.find(each) for each in targets]
+    return broadcast_to(worker.rrefs.registry, [*found], func, args, kwargs, timeout)
 
 
 async def wait_for_room(to: To) -> None:

@@ -70,7 +70,8 @@ def test_blocked_handlers_do_not_hold_up_other_calls(cluster):
     assert wait_all(blocked) == [None] * 15
 
 
-def test_no_more_handlers_run_than_there_are_places(cluster):
+@pytest.mark.logs_errors("nobody looked")
+def test_no_more_handlers_run_than_there_are_permits(cluster):
     cluster(num_worker_threads=2)
     calls = [rpc.rpc_async(1, wait_event, ("never",)) for _ in range(5)]
     eventually(lambda: stages() == ["running"] * 2 + ["queued"] * 3)
@@ -205,6 +206,7 @@ def interrupt_then_wait(pid):
         lambda *call: (rpc.rpc_async(*call), rpc.barrier()),
     ],
 )
+@pytest.mark.logs_errors("nobody looked")
 def test_ctrl_c_interrupts_any_wait(cluster, wait):
     cluster()
     with pytest.raises(KeyboardInterrupt):

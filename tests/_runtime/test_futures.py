@@ -106,6 +106,7 @@ def test_callbacks_get_their_future_in_order_and_in_their_own_context():
     assert seen == [(future, "red"), (future, "green")]
 
 
+@pytest.mark.logs_errors("Callback .* raised")
 def test_a_callback_that_raises_is_logged_and_the_rest_run(caplog):
     future = Future()
     future.add_done_callback(explode)
@@ -180,6 +181,7 @@ def test_a_deeply_nested_callback_may_wait_for_a_step_it_caused():
     assert nest(80) == "bottom"
 
 
+@pytest.mark.logs_errors("nobody looked")
 def test_only_a_failure_that_nobody_saw_is_logged_and_only_once(caplog):
     gc.collect()
     caplog.clear()

@@ -1,0 +1,3 @@
+from typing import Any
+
+def check_results(name: str, results: Any, count: int) -> list[Any]: ...

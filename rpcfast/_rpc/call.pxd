@@ -1,0 +1,55 @@
+from rpcfast._runtime.future cimport Future
+from rpcfast._transport.loop cimport Loop
+from rpcfast._transport.message cimport Message, Transfer
+from rpcfast._rpc.packing cimport Packer
+from rpcfast._rpc.plugins cimport CallInfo
+
+cdef enum:
+    # What the caller knows of a call's progress
+    UNKNOWN, HAS_STARTED, NEVER_STARTED
+
+
+cdef class CallTable:
+    cdef Loop loop
+    cdef Packer packer
+    cdef dict pending
+    cdef size_t window
+    cdef unsigned long control_thread
+    cdef public object never_waits
+
+    cdef bint is_on_asyncio_thread(self) except -1
+    cdef int dispose(self, object value) except -1
+
+
+cdef class Call(Future):
+    cdef CallTable caller
+    cdef CallInfo info
+    cdef CallInfo parent
+    cdef object id
+    cdef size_t charge
+    cdef double timeout
+    cdef double deadline
+    cdef int progress
+    cdef bint ended
+    cdef bint has_expired
+    cdef bint is_interrupted
+    cdef bint is_waited_for
+    cdef bint holds_shutdown
+    cdef bint held_up_asyncio
+    cdef Transfer transfer
+    cdef Future verdict
+
+    cdef int end(self, object value, object error, dict meta) except -1
+    cdef int end_later(self, object error) except -1
+    cdef int release(self) except -1
+    cdef int withdraw(self, int kind) except -1
+    cdef bint expire(self) except -1
+    cdef object timeout_error(self, str what=*)
+    cdef int heard_of_start(self) except -1
+    cdef int reply_arrived(self, Message message) except -1
+    cdef str stage(self)
+
+
+cpdef object wait_or_give_up(Call call)
+cpdef object detach(Call call)
+cpdef object tie(Call call, Call earlier)

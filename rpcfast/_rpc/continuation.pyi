@@ -1,0 +1,3 @@
+class CalleeState:
+    batches: int
+    open_streams: int

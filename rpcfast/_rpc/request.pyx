@@ -1,0 +1,374 @@
+"""One call at its callee: starting it in order, running it, and replying exactly once.
+
+    QUEUED -> OPENING -> RUNNING -> DEFERRED -> DONE
+       ^         |
+       +-- HELD -+          A request that is cancelled before RUNNING goes straight to DONE.
+
+Requests from one thread form a series: each enters the pool's queue when the one before it has
+started. One that needs a pinned thread goes back from OPENING to QUEUED, in that thread's queue.
+The GIL guards all state.
+"""
+
+cimport cython
+from cpython.contextvars cimport PyContext_New, PyContextVar_Set
+from cpython.object cimport PyObject_Call
+from cpython.pythread cimport PyThread_get_thread_ident
+
+from rpcfast._runtime.clock cimport now
+from rpcfast._runtime.future cimport Future, PyContext_Enter, PyContext_Exit, adopt
+from rpcfast._runtime.thread_pool cimport Pool, current_pool_thread
+from rpcfast._rpc.batches cimport batch_item
+from rpcfast._rpc.counters cimport FunctionCounter
+from rpcfast._rpc.grad_modes cimport reset_for_handler, run_apart
+from rpcfast._rpc.packing cimport Payload, meta_of
+from rpcfast._rpc.plugins cimport (
+    BODY_HAS_FUNCTION,
+    STREAM_AHEAD,
+    WITHDRAWN,
+    Interceptor,
+    Plugin,
+    served_call,
+)
+from rpcfast._rpc.producer cimport Producer, producer_of
+from rpcfast._rpc.replies cimport conclude, pack_outcome, send_reply, tell_replied
+from rpcfast._rpc.targets cimport deferred_mark_of, is_coroutine, is_coroutine_function
+from rpcfast._rpc.turns cimport builds_pinned
+
+import logging
+
+from rpcfast._runtime.future import is_future
+from rpcfast.errors import CallCancelled, RpcError
+
+log = logging.getLogger("rpcfast")
+
+cdef dict no_keywords = {}
+
+
+cdef class RequestTable(CalleeState):
+    """The part of the callee that its requests use."""
+
+
+@cython.final
+cdef class Request(Task):
+    cdef int clear_obstacle(self) except -1:
+        self.obstacles -= 1
+        return 0 if self.obstacles else self.callee.loop.enqueue(self)
+
+    cdef bint queue_successor(self) except -1:
+        if self.series is None:
+            return False
+        cdef Request successor = self.successor
+        series, self.series, self.successor = self.series, None, None
+        if successor is None:
+            del self.info.peer.unstarted[series]
+            return False
+        successor.clear_obstacle()
+        return True
+
+    cdef int let_successor_go(self) except -1:
+        if self.queue_successor():
+            self.callee.cover_for(self, self.pinned_thread is not None)
+        return 0
+
+    cdef void set_state(self, int state) noexcept:
+        self.state = state
+        cdef bint counted = state == QUEUED or state == OPENING or state == RUNNING
+        self.info.peer.busy += counted - self.counted
+        self.counted = counted
+
+    def resume(self):
+        """Let a held request go on."""
+        if not self.leave_hold():
+            return
+        if self.info.turns is not None and self.info.turns.pin is not None:
+            self.pinned_thread = self.info.turns.pin.thread
+        if self.pinned_thread is None:
+            self.callee.loop.submit(self)
+        else:
+            self.pinned_thread.submit(self)
+
+    cdef bint leave_hold(self) noexcept:
+        """Whether it must now be queued."""
+        if self.state == HELD:
+            self.set_state(QUEUED)
+            return True
+        if self.state == OPENING:  # the interceptor's `admit` has not returned yet
+            self.obstacles = -1
+        return False
+
+    cdef int run(self, Pool pool) except -1:
+        if self.state != QUEUED:  # dismissed while it waited
+            return self.let_successor_go()
+        self.set_state(OPENING)
+        if self.pinned_thread is not None and current_pool_thread().nesting:
+            return run_apart(self._perform_nested)
+        return self.perform(False)
+
+    def _perform_nested(self):
+        return self.perform(False)
+
+    cdef int perform(self, bint dismissed) except -1:
+        cdef CallInfo info = self.info
+        cdef unsigned long thread = PyThread_get_thread_ident()
+        cdef bint first_time = self.context is None, is_moving = False
+        if first_time:
+            self.context = PyContext_New()
+        context = self.context
+        PyContext_Enter(context)
+        info.thread = thread
+        try:
+            try:
+                if first_time:
+                    PyContextVar_Set(served_call, info)
+                    self.open()
+                    if not dismissed and not self.cancelled and not self.admit():
+                        return self.let_successor_go()
+                if dismissed or self.cancelled:
+                    raise CallCancelled(f"{info.name()} was cancelled before it started.")
+                try:
+                    value = self.call()
+                finally:
+                    self.leave()
+                is_moving = self.state == OPENING
+                if is_moving and self.cancelled:
+                    is_moving = False
+                    raise CallCancelled(f"{info.name()} was cancelled before it started.")
+            except BaseException as error:
+                if not dismissed:
+                    self.let_successor_go()
+                return self.reply(None, error)
+            if self.state == RUNNING:
+                return self.reply(value, None)
+            if self.state == DEFERRED:
+                continuation = self.continuation  # the reply may come first, and drop it
+                (<Future>value).add_done_callback(self.deferred_done)
+                if continuation is not None:
+                    continuation.begin()
+        finally:
+            if info.thread == thread:
+                info.thread = 0
+            PyContext_Exit(context)
+        if is_moving:
+            self.set_state(QUEUED)
+            # Later calls wait for it to start only if that is a matter of moments.
+            if not self.pinned_thread.is_free() and self.queue_successor():
+                self.callee.cover_for(self, current_pool_thread().is_pinned)
+            self.pinned_thread.submit(self)
+        return 0
+
+    cdef int open(self) except -1:
+        """Every plugin is asked even if one fails, since each may have something to conclude."""
+        cdef Plugin plugin
+        cdef Interceptor interceptor
+        failure = None
+        if self.message.meta is not None:
+            self.meta = meta_of(self.message)
+        for plugin in self.callee.plugins.values():
+            data = None if self.meta is None else self.meta.get(plugin.key)
+            if data is not None or plugin.sees_every_request:
+                try:
+                    interceptor = plugin.serving(self.info, data)
+                except Exception as error:
+                    interceptor, failure = None, error
+                if interceptor is not None:
+                    interceptor.key = plugin.key
+                    if self.info.interceptors is None:
+                        self.info.interceptors = []
+                    self.info.interceptors.append(interceptor)
+        if failure is not None:
+            raise failure
+        return 0
+
+    cdef bint admit(self) except -1:
+        cdef Interceptor interceptor
+        if self.info.interceptors is not None:
+            for interceptor in self.info.interceptors:
+                if not interceptor.admit(self.info, self):
+                    if not self.obstacles and not self.cancelled:
+                        self.set_state(HELD)
+                        return False
+        return True
+
+    cdef bint must_move(self, PoolThread thread) except -1:
+        if thread is None or thread is current_pool_thread():
+            return False
+        self.pinned_thread = thread
+        return True
+
+    cdef object call(self):
+        """Return the function's result or, in the state DEFERRED, a future for it.
+
+        The state stays OPENING if the request has to move to `pinned_thread`.
+        """
+        cdef CallInfo info = self.info
+        cdef Interceptor interceptor
+        cdef list interceptors = info.interceptors
+        cdef Pool pool = self.callee.loop
+        cdef Producer producer
+        if info.turns is not None:
+            if info.turns.pin is None:
+                info.turns = None  # its interceptor passes the turn on at the start
+            elif self.must_move(info.turns.pin.thread_in(pool)):
+                return None
+        if interceptors is not None:
+            info.began = now()
+            for interceptor in interceptors:
+                interceptor.enter(info)
+                self.entered += 1
+        if self.body is None:
+            self.load()
+        function = info.function
+        if len(pool.pinned_threads) >= pool.pinned_limit and info.turns is None:
+            if builds_pinned(info.label if function is None else function):
+                if self.must_move(pool.thread_to_pin()):
+                    return None
+        reset_for_handler()
+        mark = None if function is None else deferred_mark_of(function)
+        marked = function
+        if interceptors is not None:
+            for interceptor in interceptors:
+                given, function = function, interceptor.target(info, function)
+                if mark is None and function is not given:
+                    marked, mark = function, deferred_mark_of(function)
+        cdef tuple args = self.body[0]
+        cdef dict kwargs = self.body[1]
+        self.body = None
+        ahead = None if self.meta is None else self.meta.get(STREAM_AHEAD)
+        if type(mark) is tuple:
+            if ahead is None:
+                self.continuation = batch_item(self.callee, info, marked, args, kwargs)
+            mark = None
+        if self.cancelled:
+            raise CallCancelled(f"{info.name()} was cancelled before it started.")
+        self.set_state(RUNNING if self.continuation is None else DEFERRED)
+        if interceptors is not None:
+            info.started = now()
+        if self.continuation is not None:
+            self.announce_start()
+            return self.defer(self.continuation.outcome)
+        if is_coroutine_function(function) and ahead is None:
+            # It starts when it reaches the asyncio loop, so the next must wait until then.
+            value = self.callee.run_coroutine(function(*args, **kwargs or no_keywords))
+            self.announce_start()
+            return self.defer(value)
+        self.announce_start()
+        if kwargs is None:
+            value = PyObject_Call(function, args, no_keywords)
+        else:
+            value = function(*args, **kwargs)
+        if ahead is not None:
+            self.continuation = producer = producer_of(self.callee, info, value, ahead)
+            producer.is_pinned = self.pinned_thread is not None
+            value = self.defer(producer.outcome)
+            try:
+                producer.start()
+            except BaseException as error:
+                producer.outcome.fail(error)
+            return value
+        if is_coroutine(value):
+            return self.defer(self.callee.run_coroutine(value))
+        if mark is None:
+            return value
+        if not is_future(value):
+            raise RpcError(
+                f"{info.name()} is marked async_execution, so it must return a future, but it "
+                f"returned {type(value).__name__}."
+            )
+        return self.defer(value)
+
+    cdef object defer(self, object future):
+        future = adopt(future)
+        self.lease = None
+        self.set_state(DEFERRED)
+        return future
+
+    cdef int announce_start(self) except -1:
+        cdef Interceptor interceptor
+        cdef Request held = None
+        if self.info.interceptors is not None:
+            for interceptor in self.info.interceptors:
+                held = interceptor.started(self.info) or held
+        self.target.was_brief |= self.target.brief
+        self.callee.start_order.enter(self.target)
+        if held is not None and held.leave_hold():
+            self.callee.loop.enqueue(held)
+        if self.queue_successor() or held is not None:
+            self.callee.cover_for(self, self.pinned_thread is not None)
+        return 0
+
+    cdef int load(self) except -1:
+        cdef CallInfo info = self.info
+        self.loaded = True
+        self.lease = self.message.lease
+        try:
+            self.body = self.callee.packer.unpack(info.peer, self.message, self.meta)
+        except (ImportError, AttributeError) as error:
+            raise RpcError(
+                f"The callee cannot load the call: {error}. Functions and classes of a module are "
+                "sent by name, so both workers must be able to import them."
+            ) from error
+        if self.message.header.flags & BODY_HAS_FUNCTION:
+            info.function = self.body[2]
+        elif self.target.name is not None:
+            info.function = self.callee.packer.resolve(info.peer, self.target.name)
+        return 0
+
+    cdef int leave(self) except -1:
+        self.callee.start_order.leave()
+        while self.entered:
+            self.entered -= 1
+            (<Interceptor>self.info.interceptors[self.entered]).leave(self.info)
+        return 0
+
+    def deferred_done(self, Future future):
+        self.set_state(RUNNING)
+        error = future.error(True)
+        self.reply(future.outcome if error is None else None, error)
+
+    cdef int reply(self, object value, object error) except -1:
+        cdef CallInfo info = self.info
+        cdef Payload payload
+        cdef unsigned long long released
+        info.value, info.error, info.finished = value, error, now()
+        try:
+            if not self.loaded and info.peer.lost_because is None:
+                self.callee.packer.adopt(info.peer, self.meta)
+            self.message = self.meta = self.body = self.continuation = None
+            if error is not None and not isinstance(error, CallCancelled) and not info.is_system:
+                self.callee.failed += 1
+                log.warning("%s, called by %r, raised %r", info.name(), info.peer.name, error)
+        except Exception as problem:
+            info.error = problem if error is None else error
+        try:
+            if info.interceptors is not None:
+                conclude(info)
+            payload = pack_outcome(self.callee.packer, info)
+            payload.flags |= WITHDRAWN if self.cancelled else 0
+            released = 0 if self.lease is None else self.lease.hand_back()
+            send_reply(self.callee.packer, info, payload, released)
+        finally:
+            if info.interceptors is not None:
+                tell_replied(info)
+            self.lease = None
+            self.set_state(DONE)
+            if not info.is_system:
+                self.count()
+            info.peer.requests.pop(info.id, None)
+            if info.error is not None:
+                # An RRef's stored error outlives this call, and must not keep its frames alive.
+                BaseException.with_traceback(info.error, None)
+            info.value = info.error = info.function = info.interceptors = None
+            info.task = info.turns = info.batch_key = self.context = None
+        return 0
+
+    cdef int count(self) except -1:
+        cdef CallInfo info = self.info
+        cdef FunctionCounter counter = self.target.counter
+        if counter is None:
+            counter = self.callee.counts.of(info.name())
+            if self.target.label is not None:
+                self.target.counter = counter
+        cdef bint failed = info.error is not None and not isinstance(info.error, CallCancelled)
+        counter.count(info.finished - info.arrived, failed)
+        self.callee.served += 1
+        return 0

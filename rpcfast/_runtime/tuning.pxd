@@ -1,0 +1,27 @@
+# The tuning constants of futures and of the thread pool.
+
+cdef enum:
+    MAX_CALLBACK_NESTING = 32  # callbacks that complete futures nest this deep, and then queue
+    SIGNAL_CHECK_MS = 100  # a signal that lands on another thread does not end a user's sleep
+
+    SERVICE_LIMIT = 32  # the library's own tasks are short, so more threads would only contend
+    CALLBACK_LIMIT = 1024  # callbacks may block on each other
+    OUTER_BLOCKED_LIMIT = 1024  # with this many threads blocked, only nested calls add more
+    BLOCKED_LIMIT = 4096  # endless nesting gets an error before the system runs out of threads
+    IDLE_MS = 5000  # a spare thread ends after this long
+    SLOW_US = 300  # a task this long is worth waking another thread for
+    BRIEF_US = 50  # a task this short is worth running before the socket is read to its end
+
+    # A handler that waits for a permit may hold a lock that those with permits want.
+    STALL_MS = 1000  # longer than most handlers take; it halves while stalls follow each other
+    SHORTEST_STALL_MS = 1
+    COMPUTING_STALLS = 10  # handlers that compute get this many periods, as they may be spinning
+
+    FEWEST_PINNED_THREADS = 32  # so that a few dozen objects never wait for each other
+    PINNED_OVERSHOOT = 8  # times that limit, for factories that are seen for the first time
+    # A task that runs inside another's wait keeps that one from going on. So a task which that
+    # wait can hardly have caused runs there only after a delay, and only so deep.
+    UNRELATED_DELAY_MS = 250
+    UNRELATED_NESTING = 16
+
+    CONTROL_GARBAGE = 2000  # objects that the control thread may add before it has them collected
