@@ -20,6 +20,7 @@ class Shutdown:
         self._agent, self._membership, self._send = agent, membership, send
         self.finished: Future[None] = Future()
         self.begun = False
+        self.ranks_coming_back: Callable[[], set[int]] = set  # a fixed group waits for them
         self._work: dict[int, list[Work] | None] = {}
         self._described: Future[None] = Future()
 
@@ -75,7 +76,7 @@ class GroupShutdown(Shutdown):
 
     def __init__(self, agent: Agent, membership: Membership, send: Send) -> None:
         super().__init__(agent, membership, send)
-        self._reporting = False
+        self._reporting = self._awaits_restarts = False
         self._told: int | None = None
         self._last_report: tuple[int, Report] | None = None
         self._entered: set[int] = set()
@@ -139,11 +140,21 @@ class GroupShutdown(Shutdown):
         live = self._membership.live.keys()
         if self._membership.coordinator != self._membership.own or not live <= self._entered:
             return
+        if self.ranks_coming_back():
+            if not self._awaits_restarts:
+                self._awaits_restarts = True
+                self._poll(self._decide_after_restarts)
+            return
         for uid in live - self._asked:
             self._asked.add(uid)
             self._send(uid, "start_reports")
         if is_quiet(live, self._reports):
             self.finish()  # the others hear of it in our goodbye
+
+    def _decide_after_restarts(self) -> bool:
+        self._awaits_restarts = bool(self.ranks_coming_back())
+        self._decide()
+        return not self._awaits_restarts
 
 
 class SoloShutdown(Shutdown):

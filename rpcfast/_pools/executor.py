@@ -1,6 +1,7 @@
 """Executor: the interface of ProcessPoolExecutor, over a group's workers or its own processes."""
 
 import concurrent.futures
+import contextvars
 import itertools
 import math
 import numbers
@@ -136,6 +137,8 @@ class Executor(concurrent.futures.Executor):
         scheduler = self._scheduler
         if os.getpid() != self._pid:
             raise RpcError("This Executor belongs to the process from which this one was forked.")
+        if isinstance(self._workers, GroupWorkers):
+            entry.context = contextvars.copy_context()
         with scheduler.lock:
             if scheduler.broken is not None:
                 raise BrokenProcessPool(*scheduler.broken.args) from scheduler.broken.__cause__
@@ -214,8 +217,7 @@ def _flatten(chunks: Iterator[list[_T]]) -> Iterator[_T]:
 def _join(scheduler: Scheduler) -> None:
     if threading.current_thread() is scheduler.thread:
         raise RuntimeError("A future's callback cannot wait for its Executor. Pass wait=False.")
-    while not scheduler.finished.wait(tuning.POLL_SECONDS):
-        pass
+    scheduler.finished.wait()
     scheduler.thread.join()
 
 

@@ -1,7 +1,5 @@
 from typing import Self, final
 
-def create_file(size: int) -> int: ...
-
 @final
 class Journal:
     def __new__(cls, descriptor: int) -> Self: ...

@@ -13,8 +13,6 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
 
 import mmap
-import os
-import tempfile
 
 
 cdef extern from *:
@@ -30,17 +28,6 @@ cdef extern from *:
 ctypedef struct Head:
     uint64_t progress  # how many tasks may start, in the high half; how many have, in the low
     uint64_t written  # bytes of whole results
-
-
-def create_file(Py_ssize_t size):
-    """The descriptor of a new journal's file, which has no name."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("rpcfast-journal")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size)
-    return descriptor
 
 
 @cython.final

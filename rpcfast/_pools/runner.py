@@ -9,6 +9,7 @@ import queue
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -25,9 +26,10 @@ from rpcfast._worker.worker import Worker
 from rpcfast.errors import RpcError
 from rpcfast.functions import async_execution
 
-# A reply is (kind, value, report). A task's error travels as a value, so that the Executor can tell
-# it from the failure of a call, and so that SystemExit and its like keep their class.
-Reply = tuple[int, Any, exceptions.Report | None]
+# An outcome is (kind, value, report). A task's error travels as a value, so that the Executor can
+# tell it from the failure of a call, and so that SystemExit and its like keep their class.
+Outcome = tuple[int, Any, exceptions.Report | None]
+Reply = tuple[Outcome, float]  # with the seconds that the work took
 RETURNED, RAISED = 0, 1  # the last task that started
 JOURNALED = 2  # all results are in the journal
 BUSY = 3  # another Executor's task has the thread, and nothing was started
@@ -42,7 +44,7 @@ def run_tasks(function: Any, args: Any, kwargs: Any, followers: list[bytes]) -> 
     runner = _current_runner()
     if not runner.reserved.acquire(blocking=False):
         reply: Future[Reply] = Future()
-        reply.set_result((BUSY, None, None))
+        reply.set_result(((BUSY, None, None), 0))
         return reply
     return runner.enqueue(runner.run_tasks, function, args, kwargs, followers)
 
@@ -88,7 +90,7 @@ class _Runner:
         self._in_task = False
         worker.group.shutdown.finished.add_done_callback(self.stop)
 
-    def enqueue(self, work: Callable[..., Reply], *args: Any) -> Future[Reply]:
+    def enqueue(self, work: Callable[..., Outcome], *args: Any) -> Future[Reply]:
         reply: Future[Reply] = Future()
         self._jobs.put((reply, work, args))
         return reply
@@ -102,10 +104,11 @@ class _Runner:
         if self.journal is None and hasattr(torch, "init_num_threads"):
             torch.init_num_threads()  # or a new thread ignores `set_num_threads`
         while job := self._jobs.get():
-            job[0].set_result(job[1](*job[2]))
+            began = time.monotonic()
+            job[0].set_result((job[1](*job[2]), time.monotonic() - began))
             del job
 
-    def initialize(self, function: Callable[..., object] | None, args: Any) -> Reply:
+    def initialize(self, function: Callable[..., object] | None, args: Any) -> Outcome:
         try:
             if function is not None:
                 function(*args)
@@ -113,7 +116,7 @@ class _Runner:
             return self._raised(error)
         return RETURNED, None, None
 
-    def run_tasks(self, function: Any, args: Any, kwargs: Any, followers: list[bytes]) -> Reply:
+    def run_tasks(self, function: Any, args: Any, kwargs: Any, followers: list[bytes]) -> Outcome:
         try:
             try:
                 self._in_task = True
@@ -128,7 +131,7 @@ class _Runner:
         finally:
             self.reserved.release()
 
-    def _follow(self, first_function: Any, value: Any, followers: list[bytes]) -> Reply:
+    def _follow(self, first_function: Any, value: Any, followers: list[bytes]) -> Outcome:
         """A task starts only when the result before it would survive this process."""
         if followers:
             assert self.journal is not None
@@ -144,7 +147,7 @@ class _Runner:
                 value = (first_function if function is None else function)(*args, **kwargs)
         return RETURNED, value, None
 
-    def _raised(self, error: BaseException) -> Reply:
+    def _raised(self, error: BaseException) -> Outcome:
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next

@@ -68,7 +68,7 @@ class Scheduler:
         self.closing = False
         self.broken: BaseException | None = None
         self.thread = threading.Thread(target=self._run, name="rpcfast-executor", daemon=True)
-        self.finished = threading.Event()
+        self.finished: Future[None] = Future()
         self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._lanes: set[_Lane] = set()
         self._idle: deque[_Lane] = deque()
@@ -119,7 +119,7 @@ class Scheduler:
         finally:
             self._lanes.clear()
             self._idle.clear()
-            self.finished.set()
+            self.finished.set_result(None)
 
     def _turn(self) -> bool:
         self._dispatch()
@@ -180,8 +180,8 @@ class Scheduler:
         if isinstance(error, WorkerLost) and lane.is_gone():
             self._lanes.remove(lane)
             return
-        if error is None and call.value()[0] == runner.RAISED:
-            error = _raised_on(lane.peer, call.value())
+        if error is None and (outcome := call.value()[0])[0] == runner.RAISED:
+            error = _raised_on(lane.peer, outcome)
         if error is not None:
             text = f"The initializer failed on worker {lane.peer.name!r}: {error!r}"
             raise BrokenProcessPool(text) from error
@@ -237,7 +237,9 @@ class Scheduler:
             self._batched.add(lane)
         lane.sent_at = time.monotonic()
         args = first.function, first.args, first.kwargs, followers
-        call = self._call(lane, self._answered, runner.run_tasks, args, name_of(first.function))
+        label = name_of(first.function)
+        send = partial(self._call, lane, self._answered, runner.run_tasks, args, label)
+        call = send() if first.context is None else first.context.run(send)
         if lane.peer.leaving and call.done() and isinstance(call.exception(), WorkerLost):
             self._keep_only(lane, 0)  # a worker that is leaving takes no new calls
 
@@ -280,6 +282,9 @@ class Scheduler:
 
     def _recall(self, lane: _Lane) -> None:
         assert lane.journal is not None
+        if not (lane.journal.started() or self._idle):  # on a busy host it waits for a core
+            lane.sent_at = time.monotonic()
+            return
         self._batched.remove(lane)
         self._keep_only(lane, lane.journal.recall(1))
         self._read_journal(lane)
@@ -288,7 +293,7 @@ class Scheduler:
                 task.start()
 
     def _answered(self, lane: _Lane, call: Future[Any]) -> None:
-        seconds, sent = time.monotonic() - lane.sent_at, lane.ended + len(lane.batch)
+        sent = lane.ended + len(lane.batch)
         self._batched.discard(lane)
         error = call.exception()
         lost = isinstance(error, WorkerLost) and lane.is_gone()
@@ -303,7 +308,8 @@ class Scheduler:
             assert error is not None
             self._lost(lane, error, started > 0)
             return
-        kind, value, _ = reply = (runner.RAISED, None, None) if error else call.value()
+        outcome, seconds = ((runner.RAISED, None, None), math.inf) if error else call.value()
+        kind, value, _ = outcome
         if kind == runner.BUSY:
             self._keep_only(lane, 0)
             self._call(lane, self._freed, runner.take_turn, (None, ()), "wait_for_other_executor")
@@ -312,7 +318,7 @@ class Scheduler:
             if kind == runner.RETURNED:
                 lane.batch[0].succeed(value)
             else:
-                lane.batch[0].fail(error or _raised_on(lane.peer, reply))
+                lane.batch[0].fail(error or _raised_on(lane.peer, outcome))
             lane.batch.clear()
         if lane.journal is not None:
             fitting = int(started * tuning.BATCH_SECONDS / max(seconds, 1e-6))
@@ -367,8 +373,8 @@ class Scheduler:
         self._fail_queued(error)
 
 
-def _raised_on(peer: Peer, reply: runner.Reply) -> BaseException:
-    _, error, report = reply
+def _raised_on(peer: Peer, outcome: runner.Outcome) -> BaseException:
+    _, error, report = outcome
     assert report is not None
     return exceptions.arrive(error, report, peer.name)
 

@@ -166,8 +166,10 @@ class ServiceHost(Plugin):
             instance._creation.wait()
         finally:
             del _constructions[number]
+        if recipe is not None:  # first, so that a service that anyone has seen can be restarted
+            self._wait_until_known(record.name, record.id, recipe)
         self.agent.control.ask(self._install, record, instance, recipe)
-        self._wait_until_known(record.name, record.id, recipe)
+        self._wait_until_known(record.name, record.id, None)
 
     def _wait_until_known(self, name: str, service: int, recipe: bytes | None) -> None:
         """Each call arrives after the record that was sent before it."""

@@ -6,15 +6,19 @@ thread first. The scheduler's lock guards `withdrawn`, `started` and the positio
 
 import collections
 import concurrent.futures
+import contextlib
 import itertools
-import queue
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import Context
 from typing import Any, NamedTuple
 
-from rpcfast._pools import tuning
 from rpcfast._pools.journal import Journal
+from rpcfast._rpc.plugins import call_being_served
+from rpcfast._runtime import future as runtime
+from rpcfast.errors import CallTimeout
 
 _NO_KEYWORDS: dict[str, Any] = {}
 
@@ -23,6 +27,7 @@ class Task:
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = _NO_KEYWORDS
+    context: Context | None = None  # the submitter's, so that profiles and traces follow the task
     withdrawn = False
     started = False
     journal: Journal | None = None  # while it is part of a batch, and
@@ -68,6 +73,25 @@ class Future(concurrent.futures.Future[Any]):
             task.cancel()
         return task.withdrawn and super().cancel()
 
+    def result(self, timeout: float | None = None) -> Any:
+        try:
+            return super().result(self._wait_in_handler(timeout))
+        finally:
+            del self  # or its error's traceback would close a cycle
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        return super().exception(self._wait_in_handler(timeout))
+
+    def _wait_in_handler(self, timeout: float | None) -> float | None:
+        """Free the handler's place meanwhile, which the task may need. Returns the time left."""
+        if call_being_served() is None or self.done() or (timeout is not None and timeout <= 0):
+            return timeout
+        ended: runtime.Future[None] = runtime.Future()
+        self.add_done_callback(lambda _: ended.set_result(None))
+        with contextlib.suppress(CallTimeout):
+            ended.wait(timeout)
+        return 0
+
 
 class SubmittedTask(Task):
     def __init__(self, function: Any, args: Any, kwargs: Any, lock: threading.RLock) -> None:
@@ -104,7 +128,8 @@ _PENDING = object()
 
 class MappedTask(Task):
     def __init__(self, job: "MapJob", index: int, args: tuple[Any, ...]) -> None:
-        self.job, self.index, self.function, self.args = job, index, job.function, args
+        self.job, self.index, self.args = job, index, args
+        self.function, self.context = job.function, job.context
 
     def succeed(self, value: Any) -> None:
         self.started = True
@@ -123,6 +148,8 @@ class MapJob:
     Until then a task is no more than its arguments, and afterwards no more than its result.
     """
 
+    context: Context | None = None
+
     def __init__(self, function: Any, arguments: Iterator[tuple[Any, ...]], count: int) -> None:
         self.function, self.count = function, count
         self.left = count  # not yet made into tasks
@@ -131,7 +158,7 @@ class MapJob:
         self._arguments = arguments
         self._results: list[Any] = [_PENDING] * count
         self._awaited = -1
-        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeup: runtime.Future[None] = runtime.Future()
 
     def take(self, most: int) -> list[MappedTask]:
         """Under the lock."""
@@ -147,7 +174,7 @@ class MapJob:
             self.left, self._arguments = 0, iter(())
             self.on_end()
             self._results[first:] = [_Failure(error)] * left
-            self._wakeups.put(None)
+            runtime.try_set_result(self._wakeup, None)
 
     def settle(self, index: int, value: Any) -> None:
         self.done += 1
@@ -155,7 +182,7 @@ class MapJob:
             self.on_end()
         self._results[index] = value
         if index == self._awaited:
-            self._wakeups.put(None)
+            runtime.try_set_result(self._wakeup, None)
 
     def results(self, deadline: float, cancel: Callable[["MapJob"], None]) -> Iterator[Any]:
         results = self._results
@@ -176,15 +203,15 @@ class MapJob:
         return value
 
     def _wait_for(self, index: int, deadline: float) -> None:
-        self._awaited = index  # `settle` stores the result and then reads this
-        while self._results[index] is _PENDING:
+        while True:
+            self._wakeup, self._awaited = runtime.Future(), index
+            if self._results[index] is not _PENDING:  # `settle` stores it before it reads those
+                return
             left = deadline - time.monotonic()
             if left <= 0:
                 raise TimeoutError(f"Result {index} of the map was not ready in time.")
-            try:
-                self._wakeups.get(timeout=min(left, tuning.POLL_SECONDS))
-            except queue.Empty:
-                continue
+            with contextlib.suppress(CallTimeout):
+                self._wakeup.wait(None if left == math.inf else left)
 
 
 def collect(iterables: tuple[Iterable[Any], ...]) -> tuple[Iterator[tuple[Any, ...]], int]:

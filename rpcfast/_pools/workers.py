@@ -15,7 +15,7 @@ from typing import Any
 
 from rpcfast._config.options import Options
 from rpcfast._pools import cores, runner, tuning
-from rpcfast._pools.journal import Journal, create_file
+from rpcfast._pools.journal import Journal
 from rpcfast._rpc.agent import Agent
 from rpcfast._rpc.peer import Peer
 from rpcfast._serialize.main_module import describe_main
@@ -23,6 +23,7 @@ from rpcfast._transport.socket_folder import sweep
 from rpcfast._worker import lifecycle, processes
 from rpcfast._worker.local_cluster import ranks_coming_back
 from rpcfast._worker.processes import Child, describe_exit
+from rpcfast._worker.run_state import anonymous_file
 from rpcfast._worker.worker import Worker
 from rpcfast.errors import WorkerLost
 
@@ -101,14 +102,21 @@ class GroupWorkers(Workers):
     def none_left(self) -> BaseException | None:
         if self._worker.group.shutdown.finished.done():
             return PoolWorkerLost("The task did not run, because this worker has left its group.")
-        for rank in ranks_coming_back(self._worker):
-            if self._names is None or f"worker{rank}" in self._names:
-                return None
+        if any(map(self._would_take, self._ranks_coming_back())):
+            return None
         # The first worker of an elastic group gets as long to come as a call gets to end.
         limit = tuning.REJOIN_SECONDS if self._had_any else self._worker.options.rpc_timeout
         if self._changed or time.monotonic() < self._changed_at + (limit or math.inf):
             return None
         return PoolWorkerLost("The task did not run, because the Executor has no worker left.")
+
+    def _ranks_coming_back(self) -> set[int]:
+        worker = self._worker
+        return ranks_coming_back(worker) | worker.group.shutdown.ranks_coming_back()
+
+    def _would_take(self, rank: int) -> bool:
+        earlier = self.agent.directory.get(rank)
+        return self._names is None or (earlier is not None and earlier.name in self._names)
 
     def close(self, patient: bool) -> None:
         self._worker.group.listeners.remove(self._note_change)
@@ -170,7 +178,7 @@ class OwnProcesses(Workers):
 
     def _start(self) -> None:
         self._last_rank += 1
-        file = create_file(tuning.JOURNAL_BYTES)
+        file = anonymous_file("rpcfast-journal", tuning.JOURNAL_BYTES)
         try:
             self._journals[self._last_rank] = Journal(file)
             self._children[self._last_rank] = Child(

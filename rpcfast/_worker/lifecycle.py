@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from rpcfast._cluster import launchers
 from rpcfast._cluster.locations import query_of
@@ -16,8 +17,9 @@ from rpcfast._config.worker_info import check_name
 from rpcfast._rpc.agent import current_agent, set_current_agent
 from rpcfast._rpc.arguments import seconds_from
 from rpcfast._worker import tuning
+from rpcfast._worker.run_state import unfinished_ranks
 from rpcfast._worker.worker import Worker
-from rpcfast.errors import CallTimeout, RpcError
+from rpcfast.errors import CallTimeout, RpcError, StartupError
 
 _FORKED = (
     "rpcfast cannot be used in this process: it is a fork of a worker, and the connections are "
@@ -80,7 +82,21 @@ def init_rpc(
     query = query_of(options.init_method)
     given_rank = _count("rank", rank, 0, query)
     given_size = _count("world_size", world_size, 1, query)
-    start_worker(name, *launchers.rank_and_size(given_rank, given_size), options)
+    own_rank, size = launchers.rank_and_size(given_rank, given_size)
+    worker = start_worker(name, own_rank, size, options, partial(_check_others_run, size))
+    worker.group.shutdown.ranks_coming_back = partial(_ranks_being_restarted, worker)
+
+
+def _check_others_run(world_size: int | None) -> None:
+    ranks = unfinished_ranks(world_size)
+    if ranks is not None and len(ranks) == 1 != world_size:
+        raise StartupError("There is no group left to join: every other rank has ended.")
+
+
+def _ranks_being_restarted(worker: Worker) -> set[int]:
+    """The ranks that are out of the group, and that `rpcfast run` is bringing back."""
+    ranks = unfinished_ranks(worker.world_size) or set()
+    return ranks and ranks - {each.rank for each in list(worker.group.membership.live.values())}
 
 
 def _count(argument: str, value: object, minimum: int, query: dict[str, str]) -> int | None:

@@ -100,7 +100,7 @@ class Child:
             work = pickle.dumps((serve, (rank, options, *args)))
             start = os.getpid(), writer, relayed, main or describe_main(), _authkey(), work
             self._process = subprocess.Popen(
-                [sys.executable, *flags, "-c", _BOOT],
+                [sys.executable, *flags, "-u", "-c", _BOOT],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if "stdout" in relayed else None,
                 stderr=subprocess.PIPE if "stderr" in relayed else None,
@@ -231,9 +231,13 @@ def _main(
     _exit_pipe = exit_pipe
     for name in "stdout", "stderr":
         if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
-            # By lines, so that nothing is lost in a crash and workers' lines stay whole.
-            encoding = "utf-8" if name in relayed else None
-            stream.reconfigure(encoding=encoding, errors=stream.errors, line_buffering=True)
+            # `-u` has removed the buffers below. Text goes by lines, so that they stay whole.
+            stream.reconfigure(
+                encoding="utf-8" if name in relayed else None,
+                errors=stream.errors,
+                line_buffering=True,
+                write_through=bool(os.environ.get("PYTHONUNBUFFERED")),
+            )
     if authkey is not None:
         import multiprocessing
 

@@ -3,6 +3,8 @@
 # A worker that keeps dying at its start must not take a core for itself.
 FIRST_RESTART_DELAY_SECONDS = 0.2
 LONGEST_RESTART_DELAY_SECONDS = 10
+# `rpcfast run` cannot see a rank join, so one that fails sooner than this has failed at its start.
+START_SECONDS = 10
 # Long enough for the links to report a death themselves, after the dead worker's last replies.
 LAST_REPLIES_SECONDS = 0.25
 # A process that a dead child started may keep its output open for good.

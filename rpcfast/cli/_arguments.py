@@ -33,8 +33,8 @@ RPCFAST_SECRET_FILE names, or from ~/.config/rpcfast/secret."""
 _RUN = """\
 Start N copies of a Python script, each with RANK, LOCAL_RANK, WORLD_SIZE,
 MASTER_ADDR and MASTER_PORT set, so that init_rpc() needs no arguments.
-Each line of output is labelled with its rank. The first worker that fails
-stops the rest, and its exit code becomes this command's."""
+Each line of output is labelled with its rank. A worker that fails with no
+restart left stops the rest, and its exit code becomes this command's."""
 
 _WORKER = """\
 Serve calls in an elastic group. On SIGTERM or Ctrl-C the worker finishes its

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from types import FrameType
 from typing import IO, TextIO
@@ -21,6 +22,9 @@ from rpcfast._cluster import launchers
 from rpcfast._cluster.locations import port_beside
 from rpcfast._transport.socket_folder import sweep
 from rpcfast._transport.transport import reserve_descriptors
+from rpcfast._worker import tuning
+from rpcfast._worker.processes import describe_exit, restart_delay
+from rpcfast._worker.run_state import RunState
 
 _STOP_SECONDS = 3  # between asking the workers to stop and killing them
 _CAUSE_SECONDS = 2  # a worker that failed because it lost another may end before that one
@@ -39,10 +43,10 @@ def main(arguments: argparse.Namespace) -> int:
     command = [sys.executable, *(["-m"] if arguments.module else []), *words]
     group = {"WORLD_SIZE": arguments.n, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     reserve_descriptors(arguments.n)
-    with contextlib.closing(Job()) as job:
+    with contextlib.closing(Job(command, group, arguments.n, arguments.restarts)) as job:
         job.say(f"{arguments.n} workers at tcp://127.0.0.1:{port}")
         for rank in range(arguments.n):
-            job.start(rank, command, {**group, "RANK": rank, "LOCAL_RANK": rank})
+            job.start(rank)
         return job.watch()
 
 
@@ -97,8 +101,17 @@ class Relay:
 class Job:
     """Each worker leads a session, so that a signal to it reaches whatever it started."""
 
-    def __init__(self) -> None:
-        self._workers: list[tuple[subprocess.Popen[bytes], Relay, Relay]] = []
+    def __init__(
+        self, command: list[str], variables: dict[str, object], size: int, restarts: int
+    ) -> None:
+        self._command, self._size, self._restarts = command, size, restarts
+        self._state = RunState(size)
+        self._variables = {**variables, **(self._state.variables if restarts else {})}
+        self._workers: dict[int, tuple[subprocess.Popen[bytes], Relay, Relay]] = {}
+        self._started_at: dict[int, float] = {}
+        self._restarted: Counter[int] = Counter()
+        self._failed_starts: Counter[int] = Counter()
+        self._restart_at: dict[int, float] = {}
         self._running: set[int] = set()
         self._selector = selectors.DefaultSelector()
         self._notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
@@ -117,36 +130,41 @@ class Job:
     def say(self, text: str) -> None:
         self._notes.print(f"rpcfast run: {text}", style="bold")
 
-    def start(self, rank: int, command: list[str], variables: dict[str, object]) -> None:
+    def start(self, rank: int) -> None:
         if self._code is not None:
             return
-        settings = {name: str(value) for name, value in variables.items()}
+        own = {"RANK": rank, "LOCAL_RANK": rank, "RPCFAST_RESTART_COUNT": self._restarted[rank]}
+        settings = {name: str(value) for name, value in (self._variables | own).items()}
         process = subprocess.Popen(
-            command,
+            self._command,
             env={"PYTHONUNBUFFERED": "1", **os.environ, **settings},
             stdin=None if rank == 0 else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             bufsize=0,
+            pass_fds=[self._state.descriptor] if self._restarts else [],
             start_new_session=True,
             preexec_fn=_dying_with_parent(),
         )
         assert process.stdout and process.stderr
         relays = Relay(process.stdout, sys.stdout, rank), Relay(process.stderr, sys.stderr, rank)
-        self._workers.append((process, *relays))
+        self._workers[rank], self._started_at[rank] = (process, *relays), time.monotonic()
         self._running.add(rank)
         for relay in relays:
             self._selector.register(relay.source, selectors.EVENT_READ, relay)
 
     def watch(self) -> int:
-        while self._running:
+        while self._running or (self._restart_at and self._code is None):
             left = self._deadline - time.monotonic()
-            for key, _ in self._selector.select(min(max(left, 0), 60)):
+            pause = min([self._deadline, *self._restart_at.values()]) - time.monotonic()
+            for key, _ in self._selector.select(min(max(pause, 0), 60)):
                 if key.data is None:
                     os.read(self._alarm, 4096)
                     self._reap()
                 elif key.data.pump() is False:
                     self._selector.unregister(key.fileobj)
+            for rank in [rank for rank, at in self._restart_at.items() if at <= time.monotonic()]:
+                self._restart(rank)
             if self._code is not None and left <= 0:
                 self._deadline = math.inf
                 self._signal_all(signal.SIGKILL)
@@ -164,6 +182,9 @@ class Job:
             self._running.remove(rank)
             output.drain()
             errors.drain()
+            if process.returncode and self._code is None and self._plan_restart(rank):
+                continue
+            self._state.mark_ended(rank)
             if not process.returncode or self._code is not None:
                 continue
             if process.returncode != 1 or b"WorkerLost" not in errors.last_line:
@@ -172,11 +193,34 @@ class Job:
                 self._bystander = rank, process.returncode
                 self._deadline = time.monotonic() + _CAUSE_SECONDS
 
+    def _plan_restart(self, rank: int) -> bool:
+        if self._restarted[rank] == self._restarts or self._is_last(rank):
+            return False
+        was_brief = time.monotonic() < self._started_at[rank] + tuning.START_SECONDS
+        delay = restart_delay(self._failed_starts[rank] * was_brief)
+        self._failed_starts[rank] = (self._failed_starts[rank] + 1) * was_brief
+        self._restarted[rank] += 1
+        self._restart_at[rank] = time.monotonic() + delay
+        how = describe_exit(self._workers[rank][0].returncode)
+        when = f" in {delay:g} s" if delay else ""
+        self.say(f"rank {rank} {how}; restart {self._restarted[rank]} of {self._restarts}{when}")
+        return True
+
+    def _is_last(self, rank: int) -> bool:
+        """Whether the others have all ended, so that it would find no group."""
+        return self._size > 1 and not (self._running | self._restart_at.keys()) - {rank}
+
+    def _restart(self, rank: int) -> None:
+        del self._restart_at[rank]
+        for relay in self._workers[rank][1:]:
+            if relay.source in self._selector.get_map():
+                self._selector.unregister(relay.source)
+            relay.source.close()
+        self.start(rank)
+
     def _fail(self, rank: int, status: int) -> None:
         self._stop(status if status > 0 else 128 - status, signal.SIGTERM)
-        how = f"exited with code {status}"
-        if status < 0:
-            how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        how = describe_exit(status)
         self.say(f"rank {rank} {how}" + ("; stopping the others" if self._running else ""))
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
@@ -201,11 +245,12 @@ class Job:
     def close(self) -> None:
         self._signal_all(signal.SIGKILL)
         self._running.clear()
-        for process, *relays in self._workers:
+        for process, *relays in self._workers.values():
             process.wait()
             for relay in relays:
                 relay.source.close()
         self._selector.close()
+        self._state.close()
         sweep()
 
 

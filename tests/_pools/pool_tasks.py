@@ -1,0 +1,117 @@
+"""Tasks and services for the tests of pools. It imports little, so that workers start quickly."""
+
+import os
+import random
+import signal
+import threading
+import time
+from pathlib import Path
+
+import rpcfast as rpc
+
+state = {}
+
+
+def fail(error):
+    raise error
+
+
+def seeded(seed):
+    random.seed(seed)
+    time.sleep(0.001)
+    return random.random()
+
+
+def trial(seed):
+    """Mostly quick, so that it travels in batches, with a slow one now and then."""
+    random.seed(seed)
+    if seed % 199 == 0:
+        time.sleep(0.015)
+    return random.randbytes(seed % 50), os.getpid()
+
+
+def wait_for_file(path, announce=None):
+    if announce:
+        Path(announce).write_text(str(os.getpid()))
+    deadline = time.monotonic() + 30
+    while not os.path.exists(path):
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+    return os.getpid()
+
+
+def note(log, value):
+    """Record a run, in one write that no other process can split."""
+    with open(log, "a") as file:
+        file.write(f"{value}\n")
+    return value
+
+
+def note_and_crash(log, value, victim, times=1):
+    note(log, value)
+    if value == victim and Path(log).read_text().split().count(str(value)) <= times:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return value
+
+
+def note_and_fail(log):
+    raise rpc.WorkerLost(note(log, "of another worker"))
+
+
+def remember(value):
+    state.update(value=value, thread=threading.get_ident())
+
+
+def recall(_=None):
+    return state["value"], state["thread"] == threading.get_ident()
+
+
+def worker_name(_=None):
+    return rpc.get_worker_info().name
+
+
+def sum_on(workers, count):
+    with rpc.Executor(workers) as pool:
+        return sum(pool.map(abs, range(count))) + pool.submit(abs, -1).result()
+
+
+class Counter:
+    def __init__(self, start=0, gate=None, announce=None):
+        if gate:
+            wait_for_file(gate, announce)
+        self.value = start
+
+    def add(self, amount=1):
+        self.value += amount
+        return self.value
+
+    def count(self, limit):
+        yield from range(self.value, self.value + limit)
+
+    def hold(self, path, announce):
+        return wait_for_file(path, announce)
+
+
+@rpc.functions.one_at_a_time
+class Diary:
+    def __init__(self, gate):
+        wait_for_file(gate)
+        self.entries = []
+
+    def write(self, entry):
+        self.entries.append(entry)
+        return list(self.entries)
+
+
+def counter_unless(path):
+    if os.path.exists(path):
+        raise OSError("the checkpoint is damaged")
+    return Counter()
+
+
+def add_by_name(name):
+    return rpc.lookup(name).rpc_sync().add()
+
+
+def add_by_handle(service):
+    return service.rpc_sync().add()

@@ -1,0 +1,102 @@
+"""An Executor on the workers of a running group."""
+
+import os
+import signal
+import time
+
+import pool_tasks as tasks
+import pytest
+from groups import Member, form, local_url
+from support import eventually
+
+import rpcfast as rpc
+from rpcfast.profiler import profile
+
+
+class TestOnOneGroup:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def group(cls, base_options):
+        options = rpc.Options(**base_options, num_worker_threads=1)
+        with rpc.LocalCluster(2, options):
+            yield
+
+    def test_the_default_is_every_other_worker(self):
+        with rpc.Executor(initializer=tasks.remember, initargs=[5]) as pool:
+            both = {"worker1", "worker2"}
+            eventually(lambda: set(pool.map(tasks.worker_name, range(20))) == both)
+            assert set(pool.map(tasks.recall, range(20))) == {(5, True)}
+        with rpc.Executor([2]) as pool:
+            assert set(pool.map(tasks.worker_name, range(20))) == {"worker2"}
+            assert pool.submit(rpc.RRef.to_here, rpc.RRef(7)).result() == 7
+        with pytest.raises(rpc.RpcError, match="Unknown worker 'nobody'"):
+            rpc.Executor(["nobody"])
+
+    def test_two_executors_still_run_one_task_at_a_time(self):
+        expected = list(map(tasks.seeded, range(30)))
+        with rpc.Executor() as first, rpc.Executor() as second:
+            maps = [pool.map(tasks.seeded, range(30)) for pool in (first, second)]
+            assert [list(each) for each in maps] == [expected] * 2
+
+    def test_a_worker_that_is_busy_with_a_task_still_serves(self, tmp_path):
+        with rpc.Executor([1]) as first, rpc.Executor() as second:
+            held = first.submit(tasks.wait_for_file, tmp_path / "go", tmp_path / "began")
+            eventually((tmp_path / "began").exists)
+            assert rpc.rpc_sync(1, abs, (-1,)) == 1
+            assert set(second.map(tasks.worker_name, range(9), timeout=20)) == {"worker2"}
+            (tmp_path / "go").touch()
+        assert held.done()
+
+    @pytest.mark.parametrize("chosen", [None, [1], 1], ids=["others", "itself", "processes"])
+    def test_it_works_inside_a_handler(self, chosen):
+        assert rpc.rpc_sync(1, tasks.sum_on, (chosen, 10)) == 46
+
+    def test_handlers_may_use_each_others_workers(self):
+        calls = [rpc.rpc_async(own, tasks.sum_on, ([3 - own], 10)) for own in (1, 2, 1, 2)]
+        assert rpc.futures.wait_all(calls) == [46] * 4
+
+    def test_tasks_show_in_the_submitters_profile(self):
+        with rpc.Executor() as pool, profile(all_threads=False) as prof:
+            list(pool.map(tasks.seeded, range(4)))
+        assert sum("rpc_async#seeded" in event.name for event in prof.events()) == 4
+
+    def test_own_processes_run_beside_the_group(self):
+        with rpc.Executor(1) as pool:
+            assert pool.submit(os.getppid).result() == os.getpid()
+            assert "RRef cannot travel" in str(pool.submit(id, rpc.RRef(1)).exception())
+        assert len(rpc.get_worker_infos()) == 3
+
+
+def test_a_death_costs_one_task_and_the_last_fails_the_rest(cluster, tmp_path):
+    cluster(2)
+    with rpc.Executor() as pool:
+        futures = [pool.submit(tasks.note_and_crash, tmp_path / "log", n, 9) for n in range(40)]
+        assert [n for n, future in enumerate(futures) if future.exception()] == [9]
+        (survivor,) = {"worker1", "worker2"} - {futures[9].exception().worker}
+        last = pool.submit(os._exit, 1)
+        with pytest.raises(rpc.WorkerLost, match="no worker left"):
+            list(pool.map(abs, range(5)))
+        assert last.exception().worker == survivor
+
+
+def test_tasks_have_no_time_limit_and_shutdown_waits_for_them(base_options):
+    with rpc.LocalCluster(1, rpc.Options(**base_options, rpc_timeout=0.05)):
+        pool = rpc.Executor()
+        futures = [pool.submit(time.sleep, 0.1) for _ in range(3)]
+    assert [future.result(5) for future in futures] == [None] * 3
+
+
+def test_a_worker_that_joins_takes_work(launch, tmp_path):
+    url = local_url()
+    driver, first, late = (Member(launch) for _ in range(3))
+    form([driver, first], url, elastic=True)
+    driver("import pool_tasks as tasks ;; pool = rpc.Executor(retries=1) ;; None")
+    driver("held = pool.submit(tasks.wait_for_file, 'go', 'began') ;; None")
+    eventually((tmp_path / "began").exists)
+    driver.begin("pool.submit(tasks.worker_name).result()")
+    late.join(url, "late").result()
+    assert driver.result() == "late"
+    os.kill(first.pid, signal.SIGKILL)
+    driver.sees("w0", "late")
+    (tmp_path / "go").touch()
+    assert driver("held.result()") == late.pid
