@@ -1,7 +1,7 @@
 """Actors play a game and feed a learner, which carries on when one of them is killed.
 
-The game shows one of four cues, and pays 1 for the action that belongs to it. The learner improves
-the policy by REINFORCE, with whichever actor's experience comes in first.
+The game shows one of four cues, and pays 1 for the action that belongs to it. The learner
+broadcasts its policy to the actors, and improves it by REINFORCE as each one's experience comes in.
 
     python examples/actor_learner.py
 """
@@ -33,28 +33,26 @@ def learn(workers: list[rpc.WorkerInfo]) -> list[float]:
     optimizer = torch.optim.Adam([policy], lr=0.1)
     actors = [rpc.remote(worker, Actor, (worker.id,)) for worker in workers]
     victim = rpc.rpc_sync(workers[0], os.getpid)
-    playing = {actor.rpc_async().play(policy.detach()): actor for actor in actors}
     history: list[float] = []
     while len(history) < UPDATES:
-        game = next(as_completed(playing))
-        actor = playing.pop(game)
-        try:
-            cues, actions, rewards = game.value()
-        except rpc.WorkerLost:
-            print(f"lost {actor.owner_name()} after {len(history)} updates; {len(playing)} left")
-            if not playing:
-                raise
-            continue
-        likelihoods = Categorical(logits=policy[cues]).log_prob(actions)
-        optimizer.zero_grad()
-        (-likelihoods * (rewards - rewards.mean())).mean().backward()
-        optimizer.step()
-        history.append(rewards.mean().item())
-        playing[actor.rpc_async().play(policy.detach())] = actor
-        if len(history) == KILL_AT:
-            os.kill(victim, signal.SIGKILL)
-    for game in playing:
-        game.exception()  # the last games are not needed, whatever became of them
+        games = rpc.broadcast(actors, Actor.play, (policy.detach(),))
+        players = dict(zip(games, actors, strict=True))
+        for game in as_completed(games):
+            try:
+                cues, actions, rewards = game.value()
+            except rpc.WorkerLost as error:
+                actors.remove(players[game])
+                print(f"lost {error.worker} after {len(history)} updates; {len(actors)} left")
+                if not actors:
+                    raise
+                continue
+            likelihoods = Categorical(logits=policy[cues]).log_prob(actions)
+            optimizer.zero_grad()
+            (-likelihoods * (rewards - rewards.mean())).mean().backward()
+            optimizer.step()
+            history.append(rewards.mean().item())
+            if len(history) == KILL_AT:
+                os.kill(victim, signal.SIGKILL)
     return history
 
 

@@ -83,9 +83,8 @@ cdef class Caller(CallTable):
     cpdef object stream(self, Peer peer, function, args, kwargs, timeout, ahead,
                         Interceptor interceptor=None, str label=None):
         cdef StreamCall call = stream_call(ahead)
-        reader = reader_of(call, self.control.mailbox)
         self.start(call, peer, "stream", function, args, kwargs, timeout, interceptor, label, True)
-        return reader
+        return reader_of(call, self.control.mailbox)
 
     def broadcast(self, list targets not None, function, args, kwargs, timeout):
         """A future for each (peer, interceptor or None). The arguments are packed once."""

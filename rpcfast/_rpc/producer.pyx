@@ -19,6 +19,7 @@ from rpcfast._rpc.targets cimport is_coroutine
 from rpcfast._rpc.tuning cimport ITEMS_BYTES, QUICK_STEP_US, SHORT_ITEM, SLICE_US, START_PAUSE_US
 
 import sys
+from functools import partial
 
 from rpcfast._serialize import exceptions
 
@@ -165,7 +166,10 @@ cdef class Producer(Continuation):
 
 @cython.final
 cdef class PlainProducer(Producer):
+    cdef object steps_context  # the same one for each step, or a token could not be reset
+
     cdef int start(self) except -1:
+        self.steps_context = self.context.copy()
         return self.work()
 
     cdef int add_credit(self, unsigned int count) except -1:
@@ -182,7 +186,7 @@ cdef class PlainProducer(Producer):
     cdef int work(self) except -1:
         cdef CallInfo info = self.info
         try:
-            has_ended = self.modes.run_isolated(self.take_steps)
+            has_ended = self.modes.run_isolated(partial(self.steps_context.run, self.take_steps))
         except BaseException as error:
             self.source = None
             return self.outcome.fail(error)

@@ -24,12 +24,13 @@ To = str | int | WorkerInfo
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
 _T = TypeVar("_T")
+Later = Coroutine[Any, Any, _T] | Future[_T]  # from an `async def`, or from `async_execution`
 
 
 @overload
 def rpc_sync(
     to: To,
-    func: Callable[..., Coroutine[Any, Any, _T]],
+    func: Callable[..., Later[_T]],
     args: Args = None,
     kwargs: Kwargs = None,
     timeout: float = -1,
@@ -56,7 +57,7 @@ def rpc_sync(
 @overload
 def rpc_async(
     to: To,
-    func: Callable[..., Coroutine[Any, Any, _T]],
+    func: Callable[..., Later[_T]],
     args: Args = None,
     kwargs: Kwargs = None,
     timeout: float = -1,
@@ -80,7 +81,7 @@ def rpc_async(
 @overload
 def remote(
     to: To,
-    func: Callable[..., Coroutine[Any, Any, _T]],
+    func: Callable[..., Later[_T]],
     args: Args = None,
     kwargs: Kwargs = None,
     timeout: float = -1,
@@ -122,7 +123,7 @@ def stream(
 @overload
 def broadcast(
     targets: Iterable[To | RRef[Any]],
-    func: Callable[..., Coroutine[Any, Any, _T]],
+    func: Callable[..., Later[_T]],
     args: Args = None,
     kwargs: Kwargs = None,
     timeout: float = -1,

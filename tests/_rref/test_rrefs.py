@@ -375,3 +375,27 @@ def test_interrupts_leak_no_value(launch):
         print("nothing leaked")
     """
     assert "nothing leaked" in launch.script(script).finish(seconds=60)
+
+
+def test_an_attribute_of_a_proxy_says_what_to_do(workers):
+    method = rpc.remote(1, complex, (1, 2)).rpc_sync().real
+    assert "rref.to_here().real" in repr(method)
+    uses = bool, len, list, int, float, lambda m: m + 1, lambda m: m == 1, lambda m: f"{m:.1f}"
+    for use in (*uses, lambda m: m[0], lambda m: m.shape):
+        with pytest.raises((TypeError, AttributeError), match=r"remote method.*call it"):
+            use(method)
+    assert rpc.rpc_sync(2, rpc.remote(1, complex, (1, 2)).rpc_sync().conjugate) == 1 - 2j
+
+
+def test_a_device_error_while_the_value_is_stored_is_the_rrefs_error(workers):
+    from rpcfast._rref import slot
+
+    def fail():
+        raise RuntimeError("device-side assert")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(slot, "finish_device_work", fail)
+        for ref in rpc.remote(0, int), rpc.RRef(1):
+            for use in ref.to_here, lambda ref=ref: rpc.rpc_sync(1, ref.to_here):
+                with pytest.raises(RuntimeError, match="device-side assert"):
+                    use()
