@@ -1,12 +1,14 @@
-"""The cost of observation per operator, in each state, beside torch and OpenTelemetry."""
+"""The cost of observation: per operator, beside torch and OpenTelemetry, and then per call."""
 
 import contextlib
 import importlib
+import logging
 import os
 import shutil
 import statistics
 import subprocess
 import sys
+import time
 import timeit
 from operator import truediv
 from pathlib import Path
@@ -14,11 +16,12 @@ from pathlib import Path
 import pytest
 
 import rpcfast
-from rpcfast import observers, ops
+from rpcfast import monitor, observers, ops
 from rpcfast.profiler import profile, record_function
 
 LOOPS = 10_000
 EXTENSION = Path(__file__).parents[1] / "tests" / "_observe" / "cimport_example.pyx"
+CALLS = 1000
 
 
 def bare(x):
@@ -63,17 +66,20 @@ def looped(statement, **names):
     return lambda: timer.timeit(LOOPS)
 
 
-@pytest.fixture(scope="module")
-def ways(tmp_path_factory):
-    """Each way to run LOOPS operators."""
-    folder = tmp_path_factory.mktemp("extension")
-    shutil.copy(EXTENSION, folder)
+def compiled(source, folder):
+    shutil.copy(source, folder)
     env = {**os.environ, "PYTHONPATH": str(Path(rpcfast.__file__).parents[1])}
-    command = [sys.executable, "-m", "Cython.Build.Cythonize", "-3", "-i", EXTENSION.name]
+    command = [sys.executable, "-m", "Cython.Build.Cythonize", "-3", "-i", source.name]
     subprocess.run(command, cwd=folder, env=env, check=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        extension = importlib.import_module(EXTENSION.stem)
+        return importlib.import_module(source.stem)
+
+
+@pytest.fixture(scope="module")
+def ways(tmp_path_factory):
+    """Each way to run LOOPS operators."""
+    extension = compiled(EXTENSION, tmp_path_factory.mktemp("extension"))
     return {
         "bare": looped("f(1)", f=bare),
         "empty": looped("f()", f=empty),
@@ -141,3 +147,117 @@ def test_targets(ways, measured, against, limit):
     ratio = statistics.median(map(truediv, times[measured], times[against]))
     print(f"{measured} against {against}: {ratio:.3f}x, at most {limit}x")
     assert ratio <= limit
+
+
+@pytest.fixture
+def url(tmp_path):
+    """The address of a group with one other worker."""
+    address = f"file://{tmp_path}/group"
+    options = rpcfast.Options(init_method=address, secret="bench", bind_address="127.0.0.1")
+    with rpcfast.LocalCluster(1, options):
+        yield address
+
+
+def calls(function=bare):
+    for _ in range(CALLS):
+        rpcfast.rpc_sync(1, function, (1,))
+
+
+def log_a_line(number):
+    logging.getLogger("bench").info("line %d", number)
+
+
+def install_tracing():
+    """With no provider the spans do nothing, which leaves the cost of the API and of our hooks."""
+    importlib.import_module("rpcfast.otel").install()
+
+
+CALL_STATES = {
+    "idle": contextlib.nullcontext,
+    "profiled": lambda: profile(torch_ops=False),
+    "aggregated": lambda: profile(aggregate=True),
+    "sampling_stacks": lambda: profile(torch_ops=False, sample_stacks=True),
+    "forwarding_logs": rpcfast.forward_logs,
+}
+
+
+def measure_calls(benchmark, function=bare):
+    benchmark.group = f"{CALLS} calls"
+    benchmark.pedantic(calls, (function,), rounds=20, warmup_rounds=2)
+
+
+@pytest.mark.parametrize("state", CALL_STATES)
+def test_call(benchmark, url, state):
+    with CALL_STATES[state]():
+        measure_calls(benchmark)
+
+
+def test_call_that_forwards_a_record(benchmark, url, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("bench"), "handlers", [logging.NullHandler()])
+    monkeypatch.setattr(logging.getLogger("bench"), "propagate", False)
+    with rpcfast.forward_logs():
+        measure_calls(benchmark, log_a_line)
+
+
+def test_traced_call(benchmark, url, monkeypatch):
+    pytest.importorskip("opentelemetry")
+    hooks = rpcfast._worker.lifecycle.start_hooks
+    monkeypatch.setattr(rpcfast._worker.lifecycle, "start_hooks", list(hooks))  # for later groups
+    for rank in 0, 1:
+        rpcfast.rpc_sync(rank, install_tracing)
+    measure_calls(benchmark)
+
+
+@pytest.mark.parametrize("question", ["stacks", "metrics"])
+def test_looking_into_a_group(benchmark, url, question):
+    if question == "metrics":
+        pytest.importorskip("prometheus_client")
+    kept = [rpcfast.remote(1, bytes, (100,)) for _ in range(1000)]
+    kept[-1].to_here()
+    benchmark.group = "one look at a group that has 1,000 RRefs"
+    ask = getattr(monitor, question)
+    benchmark.pedantic(ask, (url,), {"secret": "bench"}, rounds=10, warmup_rounds=1)
+
+
+def test_critical_path(benchmark, url):
+    with profile(torch_ops=False) as prof:
+        calls(decorated)
+    benchmark.group = f"the critical path of {CALLS} calls"
+    assert len(benchmark.pedantic(prof.critical_path, rounds=5, warmup_rounds=1)) == 2 * CALLS
+
+
+def least(run, repeat=10):
+    return min(timeit.repeat(run, number=1, repeat=repeat))
+
+
+def test_counters_cost_a_small_call_under_3_percent(url, tmp_path, report):
+    counting = compiled(Path(__file__).with_name("counting.pyx"), tmp_path)
+    counted, called = least(lambda: counting.repeat(CALLS)), least(calls)
+    report(f"counters: {counted / CALLS * 1e9:.0f} ns, {counted / called:.1%} of a small call")
+    assert counted / called <= 0.03
+
+
+def test_what_a_profile_adds_to_a_call(url, report):
+    added = []
+    for _ in range(30):
+        with profile(torch_ops=False):
+            profiled = least(calls, 2)
+        added.append((profiled - least(calls, 2)) / CALLS)
+    report(f"a profile adds {statistics.median(added) * 1e6:.2f} us to a small call")
+    assert statistics.median(added) <= 4e-6
+
+
+def time_lost(seconds=1.0):
+    """The part of its time for which a busy thread did not run."""
+    began, used = time.monotonic(), time.thread_time()
+    while time.monotonic() < began + seconds:
+        sum(range(1000))
+    return 1 - (time.thread_time() - used) / (time.monotonic() - began)
+
+
+def test_sampling_stacks_costs_under_2_percent(report):
+    usual = min(time_lost() for _ in range(3))
+    with profile(torch_ops=False, sample_stacks=True):
+        cost = min(time_lost() for _ in range(3)) - usual
+    report(f"sampled stacks: {cost:.1%} of a busy thread's time")
+    assert cost <= 0.02

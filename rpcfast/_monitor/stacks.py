@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from rpcfast._monitor.waits import Requests, call_served_in, list_requests, loop_running_in
+from rpcfast._monitor.waits import Requests, list_requests, loop_running_in
 from rpcfast._rpc.agent import Agent
 from rpcfast._rpc.plugins import CallInfo
-from rpcfast.profiler._frames import line_of, outermost_first, program_frames
+from rpcfast.profiler._frames import call_served_in, line_of, outermost_first, program_frames
 from rpcfast.profiler._output import printable
 from rpcfast.profiler._sinks import thread_contexts
 
@@ -34,7 +34,7 @@ def describe_stacks(agent: Agent, library_frames: bool) -> str:
     serving: set[Stack] = set()
     idle = 0
     for owner, key, frames in _threads_and_tasks(requests):
-        shown = frames if library_frames else program_frames(frames)
+        shown = frames if library_frames else program_frames(frames, key in requests)
         stack = tuple((f.f_code.co_filename, line_of(f), f.f_code.co_qualname) for f in shown)
         if request := requests.get(key):
             serving.add(stack)
@@ -50,7 +50,7 @@ def describe_stacks(agent: Agent, library_frames: bool) -> str:
         folded.setdefault(stack, []).append(owner)
     blocks = [_block(folded[each], each) for each in sorted(folded, key=lambda s: s not in serving)]
     if idle:
-        blocks.append(f"{idle} more {'is' if idle == 1 else 'are'} in the library's own code.")
+        blocks.append(f"Other threads and coroutines, in the library's own code: {idle}")
     return "\n\n".join(blocks) + "\n"
 
 

@@ -3,23 +3,17 @@
 import heapq
 import sys
 import threading
-from contextvars import Context
 from operator import itemgetter
 from types import FrameType
 from typing import Any
 
 from rpcfast._monitor.tuning import BLOCKED_LOOP_SECONDS, LONGEST_CALLS, WAITS_PER_PEER
 from rpcfast._rpc.agent import Agent
-from rpcfast._rpc.plugins import CallInfo, call_being_served
-from rpcfast.profiler._frames import outermost_first
+from rpcfast.profiler._frames import call_served_in, outermost_first
 from rpcfast.profiler._sinks import thread_contexts
 
 Requests = dict[tuple[str, int], dict[str, Any]]  # by the caller's name and its id for the call
 _seconds = itemgetter("seconds")
-
-
-def call_served_in(context: Context | None) -> CallInfo | None:
-    return None if context is None else context.copy().run(call_being_served)
 
 
 def loop_running_in(frame: FrameType | None) -> Any:

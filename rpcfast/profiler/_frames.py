@@ -5,8 +5,10 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
+from contextvars import Context
 from types import FrameType
 
+from rpcfast._rpc.plugins import CallInfo, call_being_served
 from rpcfast.profiler._tuning import SHORT_SWITCH_SECONDS
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -32,27 +34,46 @@ def outermost_first(frame: FrameType | None) -> list[FrameType]:
 
 
 def line_of(frame: FrameType) -> int:
-    """A loop's jump back, where a busy thread is often found, may have no line of its own."""
-    line = frame.f_lineno
-    if line is None:
-        at, code = frame.f_lasti, frame.f_code
-        earlier = [number for start, _, number in code.co_lines() if number and start <= at]
-        return earlier[-1] if earlier else code.co_firstlineno
-    return line
+    """A loop's jump back, where a busy thread is often found, may have no line: take the loop's."""
+    code, at, line = frame.f_code, frame.f_lasti, frame.f_lineno
+    if line is not None:
+        return line
+    import dis
+
+    jumps = {each.offset: each for each in dis.get_instructions(code) if each.opcode in dis.hasjrel}
+    at = jumps[at].argval if at in jumps else at
+    earlier = [number for start, _, number in code.co_lines() if number and start <= at]
+    return earlier[-1] if earlier else code.co_firstlineno
 
 
-def program_frames(frames: list[FrameType]) -> list[FrameType]:
-    """Leave out the library's frames, and those that only lead up to the program's first."""
+def program_frames(frames: list[FrameType], is_serving: bool = False) -> list[FrameType]:
+    """Leave out the library's frames, and those that only lead up to the program's first.
+
+    What the library runs of the standard library is its own, unless a call asked for it.
+    """
     kept: list[FrameType] = []
+    is_called_by_library = False
     for index, frame in enumerate(frames):
         code = frame.f_code
         if code.co_filename.startswith(PACKAGE):
             # `python -c` with a private function is how the library starts its own workers.
             if index == 1 and code.co_name[0] == "_" and frames[0].f_code.co_filename == "<string>":
                 kept.clear()
+            is_called_by_library |= not kept
         elif kept or not _is_plumbing(frame):
             kept.append(frame)
+    if is_called_by_library and not is_serving and all(map(_is_standard, kept)):
+        return []
     return kept
+
+
+def _is_standard(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return file.startswith((_STANDARD, "<frozen ")) and f"-packages{os.sep}" not in file
+
+
+def call_served_in(context: Context | None) -> CallInfo | None:
+    return None if context is None else context.copy().run(call_being_served)
 
 
 def _is_plumbing(frame: FrameType) -> bool:

@@ -17,7 +17,12 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
-from rpcfast.profiler._frames import outermost_first, program_frames, short_switch_interval
+from rpcfast.profiler._frames import (
+    call_served_in,
+    outermost_first,
+    program_frames,
+    short_switch_interval,
+)
 from rpcfast.profiler._sinks import thread_contexts
 from rpcfast.profiler._tuning import SAMPLE_SECONDS, SAMPLER_IDLE_SECONDS, SAMPLING_LOAD
 
@@ -108,7 +113,10 @@ def _sample(weight: int) -> None:
             for samples, sink in everywhere.items()
             if not any(reports_to(sink) for reports_to in requests)
         ]
-        if takers and (stack := tuple(map(_label, program_frames(outermost_first(frame))))):
+        if not takers:
+            continue
+        is_serving = call_served_in(contexts.get(thread)) is not None
+        if stack := tuple(map(_label, program_frames(outermost_first(frame), is_serving))):
             for samples in takers:
                 count = min(weight, 1 + int((now - samples.opened) / SAMPLE_SECONDS))
                 samples.counts[stack] = samples.counts.get(stack, 0) + count

@@ -24,6 +24,8 @@ def test_one_command_finds_each_problem(launch, tmp_path):
     hung = re.search(r"serving restore for worker0.*?\n\n", stacks.finish(), re.DOTALL)[0]
     assert "in wait_for_checkpoint\n    written.wait()  # the hang" in hung
 
+    assert "subprocess" not in stacks.output and "line None" not in stacks.output
+
     deadlock = status.finish().partition("Deadlock")[2]
     for here, there in ("worker1", "worker2"), ("worker2", "worker1"):
         assert f"{here}, from worker0, waits for its call of deposit on {there}" in deadlock
