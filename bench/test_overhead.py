@@ -230,20 +230,20 @@ def least(run, repeat=10):
     return min(timeit.repeat(run, number=1, repeat=repeat))
 
 
-def test_counters_cost_a_small_call_under_3_percent(url, tmp_path, report):
+def test_counters_cost_a_small_call_under_3_percent(url, tmp_path):
     counting = compiled(Path(__file__).with_name("counting.pyx"), tmp_path)
     counted, called = least(lambda: counting.repeat(CALLS)), least(calls)
-    report(f"counters: {counted / CALLS * 1e9:.0f} ns, {counted / called:.1%} of a small call")
+    print(f"counters: {counted / CALLS * 1e9:.0f} ns, {counted / called:.1%} of a small call")
     assert counted / called <= 0.03
 
 
-def test_what_a_profile_adds_to_a_call(url, report):
+def test_what_a_profile_adds_to_a_call(url):
     added = []
     for _ in range(30):
         with profile(torch_ops=False):
             profiled = least(calls, 2)
         added.append((profiled - least(calls, 2)) / CALLS)
-    report(f"a profile adds {statistics.median(added) * 1e6:.2f} us to a small call")
+    print(f"a profile adds {statistics.median(added) * 1e6:.2f} us to a small call")
     assert statistics.median(added) <= 4e-6
 
 
@@ -255,9 +255,9 @@ def time_lost(seconds=1.0):
     return 1 - (time.thread_time() - used) / (time.monotonic() - began)
 
 
-def test_sampling_stacks_costs_under_2_percent(report):
+def test_sampling_stacks_costs_under_2_percent():
     usual = min(time_lost() for _ in range(3))
     with profile(torch_ops=False, sample_stacks=True):
         cost = min(time_lost() for _ in range(3)) - usual
-    report(f"sampled stacks: {cost:.1%} of a busy thread's time")
+    print(f"sampled stacks: {cost:.1%} of a busy thread's time")
     assert cost <= 0.02

@@ -26,6 +26,8 @@ _COUNTERS = {
     "cpu_seconds": ("cpu_seconds", "Processor time of the worker's process."),
     "sent_bytes": ("bytes_sent", "Bytes sent to workers."),
     "received_bytes": ("bytes_received", "Bytes received from workers."),
+    "calls_interrupted": ("calls_interrupted", "Calls that their callers interrupted."),
+    "batches": ("batches", "Batches that batched functions have run."),
     "reconnections": ("reconnections", "Links that broke and were resumed."),
 }
 _GAUGES = {

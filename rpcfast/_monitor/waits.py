@@ -92,12 +92,10 @@ def describe_waits(agent: Agent) -> dict[str, Any]:
             nested.setdefault(call["callee"], []).append(call)
     longest_to = {call["callee"]: call for call in sorted(calls, key=_seconds) if _is_users(call)}
     users = [request for request in requests.values() if _is_users(request)]
-    stages = [request["stage"] for request in users]
     return {
         "calls_in": len(users),
-        "calls_out": len(agent.caller.in_flight()),
-        "streams": stages.count("streaming") + stages.count("waiting for its reader"),
-        "calls_batching": stages.count("batching"),
+        "calls_out": sum(map(_is_users, calls)),
+        "calls_batching": sum(request["stage"] == "batching" for request in users),
         "longest_in": [shown(each) for each in heapq.nlargest(LONGEST_CALLS, users, key=_seconds)],
         "longest_out": [
             {key: call[key] for key in ("id", "callee", "function", "seconds")}
@@ -117,4 +115,4 @@ def describe_waits(agent: Agent) -> dict[str, Any]:
 
 
 def _is_users(call: dict[str, Any]) -> bool:
-    return not call.get("is_system")
+    return not call["is_system"]

@@ -30,6 +30,8 @@ class CoroutineRunner:
         """Coroutines start in the order given, each in a copy of the current context."""
         outcome: Future[Any] = Future()
         context = contextvars.copy_context()
+        if (call := call_being_served()) is not None:
+            call.task = coroutine  # until it has a task, so that status sees it wait for the loop
         self._loop.call_soon_threadsafe(self._start, coroutine, outcome, Modes(), context=context)
         return outcome
 

@@ -15,7 +15,7 @@ from cpython.object cimport PyObject_Call
 from cpython.pythread cimport PyThread_get_thread_ident
 
 from rpcfast._runtime.clock cimport now
-from rpcfast._runtime.future cimport Future, PyContext_Enter, PyContext_Exit, adopt
+from rpcfast._runtime.future cimport Future, PyContext_Enter, PyContext_Exit, Waiter, adopt
 from rpcfast._runtime.thread_pool cimport Pool, current_pool_thread
 from rpcfast._rpc.batches cimport batch_item
 from rpcfast._rpc.counters cimport FunctionCounter
@@ -274,7 +274,12 @@ cdef class Request(Task):
                 f"{info.name()} is marked async_execution, so it must return a future, but it "
                 f"returned {type(value).__name__}."
             )
-        return self.defer(value)
+        # The request waits for it as a thread would, which deadlocks and the critical path ask.
+        cdef Waiter waiter = Waiter.__new__(Waiter)
+        waiter.blocks = True
+        value = self.defer(value)
+        (<Future>value).add_waiter(waiter)
+        return value
 
     cdef object defer(self, object future):
         future = adopt(future)

@@ -9,6 +9,7 @@ A request's data is (subject, action, creation):
 
 cimport cython
 
+from rpcfast._runtime.future cimport PENDING
 from rpcfast._rpc.plugins cimport CallInfo
 
 from functools import partial
@@ -84,7 +85,7 @@ cdef class Serving(Interceptor):
         cdef Slot subject = self.subject
         if subject is None or not subject.queue or info not in subject.queue:
             return None
-        return subject.obstacle(), subject.holder
+        return subject.obstacle(), subject.holder if subject.creator is None else subject.creator
 
     cpdef object target(self, CallInfo info, object function):
         if self.subject is None:
@@ -136,6 +137,8 @@ cdef class ServingPlugin(Plugin):
         if creation is not None:
             ref = (<tuple?>creation)[:2]
             interceptor.result = registry.slots.get(ref, True)
+            if interceptor.result.future.state == PENDING:
+                interceptor.result.creator = info
             registry.outbox.announce(registry.uid, ref, creation, +1, interceptor.result)
         return interceptor
 

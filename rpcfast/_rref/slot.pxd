@@ -8,6 +8,7 @@ cdef class Slot(Turns):
     cdef readonly Future future
     cdef readonly bint is_claimed  # whether the request that creates the value has arrived
     cdef readonly str maker  # the name of the function that made the value
+    cdef CallInfo creator  # that request, until it has settled the value
     cdef Pool pool
     cdef object entry
     cdef object __weakref__

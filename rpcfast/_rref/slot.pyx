@@ -40,6 +40,7 @@ cdef class Slot(Turns):
             traceback.clear_frames(error.__traceback__)  # or it would keep the arguments alive
             first = self.future.fail(error)
             self.future.error(True)  # it is raised at each use, so it need not be logged too
+        self.creator = None
         if first:
             self.leave(CREATION)
 

@@ -240,7 +240,9 @@ cdef class Outbound(Span):
             if data is not None and len(<bytes?>data) == sizeof(CalleeFacts):
                 memcpy(&facts.callee, PyBytes_AS_STRING(data), sizeof(CalleeFacts))
             facts.number = record.id
-            facts.was_awaited = facts.had_callbacks = True
+            # A stream's reader waits for its items, and not for its future.
+            facts.was_awaited = info.was_awaited or (record.is_async and info.mode == "stream")
+            facts.had_callbacks = info.had_callbacks
             facts.sent, facts.answered = in_ns(info.sent), in_ns(info.arrived)
             note_call(record, info, &facts)
         if info.error is None and record.audience.wants & OUTPUTS:
@@ -253,7 +255,8 @@ cdef class Inbound(Span):
     cdef ProfilePlugin plugin
     cdef Collector collector
     cdef Audience audience
-    cdef list listeners
+    cdef list torch_stores  # those that listen to torch while a thread runs the handler
+    cdef dict listeners  # by thread: a stream's next steps may begin before the last have left
     cdef unsigned long thread
 
     cpdef object target(self, CallInfo info, object function):
@@ -273,14 +276,24 @@ cdef class Inbound(Span):
         stepped = with_listeners(function, stores)
         if stepped is not None:
             return stepped
-        self.listeners = [store.listen() for store in stores]
+        self.torch_stores, self.listeners = stores, {}
+        self.resumed(info)
         return function
 
     cpdef object leave(self, CallInfo info):
-        while self.listeners:
-            listener = self.listeners.pop()
-            if listener is not None:
-                listener.close()
+        if self.listeners:
+            self.suspended(info)
+
+    cpdef object resumed(self, CallInfo info):
+        if self.torch_stores is not None:
+            listeners = [store.listen() for store in self.torch_stores]
+            self.listeners[PyThread_get_thread_ident()] = listeners
+
+    cpdef object suspended(self, CallInfo info):
+        if self.listeners:
+            for listener in reversed(self.listeners.pop(PyThread_get_thread_ident(), ())):
+                if listener is not None:
+                    listener.close()
 
     cpdef object reply_data(self, CallInfo info):
         cdef Collector collector = self.collector

@@ -11,9 +11,11 @@ from rpcfast.profiler._sinks import Store
 
 
 def with_listeners(function: Any, stores: list[Store]) -> Callable[..., Any] | None:
-    """Return a stand-in for a coroutine function, or None for any other."""
+    """Return a stand-in for an `async def` function, or None for any other."""
     import inspect
 
+    if inspect.isasyncgenfunction(function):
+        return lambda *args, **kwargs: _Items(function(*args, **kwargs), stores)
     if not inspect.iscoroutinefunction(function):
         return None
 
@@ -21,6 +23,19 @@ def with_listeners(function: Any, stores: list[Store]) -> Callable[..., Any] | N
         return await _steps(function(*args, **kwargs), stores)
 
     return stepped
+
+
+class _Items:
+    """As much of an async generator as a stream uses."""
+
+    def __init__(self, generator: Any, stores: list[Store]) -> None:
+        self._generator, self._stores = generator, stores
+
+    def __anext__(self) -> Any:
+        return _steps(self._generator.__anext__(), self._stores)
+
+    def aclose(self) -> Any:
+        return _steps(self._generator.aclose(), self._stores)
 
 
 @types.coroutine

@@ -119,6 +119,43 @@ def test_the_context_follows_a_call(handler):
         assert not spans[label].is_error
 
 
+def steps():
+    yield from range(40)  # more than it may be ahead, so that it is resumed
+    nested()
+
+
+async def async_steps():
+    for number in range(40):
+        yield number
+    await awaiting()
+
+
+@pytest.mark.parametrize("generator", [steps, async_steps])
+def test_the_context_follows_a_stream(generator):
+    spans, name = traced(lambda: list(rpc.stream(1, generator)), 5), generator.__name__
+    assert ancestry(spans, "CLIENT leaf") == [f"CLIENT {name}", f"SERVER {name}"]
+    assert spans[f"SERVER {name}"].end >= spans["CLIENT leaf"].end
+
+
+def test_a_stream_that_its_reader_closes_is_no_error():
+    def read_one():
+        with rpc.stream(1, steps) as items:
+            next(items)
+
+    assert not any(span.is_error for span in traced(read_one, 2).values())
+
+
+@rpc.functions.batched(1, 1)
+def batch(items):
+    leaf()
+    return items
+
+
+def test_a_batch_and_a_broadcast():
+    spans = traced(lambda: rpc.broadcast([1], batch, (0,))[0].wait(), 3)
+    assert ancestry(spans, "INTERNAL work") == ["CLIENT batch", "SERVER batch"]
+
+
 def test_both_sides_record_an_error():
     spans = traced(lambda: rpc.rpc_async(1, int, ("x",)).exception(), 2)
     for span in spans["CLIENT int"], spans["SERVER int"]:

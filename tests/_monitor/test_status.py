@@ -95,19 +95,6 @@ class Ledger:
     def read(self):
         return 0
 
-    def read_another(self, other, how):
-        if how == "sync":
-            return other.rpc_sync().read()
-        if how == "wait_all":
-            return rpc.futures.wait_all([other.rpc_async().read()])
-        if how == "to_here":
-            return other.remote().read().to_here()
-        return rpc.rpc_sync(2, relay, args=(other,))
-
-
-def relay(ledger):
-    return ledger.rpc_sync().read()
-
 
 def test_a_queued_call_names_what_it_waits_behind(url, gate):
     ledger = rpc.remote(1, Ledger)
@@ -128,7 +115,7 @@ def test_a_coroutine_that_blocks_the_loop_is_told_from_its_victims(url, gate):
     calls.append(rpc.rpc_async(1, read_sensor, args=(gate,)))  # it cannot even begin
     found = {call["function"]: call for call in monitor.status(url)["longest_calls"]}
     assert found["block_the_loop"]["stage"] == "blocking the loop"
-    for victim in ("poll",):
+    for victim in "poll", "read_sensor":
         assert found[victim]["behind"]["function"] == "block_the_loop"
     assert re.search("serving block_the_loop.*blocking the asyncio", monitor.stacks(url)["worker1"])
 
@@ -144,6 +131,33 @@ def test_a_cycle_counts_only_if_two_surveys_show_it():
     assert find_deadlocks(opened, opened) == find_deadlocks(opened, closed) == []
     (cycle,) = find_deadlocks(closed, closed)
     assert [call["id"] for call in cycle] == [length, length - 2, length - 1]
+
+
+def count():
+    yield from itertools.count()
+
+
+@rpc.functions.batched(2, 60)
+def double(items):
+    return [2 * item for item in items]
+
+
+def test_streams_batches_and_interrupts_are_counted(url, command, gate):
+    assert rpc.futures.wait_all([rpc.rpc_async(2, double, args=(n,)) for n in (1, 2)]) == [2, 4]
+    waiting, stopped = rpc.rpc_async(2, double, args=(3,)), rpc.rpc_async(2, poll, args=(gate,))
+    stopped.interrupt()
+    assert isinstance(stopped.exception(), rpc.CallCancelled)
+    with rpc.stream(2, count) as items:
+        next(items)
+        table, report = command("status"), monitor.status(url)
+        assert re.search(
+            r"streams interrupted batches\n.*worker2 .* 1 +1 +1\n", table.finish(), re.S
+        )
+    rpc.rpc_sync(2, double, args=(4,))
+    assert waiting.wait() == 6
+    stages = {call["function"]: call["stage"] for call in report["longest_calls"]}
+    assert stages == {"double": "batching", "count": "waiting for its reader"}
+    assert [worker["reconnections"] for worker in report["workers"]] == [0, 0, 0]
 
 
 def test_services_are_listed_with_their_owners(url, command):

@@ -107,6 +107,15 @@ def open_later(gate):
     threading.Timer(0.2, set_event, (gate,)).start()
 
 
+def test_a_call_that_nobody_waited_for_is_not_on_the_path():
+    with profile() as prof, record_function("step"):
+        ignored = rpc.rpc_async(1, stage, args=("ignored_stage",))
+        eventually(ignored.done)
+        time.sleep(0.05)
+        rpc.rpc_sync(2, stage, args=("awaited_stage",))
+    assert stages(prof.critical_path()) == ["awaited_stage"]
+
+
 def test_the_path_of_an_empty_profile():
     with profile() as prof:
         pass
