@@ -18,6 +18,7 @@ from rpcfast._pools.services import lookup, start_service
 from rpcfast._rpc.callee import current_call
 from rpcfast._rpc.stream import Stream
 from rpcfast._rref.rref import RRef
+from rpcfast._torch.compiler_watch import watch_for_compiler
 from rpcfast._worker.api import (
     all_gather,
     barrier,
@@ -68,6 +69,7 @@ def __dir__() -> list[str]:
 
 TensorPipeRpcBackendOptions = Options
 released_paths.install()
+watch_for_compiler()
 
 # Pickles and reprs name the public module, so that the private ones are free to move.
 for _public in BackendType, LocalCluster, Options, RRef, WorkerInfo:

@@ -3,7 +3,7 @@
 
 There are three: the `record_function` block, the wrapper behind decorators and operators, and the
 functions that other Cython modules reach through observers.pxd. Each first counts down (see
-_observer.pyx) and makes a Record (see _record.pyx) only if someone is due, so code can stay
+observer.pyx) and makes a Record (see record.pyx) only if someone is due, so code can stay
 marked for good. The block and the wrapper are called through vectorcall, which spares the tuple
 and the dictionary that would otherwise be most of their idle cost.
 
@@ -34,7 +34,7 @@ from functools import update_wrapper
 from types import MethodType
 from weakref import WeakSet
 
-from rpcfast._observe.generators import code_of, wrap_resumable
+from rpcfast._observe.generators import code_of, wrap_in_function, wrap_resumable
 from rpcfast.errors import RpcError
 
 
@@ -44,6 +44,8 @@ cdef extern from "Python.h":
         unsigned long tp_flags
         Py_ssize_t tp_vectorcall_offset
         vectorcallfunc tp_vectorcall
+        PyObject* tp_dict
+    void PyType_Modified(TypeSlots* cls)
     unsigned long Py_TPFLAGS_HAVE_VECTORCALL
     unsigned long Py_TPFLAGS_METHOD_DESCRIPTOR
     Py_ssize_t PyVectorcall_NARGS(size_t flagged_count)
@@ -221,6 +223,11 @@ cdef class Observed:
     def __get__(self, instance, owner):
         return self if instance is None else MethodType(self, instance)
 
+    def __set_name__(self, owner, name):
+        # torch.compile starts from a module's `forward`, which must be a real function.
+        if name == "forward" and getattr(owner, "__dict__", {}).get(name) is self:
+            setattr(owner, name, update_wrapper(wrap_in_function(self), self.function))
+
     def __repr__(self):
         return f"<{self.function!r} observed as {self.name!r}>"
 
@@ -341,6 +348,13 @@ cdef Observer add_c_observer(
     observer.wants = wants
     install(observer, scopes, probability, None, False)
     return observer
+
+
+def set_traced_methods(dict methods not None):
+    """Give Observed special methods for a compiler to read. Python goes on using the slots."""
+    cdef TypeSlots* slots = <TypeSlots*><PyObject*>Observed
+    (<dict>slots.tp_dict).update(methods)
+    PyType_Modified(slots)
 
 
 cdef int enable_vectorcall() except -1:

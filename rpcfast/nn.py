@@ -1,16 +1,17 @@
 """A module that lives on another worker. Replaces `torch.distributed.nn.RemoteModule`."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
-import torch
-from torch.utils._pytree import tree_map_only
+from rpcfast._torch.required import torch  # isort: skip
 
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.agent import current_agent
 from rpcfast._rref.rref import RRef
 from rpcfast._runtime.future import Future
 from rpcfast._torch.gradient_hook import gradient_hook
+from rpcfast._torch.internals import map_tensors
 from rpcfast._worker.api import get_worker_info, rpc_async, rpc_sync
 
 __all__ = ["RemoteModule"]
@@ -20,7 +21,7 @@ def _unsupported(name: str) -> Callable[..., NoReturn]:
     def refuse(self: "RemoteModule", *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
             f"{name}() would act on this handle, not on the module at {self.on!r}. Use "
-            f"remote_parameters(), or reach the module through get_module_rref()."
+            "remote_parameters() or remote_state_dict(), or reach it through get_module_rref()."
         )
 
     return refuse
@@ -87,6 +88,14 @@ class RemoteModule(torch.nn.Module):
         """RRefs of the module's parameters, for a DistributedOptimizer."""
         return rpc_sync(self.on, _parameter_rrefs, (self.module_rref, recurse))
 
+    def remote_state_dict(self) -> dict[str, Any]:
+        """A copy of the module's state on the CPU, whichever device it is on."""
+        return rpc_sync(self.on, _state_on_host, (self.module_rref,))
+
+    def load_remote_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        """Call the module's `load_state_dict`. No device map is needed."""
+        return self.module_rref.rpc_sync().load_state_dict(_on_host(state_dict), strict)
+
     def get_module_rref(self) -> RRef[Any]:
         return self.module_rref
 
@@ -141,13 +150,24 @@ def _create(module_cls: Callable[..., Any], args: Any, kwargs: Any, device: str)
 def _forward_on_device(
     module_rref: RRef[Any], device: str, is_mapped: bool, args: Any, kwargs: Any
 ) -> Any:
-    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+    args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
     result = module_rref.local_value()(*args, **kwargs)
-    return result if is_mapped else tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+    return result if is_mapped else map_tensors(torch.Tensor.cpu, result)
 
 
 def _parameter_rrefs(module_rref: RRef[Any], recurse: bool) -> list[RRef[Any]]:
     return [RRef(parameter) for parameter in module_rref.local_value().parameters(recurse)]
+
+
+def _on_host(state: Any) -> Any:
+    moved = copy.copy(state)  # with the attribute in which torch keeps the modules' versions
+    for key, value in state.items():
+        moved[key] = map_tensors(lambda tensor: tensor.detach().cpu(), value)
+    return moved
+
+
+def _state_on_host(module_rref: RRef[Any]) -> Any:
+    return _on_host(module_rref.local_value().state_dict())
 
 
 def _train(module_rref: RRef[Any], mode: bool) -> None:

@@ -6,10 +6,10 @@ Each owner runs an ordinary optimizer over its own parameters, as a `Shard`.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
+from rpcfast._torch.required import torch  # isort: skip
 
 from rpcfast._autograd.contexts import current_contexts
-from rpcfast._autograd.optimizer_shard import Shard
+from rpcfast._autograd.optimizer_shard import Shard, on_host
 from rpcfast._core import record_function
 from rpcfast._rref.rref import RRef
 from rpcfast._runtime.future import Future
@@ -61,7 +61,7 @@ class DistributedOptimizer:
             self._on_shards("step", [(context_id,)] * len(self._shards))
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state, laid out as one local optimizer over all the parameters has it."""
+        """A copy of the state on the CPU, laid out as one optimizer of all the parameters has it."""
         state: dict[Any, Any] = {}
         groups: dict[int, _Group] = {}
         parts = self._on_shards("state_dict", [()] * len(self._shards))
@@ -78,7 +78,7 @@ class DistributedOptimizer:
         """Restore state and settings. The parameters may have other owners than when saved."""
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
             raise ValueError("state_dict must be a dict with 'state' and 'param_groups'")
-        state, groups = state_dict["state"], state_dict["param_groups"]
+        state, groups = on_host((state_dict["state"], state_dict["param_groups"]))
         sizes = [len(group["params"]) for group in groups]
         if sizes != self._sizes:
             raise ValueError(

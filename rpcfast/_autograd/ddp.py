@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from rpcfast._torch.internals import is_initialized_module
+
 _lock = threading.RLock()
 _modules: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -52,7 +54,7 @@ def replicated_parameters() -> dict[int, list[Any]]:
     if not _modules:
         return {}
     with _lock:
-        modules = [module for module in _modules if "_modules" in vars(module)]
+        modules = [module for module in _modules if is_initialized_module(module)]
     families = [[p for p in module.parameters() if p.requires_grad] for module in modules]
     return {id(parameter): family for family in families for parameter in family}
 

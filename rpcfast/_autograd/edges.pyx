@@ -9,6 +9,7 @@ from cpython.contextvars cimport get_value
 
 from rpcfast._autograd.contexts cimport Context, current_contexts
 from rpcfast._rpc.grad_modes cimport is_recording
+from rpcfast._rpc.packing cimport Payload
 from rpcfast._torch.dense cimport dense_fields, make_dense
 
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ import torch
 
 from rpcfast._autograd.ddp import any_replicas
 from rpcfast._serialize.plain import plain_loader
+from rpcfast._torch.internals import SET_SEQUENCE_NUMBER, node_class_of, pass_for_parameter
 from rpcfast.errors import RpcError
 
 
@@ -89,9 +91,9 @@ class Recv(torch.autograd.Function):
 # Function.apply, less its Python layer for functorch, which costs as much as the rest.
 cdef object apply_send = super(torch.autograd.Function, Send).apply
 cdef object apply_recv = super(torch.autograd.Function, Recv).apply
-RecvNode = Recv._backward_cls
+RecvNode = node_class_of(Recv)
 # The engine calls a node's `apply`, whose only work is to find `backward`.
-Send._backward_cls.apply, RecvNode.apply = Send.backward, Recv.backward
+node_class_of(Send).apply, RecvNode.apply = Send.backward, Recv.backward
 
 
 cdef object record(apply, tuple arguments):
@@ -128,13 +130,13 @@ def new_edge(Context context not None, tensor, bint is_reply, _peer=None):
     number = context.tick()
     token = context.sends[number] = record(apply_send, (tensor, number))
     send = token.grad_fn
-    send._set_sequence_nr(number)  # see local_pass.pyx
+    getattr(send, SET_SEQUENCE_NUMBER)(number)  # see local_pass.pyx
     preview = preview_of(send, context) if is_reply else None
     is_parameter = (type(tensor) is not Tensor or tensor.__dict__) and isinstance(tensor, Parameter)
     return context.id, context.own_uid, number, preview, bool(is_parameter)
 
 
-def reduce_sent(Context context not None, tensor, payload, bint records):
+def reduce_sent(Context context not None, tensor, Payload payload not None, bint records):
     """How a tensor that requires grad travels inside a context; None for the ordinary way."""
     if not records:
         return None if tensor.is_leaf else (_untracked, (tensor.detach(),))
@@ -143,7 +145,8 @@ def reduce_sent(Context context not None, tensor, payload, bint records):
         return _received, (tensor.detach(), edge)
     edge = new_edge(context, tensor, payload.is_reply)
     kind = type(tensor)
-    cdef tuple fields = dense_fields(tensor) if kind is Tensor or kind is Parameter else None
+    cdef bint is_ordinary = (kind is Tensor or kind is Parameter) and not payload.maps_host
+    cdef tuple fields = dense_fields(tensor) if is_ordinary else None
     if fields is None:
         return _received, (tensor.detach(), edge)
     return _received_dense, fields + (edge,)
@@ -174,5 +177,5 @@ cdef object connect(tensor, tuple edge):
         crossing.received = context.tick()
         tensor = record(apply_recv, (ANCHOR, [tensor], crossing))
     if is_parameter:
-        tensor._is_param = True  # isinstance honours this; a real Parameter would have to be a leaf
+        pass_for_parameter(tensor)
     return tensor

@@ -19,12 +19,14 @@ from functools import partial
 import torch
 
 from rpcfast._autograd.ddp import replicated_parameters
+from rpcfast._torch import internals
 from rpcfast.errors import RpcError
 
 grad_lock = threading.RLock()
 
 cdef set lent = set()
 cdef object strided = torch.strided
+cdef str HOOK_TABLE = internals.POST_ACCUMULATE_HOOK_TABLE
 cdef str HOOKED = "rpcfast.intercept"
 cdef str HIDES = "rpcfast.hide"
 
@@ -80,7 +82,9 @@ cdef class LeafGradients:
             if intercepts and HOOKED not in marks:
                 accumulator.register_prehook(partial(_intercept, leaf))
                 marks[HOOKED] = True
-            if leaf._post_accumulate_grad_hooks and HIDES not in marks:
+            if getattr(leaf, HOOK_TABLE, None) and HIDES not in marks:
+                if intercepts:
+                    internals.require(internals.POST_ACCUMULATE_HOOKS)
                 accumulator.register_hook(_hide)
                 marks[HIDES] = True
         return 0
@@ -97,7 +101,7 @@ cdef class LeafGradients:
             else:
                 total = gradient + earlier[1]
             gradients[key] = leaf, total
-        if leaf._post_accumulate_grad_hooks:
+        if getattr(leaf, HOOK_TABLE, None):
             self.hide()
             # These run next, and expect the sum in `.grad`. `hide` follows them.
             grad_lock.acquire()

@@ -32,12 +32,12 @@ from rpcfast._rpc.call import detach
 from rpcfast.errors import RpcError
 
 
-cdef object Accumulator = torch._C._functions.AccumulateGrad
+cdef object Accumulator = internals.Accumulator
 cdef object CustomNode = torch.autograd.function.BackwardCFunction
-cdef object uses_device_threads = torch._C._is_multithreading_enabled
-cdef object use_device_threads = torch._C._set_multithreading_enabled
-# torch.autograd.backward, less its Python layer: our roots and gradients are already checked.
-cdef object run_backward = torch.autograd.Variable._execution_engine.run_backward
+cdef object uses_device_threads = internals.uses_device_threads
+cdef object use_device_threads = internals.use_device_threads
+cdef object run_backward = internals.run_backward
+cdef str GET_SEQUENCE_NUMBER = internals.GET_SEQUENCE_NUMBER
 
 
 @cython.final
@@ -84,9 +84,9 @@ cdef class LocalPass:
             if type(node) is Accumulator:
                 self.leaf_gradients.watch(node)
                 continue
-            order = node._sequence_nr()
+            order = getattr(node, GET_SEQUENCE_NUMBER)()
             if order < self.floor:
-                node._set_sequence_nr(order + self.floor)
+                getattr(node, internals.SET_SEQUENCE_NUMBER)(order + self.floor)
             if type(node) is not RecvNode:
                 if issubclass(type(node), CustomNode):
                     take_over_checkpoint(node)
@@ -138,7 +138,7 @@ cdef class LocalPass:
         return 0
 
     cdef Future call(self, Peer peer, function, tuple args, str label):
-        """An errand, since every handler's place may be taken by one that waits for this pass."""
+        """A system call, since all the handlers that may run at once can be waiting for this."""
         cdef Alarm alarm = Alarm.__new__(Alarm)
         alarm.key, alarm.share = AUTOGRAD, self
         args = ((self.context.id, self.id, self.leader.uid),) + args

@@ -122,7 +122,7 @@ def _device(value: Any) -> str:
     name = f"cuda:{value}" if isinstance(value, int) else str(value).strip().lower()
     if not re.fullmatch(r"[a-z]+(:[0-9]+)?", name):
         raise ValueError("must name devices as 0, 'cuda:0' or torch.device('cuda:0')")
-    return "cuda:0" if name == "cuda" else name
+    return {"cuda": "cuda:0", "cpu:0": "cpu"}.get(name, name)
 
 
 def _device_maps(value: Any) -> dict[str, dict[str, str]]:

@@ -32,6 +32,17 @@ def wrap_resumable(function: Any, site: Any) -> Callable[..., Any] | None:
     return None
 
 
+def wrap_in_function(site: Any) -> Callable[..., Any]:
+    """For an ordinary function, where nothing but a real function will do."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return site(*args, **kwargs)
+
+    # torch.compile keeps a limited number of graphs for each code object.
+    wrapper.__code__ = wrapper.__code__.replace()
+    return wrapper
+
+
 def _wrap_coroutine(function: Any, site: Any) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         record = site._begin(args, kwargs)

@@ -61,6 +61,9 @@ class Agent:
         packer = self.packer = Packer(
             self.plugins, self._find_reducer, self._tell_known, options.max_message_bytes
         )
+        for name, pairs in options.device_maps.items():
+            if any((ours == "cpu") != (theirs == "cpu") for ours, theirs in pairs.items()):
+                packer.host_mapped_callees.add(name)
         self.caller = Caller(loop, packer, control, options.max_pending_bytes, options.rpc_timeout)
         self.callee = Callee(
             loop, packer, control, self.plugins, self._run_coroutine, self._cancel_coroutine

@@ -23,7 +23,7 @@ cdef bint has_torch() except -1:
     if torch is None and "torch" in modules:
         found = modules.get("torch")
         if hasattr(found, "inference_mode"):  # not yet, early in its import
-            is_grad_enabled, set_grad_enabled = found.is_grad_enabled, found._C._set_grad_enabled
+            is_grad_enabled, set_grad_enabled = found.is_grad_enabled, found.set_grad_enabled
             is_inference_mode_enabled = found.is_inference_mode_enabled
             torch = found
     return torch is not None
@@ -48,7 +48,7 @@ cpdef bint is_recording() except -1:
 
 
 cpdef object set_recording(bint wanted):
-    if has_torch():
+    if has_torch() and <bint>is_grad_enabled() != wanted:
         set_grad_enabled(wanted)
 
 

@@ -15,6 +15,8 @@ cdef class Packer(Serializer):
     cdef dict plugins
     cdef object notify
     cdef size_t max_bytes
+    cdef readonly set host_mapped_callees  # the names for which our device map names the CPU
+    cdef set host_mapping_callers  # and those of workers whose map for us does
 
     cdef Payload pack(self, Peer peer, object value, bint is_reply)
     cdef list pack_for_all(self, list peers, object value)
@@ -28,6 +30,7 @@ cdef class Payload(Body):
     cdef readonly Peer peer
     cdef readonly list peers  # None unless it is packed for several at once
     cdef readonly bint is_reply
+    cdef readonly bint maps_host
     cdef int flags
     cdef size_t size
     cdef dict attachments

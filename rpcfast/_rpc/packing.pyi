@@ -10,6 +10,7 @@ class Payload(Body):
     peer: Peer
     peers: list[Peer] | None
     is_reply: bool
+    maps_host: bool
     def per_peer(self, make: Callable[[Peer], object]) -> Any: ...
     def attach(self, plugin: Plugin, item: object) -> tuple[Any, ...]: ...
 
@@ -21,6 +22,7 @@ class FunctionName:
 
 @final
 class Packer(Serializer):
+    host_mapped_callees: set[str]
     def __init__(
         self,
         plugins: dict[int, Plugin],

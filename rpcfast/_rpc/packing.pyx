@@ -33,6 +33,7 @@ from rpcfast.errors import MessageTooLarge, RpcError
 
 cdef enum:
     CODE_REPORT = -2  # a key in a request's meta
+    MAPS_HOST = -3  # another: the caller's device map moves results that are on the CPU
     PER_PEER = 0  # the key of attachments that belong to no plugin
 
 cdef list published = code_updates.published
@@ -63,7 +64,8 @@ cdef class Placeholder:
 cdef class Payload(Body):
     """An outgoing message while it is packed. A reducer gets it as its second argument.
 
-    `peer` is None for `Packer.dumps` without one.
+    `peer` is None for `Packer.dumps` without one. `maps_host` says that the caller's device map
+    names the CPU, so that host tensors cannot go the short way.
     """
 
     def attach(self, Plugin plugin not None, item):
@@ -100,6 +102,8 @@ cdef class Payload(Body):
             latest = <tuple>published[0]
             if latest[0] is not None and latest[0] not in self.known:
                 self.put_meta(CODE_REPORT, latest)
+        if self.maps_host and not self.is_reply:
+            self.put_meta(MAPS_HOST, None)
         if self.attachments is None:
             return 0
         exported = {}
@@ -143,6 +147,8 @@ cdef inline Payload new_payload(Packer packer, Peer peer, bint is_reply):
     cdef Payload payload = Payload.__new__(Payload)
     payload.serializer, payload.peer, payload.is_reply = packer, peer, is_reply
     payload.known = nothing_known if peer is None else peer.known_definitions
+    cdef set names = packer.host_mapping_callers if is_reply else packer.host_mapped_callees
+    payload.maps_host = len(names) and peer is not None and peer.name in names
     return payload
 
 
@@ -185,6 +191,7 @@ cdef class Packer(Serializer):
         self.plugins = plugins
         self.notify = notify
         self.max_bytes = max_bytes
+        self.host_mapped_callees, self.host_mapping_callers = set(), set()
 
     def notice(self, Peer peer not None, data):
         """A number to acknowledge, its negative to take that back, or a stale module's name."""
@@ -245,6 +252,7 @@ cdef class Packer(Serializer):
         cdef Payload payload, common = new_payload(self, peers[0], False)
         cdef list payloads = []
         common.peers, common.all_known = peers, [peer.known_definitions for peer in peers]
+        common.maps_host = any([peer.name in self.host_mapped_callees for peer in peers])
         common.fill(value)
         for peer in peers:
             payload = new_payload(self, peer, False)
@@ -266,6 +274,8 @@ cdef class Packer(Serializer):
     cdef object unpack(self, Peer peer, Message message, dict meta):
         """Without attachments this can be repeated."""
         cdef dict attachments = self.adopt(peer, meta)
+        if meta is not None and MAPS_HOST in meta:
+            self.host_mapping_callers.add(peer.name)
         if meta is not None and CODE_REPORT in meta:
             stamp, report = meta[CODE_REPORT]
             code_updates.receive(report, peer.name, partial(self.notify, peer))

@@ -18,16 +18,35 @@ def reduce_array(array: Any, _payload: object) -> Any:
     if type(array) is not numpy.ndarray:
         if any(getattr(type(array), hook) is not getattr(numpy.ndarray, hook) for hook in _HOOKS):
             return NotImplemented
-        return _subclass, (numpy.asarray(array), type(array), getattr(array, "__dict__", {}))
+        # The base is reduced here, since a reducer in copyreg is for `ndarray` itself alone.
+        base = _Base(numpy.asarray(array))
+        return _subclass, (base, type(array), getattr(array, "__dict__", {}))
     if dtype.hasobject:
         return array.__reduce__()
     if not array.nbytes:
         return numpy.empty, (array.shape, dtype)
-    order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
-    memory = PickleBuffer(view_of(array.ravel(order).view(numpy.uint8)))
-    if dtype.kind in "biufc" and dtype.isbuiltin == 1:
-        return _numbers, (memory, dtype.char, array.shape, order)
-    return _rebuild, (memory, dtype, array.shape, order)
+    strides = None
+    if array.flags.c_contiguous:
+        flat = array
+    else:
+        by_stride = sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True)
+        flat = array.transpose(by_stride)
+        if flat.flags.c_contiguous:  # it shows one unbroken stretch of memory
+            strides = array.strides
+        else:
+            flat = array.copy("C")
+    if dtype.isbuiltin == 1 and dtype.kind in "biufc":
+        return _numbers, (PickleBuffer(view_of(flat)), dtype.char, array.shape, strides)
+    memory = PickleBuffer(view_of(flat.ravel().view(numpy.uint8)))
+    return _rebuild, (memory, dtype, array.shape, strides)
+
+
+class _Base:
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __reduce__(self) -> Any:
+        return reduce_array(self._array, None)
 
 
 def _subclass(base: Any, cls: type, attributes: dict[str, Any]) -> Any:
@@ -37,10 +56,10 @@ def _subclass(base: Any, cls: type, attributes: dict[str, Any]) -> Any:
     return array
 
 
-def _rebuild(memory: Block, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:
-    return numpy.ndarray(shape, dtype, memory, order=order)
+def _rebuild(memory: Block, dtype: Any, shape: tuple[int, ...], strides: Any) -> Any:
+    return numpy.ndarray(shape, dtype, memory, 0, strides)
 
 
 @plain_loader
-def _numbers(memory: Block, type_code: str, shape: tuple[int, ...], order: Any) -> Any:
-    return numpy.ndarray(shape, type_code, memory, order=order)
+def _numbers(memory: Block, type_code: str, shape: tuple[int, ...], strides: Any) -> Any:
+    return numpy.ndarray(shape, type_code, memory, 0, strides)

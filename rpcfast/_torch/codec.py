@@ -14,7 +14,15 @@ import torch
 
 from rpcfast._rpc.agent import Agent, Reducer, current_agent
 from rpcfast._rpc.packing import Payload
-from rpcfast._torch.dense import offer, outside_inference, reduce_tensor, set_state
+from rpcfast._torch import internals
+from rpcfast._torch.dense import (
+    check_storage,
+    offer,
+    outside_inference,
+    reduce_dense,
+    reduce_tensor,
+    set_state,
+)
 from rpcfast.errors import RpcError
 
 _CPU = torch.device("cpu")
@@ -28,10 +36,12 @@ class Codec:
         self._own_name, self._device_maps = agent.own.name, agent.device_maps
 
     def reducer_for(self, cls: Any) -> Reducer | None:
-        if issubclass(cls, (torch._ops.OpOverloadPacket, torch._ops.OpOverload)):
+        if issubclass(cls, internals.OPERATOR_TYPES):
             return _reduce_operator
-        if not issubclass(cls, torch.Tensor):
+        if issubclass(cls, (torch.jit.ScriptFunction, torch.jit.ScriptModule)):
             return _reduce_script
+        if not issubclass(cls, torch.Tensor):
+            return None
         if cls is torch.Tensor:
             return partial(reduce_tensor, self._reduce_other)
         own_pickling = cls.__reduce_ex__ not in (
@@ -42,14 +52,15 @@ class Codec:
         return offer if own_pickling or wrapper else self._reduce_subclass
 
     def _reduce_other(self, data: Any, requires_grad: bool, payload: Payload) -> Any:
-        if data.is_cpu or data.is_meta:
-            return _reduce_unusual(data, requires_grad)
+        if data.is_meta or (data.is_cpu and not payload.maps_host):
+            return _reduce_on_host(data, requires_grad)
+        check_storage(data)
         return self._reduce_staged(data, requires_grad, payload)
 
     def _reduce_subclass(self, tensor: Any, payload: Payload) -> Any:
         if (carried := offer(tensor, payload)) is not NotImplemented:
             return carried
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclass_overrides():
             data, requires_grad = tensor.detach(), tensor.requires_grad
             if type(data) is not torch.Tensor:
                 data = data.as_subclass(torch.Tensor)
@@ -61,15 +72,25 @@ class Codec:
         if torch.cuda.is_initialized() and tensor.is_cuda:
             torch.cuda.synchronize(device)  # we cannot know which stream made it
         if payload.is_reply and payload.peer.name != self._own_name:  # only the caller has the map
-            return _placed_back, (tensor.cpu(), self._own_name, device, requires_grad)
+            return _placed_back, (_OnHost(tensor.cpu()), self._own_name, device, requires_grad)
         mapped = payload.per_peer(lambda peer: self._map(device, peer.name))
-        return _placed, (tensor.cpu(), mapped, requires_grad)
+        return _placed, (_OnHost(tensor.cpu()), mapped, requires_grad)
 
     def _map(self, device: str, peer: str) -> str:
         mapped = device if peer == self._own_name else self._device_maps.get(peer, {}).get(device)
-        if mapped is None:
+        if mapped is None and device != "cpu":
             raise _unmapped(f"A tensor on {device} cannot be sent to {peer!r}", peer)
-        return mapped
+        return mapped or device
+
+
+class _OnHost:
+    """A part of a tensor, or its staged copy. It loads in host memory, whatever the map says."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> Any:
+        return _reduce_on_host(self._tensor, False)
 
 
 def _unmapped(what: str, peer: str) -> RpcError:
@@ -88,6 +109,8 @@ def _placed_back(tensor: Any, callee: str, device: str, requires_grad: bool) -> 
     for ours, theirs in current_agent().device_maps.get(callee, {}).items():
         if theirs == device:
             return _placed(tensor, ours, requires_grad)
+    if device == "cpu":
+        return tensor.requires_grad_(requires_grad)
     raise _unmapped(f"A result on {device} cannot come back from {callee!r}", callee)
 
 
@@ -95,27 +118,36 @@ def _nested(parts: list[Any], requires_grad: bool) -> Any:
     return torch.nested.nested_tensor(parts, device=_CPU, requires_grad=requires_grad)
 
 
-def _reduce_unusual(tensor: Any, requires_grad: bool) -> Any:
+def _reduce_on_host(tensor: Any, requires_grad: bool) -> Any:
+    if (dense := reduce_dense(tensor, requires_grad)) is not None:
+        return dense
     if tensor.is_cpu and tensor.is_nested:
-        return outside_inference, (_nested, list(tensor.unbind()), requires_grad)
+        return outside_inference, (_nested, list(map(_OnHost, tensor.unbind())), requires_grad)
     layout, shape = tensor.layout, tuple(tensor.shape)
     if tensor.is_cpu and layout is torch.sparse_coo:
-        parts = tensor._indices(), tensor._values()
-        return outside_inference, (
-            _coordinates,
-            *parts,
-            shape,
-            tensor.is_coalesced(),
-            requires_grad,
-        )
+        parts = map(_OnHost, internals.coordinates_and_values(tensor))
+        details = shape, tensor.is_coalesced(), requires_grad
+        return outside_inference, (_coordinates, *parts, *details)
     if tensor.is_cpu and layout in _COMPRESSED_BY_ROW:
-        parts = tensor.crow_indices(), tensor.col_indices()
+        indices = tensor.crow_indices(), tensor.col_indices()
     elif tensor.is_cpu and layout in _COMPRESSED_BY_COLUMN:
-        parts = tensor.ccol_indices(), tensor.row_indices()
-    else:  # quantized, meta and the like; the clone sheds storage that a view does not show
-        return tensor.clone().requires_grad_(requires_grad).__reduce_ex__(2)
-    name = str(layout).removeprefix("torch.")
-    return outside_inference, (_compressed, *parts, tensor.values(), shape, name, requires_grad)
+        indices = tensor.ccol_indices(), tensor.row_indices()
+    else:
+        return _reduce_as_torch_does(tensor, requires_grad)
+    parts, name = map(_OnHost, (*indices, tensor.values())), str(layout).removeprefix("torch.")
+    return outside_inference, (_compressed, *parts, shape, name, requires_grad)
+
+
+def _reduce_as_torch_does(tensor: Any, requires_grad: bool) -> Any:
+    """For quantized and meta tensors and the like."""
+    check_storage(tensor)
+    cannot_be_cloned = tensor.is_quantized and (
+        tensor.dtype in (torch.quint4x2, torch.quint2x4)
+        or tensor.qscheme() == torch.per_channel_affine_float_qparams
+    )
+    if not cannot_be_cloned:  # the clone sheds storage that a view does not show
+        tensor = tensor.clone()
+    return tensor.requires_grad_(requires_grad).__reduce_ex__(2)
 
 
 def _coordinates(
@@ -141,7 +173,7 @@ def _compressed(
 
 
 def _subclass(cls: Any, data: Any, requires_grad: bool) -> Any:
-    return torch.Tensor._make_subclass(cls, data, requires_grad)
+    return internals.make_subclass(cls, data, requires_grad)
 
 
 def _reduce_operator(operator: Any, _payload: Payload) -> Any:

@@ -3,6 +3,7 @@
 from cpython.contextvars cimport get_value
 from libc.string cimport memcpy
 
+from rpcfast._rpc.packing cimport Payload
 from rpcfast._transport.blocks cimport Block, allocate, view_of, window
 from rpcfast._transport.copying cimport copy
 
@@ -12,6 +13,7 @@ import torch
 
 from rpcfast._serialize.plain import plain_loader
 from rpcfast._torch.gradient_hook import gradient_hook
+from rpcfast._torch.internals import is_zero_tensor
 from rpcfast.errors import RpcError
 
 
@@ -32,21 +34,41 @@ cdef dict dtype_names = {dtype: name for name, dtype in dtypes.items()}
 cdef dict empty_keywords = {
     name: {"dtype": dtype, "device": cpu} for name, dtype in dtypes.items()
 }
+cdef dict elements_per_byte = {torch.quint4x2: 2, torch.quint2x4: 4}
 
 
-def reduce_tensor(reduce_other, tensor, payload):
-    """For a `torch.Tensor` itself. `reduce_other` takes the data of one that is not dense."""
+def reduce_tensor(reduce_other, tensor, Payload payload not None):
+    """For a `torch.Tensor` itself. `reduce_other` takes the data of one that needs more."""
     requires_grad = tensor.requires_grad
     if requires_grad and (carried := offer(tensor, payload)) is not NotImplemented:
         return carried
-    cdef tuple fields = dense_fields(tensor)
-    if fields is not None:
-        reduced = load_dense, fields + (requires_grad,)
-    else:
+    reduced = None if payload.maps_host else reduce_dense(tensor, requires_grad)
+    if reduced is None:
         reduced = reduce_other(tensor.detach(), requires_grad, payload)
     if tensor.__dict__ and len(reduced) == 2:
         return (*reduced, tensor.__dict__, None, None, set_state)
     return reduced
+
+
+cpdef tuple reduce_dense(tensor, requires_grad):
+    """None unless it is an ordinary tensor in host memory."""
+    cdef tuple fields = dense_fields(tensor)
+    return None if fields is None else (load_dense, fields + (requires_grad,))
+
+
+cpdef object check_storage(tensor):
+    """Raise if it shows more than its storage has, since torch would read that unchecked."""
+    if tensor.layout is not strided or tensor.is_nested or tensor.is_meta or not tensor.numel():
+        return
+    end = tensor.storage_offset() + 1
+    if tensor.is_contiguous():
+        end += tensor.numel() - 1
+    else:
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+            end += (size - 1) * stride
+    held = tensor.untyped_storage().nbytes() * elements_per_byte.get(tensor.dtype, 1)
+    if end * tensor.element_size() > held and not is_zero_tensor(tensor):
+        raise RpcError("A tensor whose storage has been freed or shrunk cannot be sent.")
 
 
 def offer(tensor, payload):
@@ -87,11 +109,14 @@ cdef tuple copied_fields(tensor):
     if tensor.dtype.is_complex and tensor.is_conj():
         return None
     cdef Block block = allocate(size)
-    shape = tensor.shape
+    shape, storage = tensor.shape, tensor.untyped_storage()
     # From here to the copy, nothing can switch threads.
     dtype = tensor.dtype
     cdef size_t address = tensor.data_ptr()
     if not address or not tensor.is_contiguous() or <size_t>tensor.nbytes != size:
+        return None
+    cdef size_t start = storage.data_ptr()
+    if address < start or address + size > start + <size_t>storage.nbytes():
         return None
     memcpy(block.data, <char*>address, size)
     return PickleBuffer(block), dtype_names[dtype], tuple(shape), None
@@ -106,6 +131,7 @@ cdef tuple dense_fields(tensor):
     if (fields := copied_fields(tensor)) is not None:
         return fields
     tensor = tensor.detach()  # it keeps the memory, should another thread assign to `.data`
+    check_storage(tensor)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     strides = None
@@ -115,9 +141,7 @@ cdef tuple dense_fields(tensor):
         else:
             tensor = tensor.contiguous()
     cdef size_t size = tensor.nbytes, address = tensor.data_ptr()
-    if size and not address:
-        if not tensor._is_zerotensor():  # autograd's, which have no memory
-            raise RpcError("A tensor whose storage has been freed cannot be sent.")
+    if size and is_zero_tensor(tensor):  # autograd's, which have no memory
         tensor = torch.zeros_like(tensor)
         address = tensor.data_ptr()
     memory = PickleBuffer(window(tensor, <char*>address, size))

@@ -8,11 +8,7 @@ from rpcfast._rpc.agent import Agent, Reducer, ReducerFinder
 def tensor_reducer_finder(agent: Agent) -> ReducerFinder:
     def find(cls: type) -> Reducer | None:
         torch = sys.modules.get("torch")
-        if torch is None or not hasattr(torch, "jit"):
-            return None
-        scripts = torch._C.ScriptFunction, torch.jit.ScriptModule
-        operators = torch._ops.OpOverloadPacket, torch._ops.OpOverload
-        if not issubclass(cls, (torch.Tensor, scripts, operators)):
+        if torch is None or not any(_is_torchs(base) for base in cls.__mro__):
             return None
         from rpcfast._torch.codec import Codec
 
@@ -21,10 +17,19 @@ def tensor_reducer_finder(agent: Agent) -> ReducerFinder:
     return find
 
 
+def _is_torchs(cls: type) -> bool:
+    return str(getattr(cls, "__module__", "")).partition(".")[0] == "torch"
+
+
 def finish_device_work() -> None:
-    """Make what this thread has computed on a GPU ready for readers on any stream."""
+    """Make what this thread has computed on a GPU ready for readers on any stream.
+
+    It raises the error of a kernel that has failed.
+    """
     cuda = sys.modules.get("torch.cuda")
-    if cuda is not None and getattr(cuda, "_initialized", False):
+    if cuda is not None and hasattr(cuda, "is_initialized") and cuda.is_initialized():
+        from rpcfast._torch.internals import has_cuda_context
+
         for device in range(cuda.device_count()):
-            if cuda.memory_allocated(device):  # asking an unused device would set it up
+            if has_cuda_context(device):  # asking an unused device would set it up
                 cuda.current_stream(device).synchronize()

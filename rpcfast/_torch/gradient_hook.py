@@ -1,4 +1,4 @@
-"""The seam between the tensor codec and autograd. It loads without torch."""
+"""Where autograd plugs into the tensor codec. It loads without torch."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

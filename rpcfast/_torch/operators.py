@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+from rpcfast._torch.internals import count_function_modes, pop_function_mode, push_function_mode
+
 now = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
 
 # Torch's own bookkeeping, which is no work of the program.
@@ -97,14 +99,13 @@ class Reader:
             if (
                 event.device_type() != torch.autograd.DeviceType.CPU
                 or event.device_resource_id() != native
-                or event.is_python_function()
                 or event.name().startswith(_HIDDEN)
             ):
                 continue
             start = event.start_ns() + shift
             if event.name() == "[memory]":
                 operators.append(self._allocation(start, event.nbytes()))
-            else:
+            elif event.correlation_id():  # the Python calls that `with_stack` adds have none
                 span = event.name(), start, start + event.duration_ns(), self.thread
                 operators.append((*span, event.shapes(), None, 0, None, 0))
         return operators
@@ -147,17 +148,16 @@ class Annotator(TorchFunctionMode):
     def configure(self, flops: bool, module_path: Callable[[], str | None] | None) -> None:
         self.is_wanted, self.module_path = flops or module_path is not None, module_path
         if self.is_wanted and not self.is_installed:
-            torch._C._push_on_torch_function_stack(self)
+            push_function_mode(self)
             self.is_installed = True
         elif self.is_installed and not self.is_wanted:
             # Profiles need not nest with other modes. Torch lifts a mode off while it runs, and
             # then this one stays, idle, until the next change.
-            count = torch._C._len_torch_function_stack()
-            for mode in reversed([torch._C._pop_torch_function_stack() for _ in range(count)]):
+            for mode in reversed([pop_function_mode() for _ in range(count_function_modes())]):
                 if mode is self:
                     self.is_installed = False
                 else:
-                    torch._C._push_on_torch_function_stack(mode)
+                    push_function_mode(mode)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

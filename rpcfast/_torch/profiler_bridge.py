@@ -11,23 +11,25 @@ that the tap steps aside for them and afterwards takes its operators from their 
 
 import atexit
 import ctypes
-import functools
 import threading
 from bisect import bisect
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch.autograd import profiler, profiler_legacy
 
 from rpcfast._observe.observer import pause_hooks
+from rpcfast._torch.internals import (
+    KINETO_SWITCHES,
+    LEGACY_SWITCHES,
+    is_profiling,
+    legacy_profiler_config,
+    start_legacy_profiler,
+    stop_legacy_profiler,
+)
 from rpcfast._torch.operators import Annotator, Reader, now
 from rpcfast._torch.scopes import end_early
 
-_enable = torch.autograd._enable_profiler_legacy
-_disable = torch.autograd._disable_profiler_legacy
-_is_taken = torch.autograd._profiler_enabled
 _local = threading.local()
 
 
@@ -68,12 +70,6 @@ class Listener:
         """Deliver what has been seen so far, if the calling thread is the one that can."""
         if self.tap.thread == threading.get_ident() and self in self.tap.listeners:
             self.tap.settle(drain=True)
-
-
-@functools.cache
-def _config(shapes: bool, memory: bool) -> Any:
-    extra = _ExperimentalConfig()
-    return ProfilerConfig(ProfilerState.CPU, shapes, memory, False, False, False, extra)
 
 
 class Tap:
@@ -118,8 +114,8 @@ class Tap:
         closed = [each for each in self.listeners if each not in live]
         if self.running is not None and (drain or closed or wanted != self.running):
             self.running = None
-            self.share(self.reader.read_legacy(_disable(), self.began))
-        taken = self.running is None and _is_taken()
+            self.share(self.reader.read_legacy(stop_legacy_profiler(), self.began))
+        taken = self.running is None and is_profiling()
         for each in closed:
             if not (taken and each.patient):
                 self.listeners.remove(each)
@@ -128,8 +124,8 @@ class Tap:
         if flops or module_path or self.annotator.is_installed:
             self.annotator.configure(flops, module_path)
         if wanted is not None and self.running is None and not taken:
-            config, before = _config(*wanted), now()
-            _enable(config)
+            config, before = legacy_profiler_config(*wanted), now()
+            start_legacy_profiler(config)
             self.running, self.began = wanted, (before, now())
 
     def note_exit(self, name: str) -> None:
@@ -154,7 +150,7 @@ class Tap:
             listener.deliver([op for op in operators if listener.start <= op[1] and op[2] <= end])
 
 
-class Farewell:
+class TapHolder:
     """Its end, when its thread ends, is the last chance to stop that thread's profiler."""
 
     def __init__(self, tap: Tap) -> None:
@@ -168,10 +164,10 @@ class Farewell:
 
 def _tap_here() -> Tap:
     try:
-        return _local.farewell.tap
+        return _local.holder.tap
     except AttributeError:
-        _local.farewell = Farewell(Tap())
-        return _local.farewell.tap
+        _local.holder = TapHolder(Tap())
+        return _local.holder.tap
 
 
 def _note_pause(change: int) -> None:
@@ -196,7 +192,7 @@ def _give_way(module: Any, start_name: str, stop_name: str, is_legacy: bool) -> 
         tap = _tap_here()
         tap.settle(step_aside=True)
         try:
-            if not _is_taken():
+            if not is_profiling():
                 end_early(tap.reader.unfinished_names(), tap.note_exit)
             return start(*args, **kwargs)
         finally:
@@ -223,5 +219,5 @@ def _give_way(module: Any, start_name: str, stop_name: str, is_legacy: bool) -> 
 
 atexit.register(lambda: _tap_here().close_all())
 pause_hooks.append(_note_pause)
-_give_way(profiler, "_enable_profiler", "_disable_profiler", False)
-_give_way(profiler_legacy, "_enable_profiler_legacy", "_disable_profiler_legacy", True)
+_give_way(profiler, *KINETO_SWITCHES, False)
+_give_way(profiler_legacy, *LEGACY_SWITCHES, True)

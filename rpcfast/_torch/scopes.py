@@ -9,8 +9,9 @@ two profilers we end the open scopes for torch, and watch for their real end our
 import gc
 from collections.abc import Callable, Collection
 
-import torch
 from torch.autograd.profiler import record_function
+
+from rpcfast._torch.internals import end_scope
 
 
 class _ExitWatch:
@@ -34,7 +35,6 @@ def end_early(names: Collection[str], on_exit: Callable[[str], None] | None = No
     # Torch keeps no list of them. This search is slow, but far quicker than starting its profiler.
     for scope in gc.get_referrers(record_function):
         if type(scope) is record_function and scope.name in names and scope.record is not None:
-            with torch._C.DisableTorchFunction():
-                torch.ops.profiler._record_function_exit._RecordFunction(scope.record)
+            end_scope(scope)
             if on_exit is not None and scope.run_callbacks_on_exit is True:
                 scope.run_callbacks_on_exit = _ExitWatch(scope.name, on_exit)

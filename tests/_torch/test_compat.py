@@ -94,3 +94,40 @@ def test_an_unedited_program_runs(launch, group_first):
     output = launch.script(PROGRAM, group_first, method, env=env).finish(seconds=90)
     assert "rank 0 saw ['hook']" in output
     assert "rank 1 saw ['hook', 'a', 'b']" in output
+
+
+def test_clients_that_were_imported_first_are_covered(launch):
+    client = """if True:
+        import torch
+        from torch.distributed import rpc
+        from torch._C._distributed_rpc import PyRRef, _is_current_rpc_agent_set
+
+        @rpc.api._require_initialized
+        def names():
+            return [each.name for each in rpc._get_current_rpc_agent().get_worker_infos()]
+
+        def is_reference(value):
+            return isinstance(value, PyRRef) and isinstance(value, torch._C._distributed_rpc.PyRRef)
+    """
+    (launch.folder / "client.py").write_text(client)
+    program = """
+        import sys
+        import client, torch
+        from torch.distributed.rpc import RRef, TensorPipeRpcBackendOptions, init_rpc, shutdown
+        import rpcfast.compat
+
+        rpcfast.compat.install()
+        rpcfast.compat.install()
+        assert not client._is_current_rpc_agent_set()
+        options = TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{sys.argv[1]}")
+        options.set_device_map("only", {0: 1})
+        init_rpc("only", rank=0, world_size=1, rpc_backend_options=options)
+        assert client._is_current_rpc_agent_set() and client.is_reference(RRef(1))
+        agent = client.rpc.api._get_current_rpc_agent()
+        pairs = agent._get_device_map(agent.get_worker_info())
+        assert pairs == {torch.device("cuda:0"): torch.device("cuda:1")}
+        assert agent.get_debug_info()["num_autograd_contexts"] == "0"
+        print(client.names())
+        shutdown()
+    """
+    assert "['only']" in launch.script(program, free_port()).finish(seconds=90)

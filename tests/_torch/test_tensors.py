@@ -1,5 +1,7 @@
 """Tensors, over shared memory and over the socket."""
 
+import copyreg
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -184,3 +186,37 @@ def test_each_mixture_of_tensors_arrives_in_its_places(size):
         (returned,) = back["b"]
         assert torch.equal(returned.to_dense(), other.to_dense())
         assert (returned.requires_grad, vars(returned)) == (other.requires_grad, vars(other))
+
+
+@pytest.mark.parametrize("dtype", [torch.quint8, torch.quint4x2, torch.quint2x4])
+def test_packed_and_per_channel_quantized_tensors(dtype):
+    dense = torch.rand(3, 5)
+    for sent in (
+        torch.quantize_per_tensor(dense, 0.1, 0, dtype),
+        torch.quantize_per_channel(dense, torch.tensor([0.1, 0.2, 0.3]), torch.zeros(3), 0, dtype),
+    ):
+        returned = round_trip(sent)
+        assert (returned.dtype, returned.qscheme()) == (dtype, sent.qscheme())
+        assert torch.equal(returned.dequantize(), sent.dequantize())
+
+
+@pytest.mark.parametrize("left", [0, 8])
+@pytest.mark.parametrize("size", [10, 1000])
+def test_no_view_is_read_beyond_its_storage(size, left):
+    base = torch.ones(size, size, dtype=torch.complex64)
+    views = [base, base[5:], base[1, 2:], base[:, 1], base.T, base[1:].conj(), base[1].expand(2, -1)]
+    views += [torch.nn.Parameter(base[1:]), base[1].as_subclass(Labelled)]
+    views.append(torch.sparse_coo_tensor([[0, 1]], base[1, :2], (2,)))
+    quantized = torch.quantize_per_tensor(torch.ones(size), 0.1, 0, torch.qint8)[5:]
+    for tensor in base, quantized:
+        tensor.untyped_storage().resize_(left)
+    for view in *views, quantized:
+        with pytest.raises(rpc.RpcError, match="freed or shrunk"):
+            round_trip(view)
+    assert round_trip(base[:0]).shape == (0, size)
+
+
+def test_a_reducer_in_copyreg_comes_first(monkeypatch):
+    assert round_trip(torch.ones(1)).tolist() == [1]
+    monkeypatch.setitem(copyreg.dispatch_table, torch.Tensor, lambda t: (list, (t.tolist(),)))
+    assert round_trip({"x": torch.ones(1)}) == {"x": [1]}
