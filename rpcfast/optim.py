@@ -61,7 +61,7 @@ class DistributedOptimizer:
             self._on_shards("step", [(context_id,)] * len(self._shards))
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state on the CPU, laid out as one optimizer of all the parameters has it."""
+        """A copy of the state on the CPU, in the layout of one optimizer of all parameters."""
         state: dict[Any, Any] = {}
         groups: dict[int, _Group] = {}
         parts = self._on_shards("state_dict", [()] * len(self._shards))

@@ -6,7 +6,7 @@ except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
     raise ModuleNotFoundError(
-        "Training needs torch 2.8 or later. Install it, or rpcfast with its extra 'torch'.",
+        "Training needs the extra 'torch'. In rpcfast's checkout, run: pip install \".[torch]\"",
         name="torch",
     ) from None
 

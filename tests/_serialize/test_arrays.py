@@ -1,6 +1,8 @@
 """Arrays and bytes, over shared memory and over the socket."""
 
+import copyreg
 import gc
+import itertools
 import os
 import signal
 from pathlib import Path
@@ -219,3 +221,26 @@ def test_a_memory_mapped_file_arrives_as_an_array(tmp_path):
     np.save(tmp_path / "data.npy", np.arange(10))
     returned = rpc.rpc_sync(1, echo, (np.load(tmp_path / "data.npy", mmap_mode="r")[2:5],))
     assert (type(returned), returned.tolist()) == (np.ndarray, [2, 3, 4])
+
+
+@pytest.mark.parametrize("dtype", ["f4", ">i2", "M8[s]"])
+def test_permuted_layouts_are_kept(dtype):
+    array = np.arange(24).astype(dtype).reshape(2, 3, 4)
+    sent = [array.transpose(axes) for axes in itertools.permutations(range(3))]
+    for before, after in zip(sent, rpc.rpc_sync(1, echo, (sent,)), strict=True):
+        assert (after.strides, after.tolist()) == (before.strides, before.tolist())
+
+
+class Point:
+    def __init__(self):
+        self.x = 1
+
+
+def test_reducers_in_copyreg_come_before_every_fast_path(monkeypatch):
+    values = np.arange(2), Point(), ValueError(), rpc.RRef(1)
+    for value in values * 2:  # so that each type is known as one that needs no pickle
+        assert type(rpc.rpc_sync(1, echo, (value,))) is type(value)
+    for value in values:
+        monkeypatch.setitem(copyreg.dispatch_table, type(value), lambda _: (str, ("reduced",)))
+        assert rpc.rpc_sync(1, echo, ([value],)) == ["reduced"]
+    assert type(rpc.rpc_sync(1, echo, (np.arange(2).view(Tagged),))) is Tagged

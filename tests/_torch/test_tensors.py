@@ -204,7 +204,15 @@ def test_packed_and_per_channel_quantized_tensors(dtype):
 @pytest.mark.parametrize("size", [10, 1000])
 def test_no_view_is_read_beyond_its_storage(size, left):
     base = torch.ones(size, size, dtype=torch.complex64)
-    views = [base, base[5:], base[1, 2:], base[:, 1], base.T, base[1:].conj(), base[1].expand(2, -1)]
+    views = [
+        base,
+        base[5:],
+        base[1, 2:],
+        base[:, 1],
+        base.T,
+        base[1:].conj(),
+        base[1].expand(2, -1),
+    ]
     views += [torch.nn.Parameter(base[1:]), base[1].as_subclass(Labelled)]
     views.append(torch.sparse_coo_tensor([[0, 1]], base[1, :2], (2,)))
     quantized = torch.quantize_per_tensor(torch.ones(size), 0.1, 0, torch.qint8)[5:]
