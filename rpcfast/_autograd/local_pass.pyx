@@ -29,6 +29,7 @@ import torch
 from rpcfast._autograd.activation_checkpoints import take_over_checkpoint
 from rpcfast._rpc.agent import AUTOGRAD
 from rpcfast._rpc.call import detach
+from rpcfast._torch import internals
 from rpcfast.errors import RpcError
 
 

@@ -259,11 +259,3 @@ def manifest() -> list[int]:
             accepted[definition.version] = Match(definition.offer)
             versions.append(definition.version)
     return versions
-
-
-# For `Caller.target_of`, until it gives way to `Packer.target_of`.
-import_path, is_main_definition = names.import_path, names.main_path
-
-
-def digest(target: Any) -> int:
-    return Definition(target, target.__qualname__).version

@@ -84,7 +84,8 @@ def functions_in(member: Any, depth: int = 8) -> Iterator[FunctionType]:
 
 def split_members(cls: type) -> tuple[list[str], list[str], frozenset[str]]:
     """The names of a class's code, of its settings, and of all that is not to be watched."""
-    code, data = [], []
+    code: list[str] = []
+    data: list[str] = []
     is_enum = isinstance(cls, enum.EnumType)
     for name, member in list(vars(cls).items()):
         if name in _BOOKKEEPING or type(member) in (MemberDescriptorType, GetSetDescriptorType):

@@ -245,6 +245,7 @@ def test_paused_covers_the_block_and_what_it_starts(watch):
     assert names(ended) == ["other", "after"]
 
 
+@pytest.mark.logs_errors("is now disabled")
 @pytest.mark.parametrize("side", ["start", "end"])
 def test_an_observer_that_raises_is_logged_and_disabled(watch, caplog, side):
     def broken(*_):
