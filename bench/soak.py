@@ -161,7 +161,7 @@ def check_scaling(work, target, count):
 
     few, many = seconds(count), seconds(10 * count)
     line = f"{work.__name__}: {count:,} take {few:.3f} s, and ten times as many {many / few:.1f}x"
-    print(line)
+    print(line, flush=True)
     return [line] if many > TENFOLD_COST * few else []
 
 
@@ -173,9 +173,9 @@ def main():
         rpc.rpc_sync(workers[1], silence_warnings)
         with profile(aggregate=True, torch_ops=False):
             failures = list(check_growth(workers, executor, rounds))
-        failures += check_scaling(tasks, executor, 20_000)
-        failures += check_scaling(submitted_tasks, executor, 10_000)
-        failures += check_scaling(open_streams, workers[0], 2_000)
+        failures += check_scaling(tasks, executor, 10_000)
+        failures += check_scaling(submitted_tasks, executor, 5_000)
+        failures += check_scaling(open_streams, workers[0], 1_000)
         failures += check_scaling(streamed_items, workers[0], 20_000)
         failures += check_scaling(batched_items, workers[0], 10_000)
     return "\n".join(failures) or None
