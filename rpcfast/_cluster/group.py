@@ -107,6 +107,7 @@ class Group(Plugin):
         link = self._transport.open_link(
             contact._replace(address=contact.address or self.rendezvous_address)
         )
+        link.name = member.name
         # Code cannot travel by value between versions of Python, so there it goes by name.
         known = set(member.definitions) if member.python == PYTHON else None
         return self._agent.add_peer(link, WorkerInfo(member.name, member.rank), known)

@@ -164,6 +164,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "max_message_bytes": _whole(1024),
     "max_pending_bytes": _whole(1),
     "shared_memory_bytes": _whole(0),
+    "polling": _flag,
     "bind_address": _optional(_bound),
     "advertise_address": _optional(_advertised),
     "port_range": _optional(_port_range),
@@ -174,6 +175,7 @@ _FROM_ENVIRONMENT: dict[str, tuple[Callable[[str], Any], Any]] = {
     "transport": (str, "auto"),
     "encrypt": (_parse_flag, True),
     "heartbeat_timeout": (_parse_seconds, 30.0),
+    "polling": (_parse_flag, True),
     "init_timeout": (_parse_seconds, None),
     "bind_address": (str, None),
     "advertise_address": (str, None),
@@ -212,6 +214,7 @@ class Options:
         max_message_bytes: int = 16 << 30,
         max_pending_bytes: int = 256 << 20,
         shared_memory_bytes: int = 2 << 30,
+        polling: bool | None = None,
         bind_address: str | None = None,
         advertise_address: str | None = None,
         port_range: tuple[int, int] | str | None = None,
@@ -236,6 +239,7 @@ class Options:
     max_message_bytes: int
     max_pending_bytes: int
     shared_memory_bytes: int
+    polling: bool
     bind_address: str | None
     advertise_address: str | None
     port_range: tuple[int, int] | None
@@ -249,6 +253,11 @@ class Options:
             shown = "" if field == "secret" else f", but is {value!r}"
             raise type(error)(f"Options.{field} {error}{shown}") from None
         object.__setattr__(self, field, checked)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        # A pickle from an older release lacks the fields that came later.
+        for field, value in {"polling": True, **state[1]}.items():
+            setattr(self, field, value)
 
     def set_device_map(self, to: str, device_map: Mapping[Any, Any]) -> None:
         """Add to the map of this worker's devices onto those of worker `to`."""

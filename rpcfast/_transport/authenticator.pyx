@@ -28,16 +28,16 @@ cdef bint holds(zmq_msg* frame, const char* expected) noexcept nogil:
     return difference == 0
 
 
-cdef bint admits(zmq_msg* frames, int count, const char* key, const char* password) noexcept nogil:
+cdef bint admits(zmq_msg* frames, int count, const char* keys, const char* password) noexcept nogil:
     if count <= FIRST_CREDENTIAL or zmq.msg_size(&frames[MECHANISM]) != 5:
         return False
     cdef void* mechanism = zmq.msg_data(&frames[MECHANISM])
     if memcmp(mechanism, b"CURVE", 5) == 0:
-        return holds(&frames[count - 1], key)
+        return holds(&frames[count - 1], keys) or holds(&frames[count - 1], keys + KEY_SIZE)
     return memcmp(mechanism, b"PLAIN", 5) == 0 and holds(&frames[count - 1], password)
 
 
-cdef bint answer_one(void* socket, zmq_msg* frames, const char* key, const char* password
+cdef bint answer_one(void* socket, zmq_msg* frames, const char* keys, const char* password
                      ) noexcept nogil:
     cdef int count = 0
     while count == 0 or zmq.msg_more(&frames[count - 1]):
@@ -47,7 +47,7 @@ cdef bint answer_one(void* socket, zmq_msg* frames, const char* key, const char*
     cdef zmq_msg* request = &frames[REQUEST_ID]
     send_bytes(socket, b"1.0", 3, SNDMORE)
     send_bytes(socket, zmq.msg_data(request), zmq.msg_size(request), SNDMORE)
-    if admits(frames, count, key, password):
+    if admits(frames, count, keys, password):
         send_bytes(socket, b"200", 3, SNDMORE)
     else:
         send_bytes(socket, b"400", 3, SNDMORE)
@@ -57,12 +57,12 @@ cdef bint answer_one(void* socket, zmq_msg* frames, const char* key, const char*
     return True
 
 
-def serve_authentication(socket, bytes client_key, bytes password):
-    """Serve a bound REP socket until its context ends, then close it."""
-    if len(client_key) != KEY_SIZE or len(password) != KEY_SIZE:
-        raise ValueError("The key and the password must be 32 bytes each")
+def serve_authentication(socket, bytes client_keys, bytes password):
+    """Serve a bound REP socket until its context ends, then close it. It admits two CURVE keys."""
+    if len(client_keys) != 2 * KEY_SIZE or len(password) != KEY_SIZE:
+        raise ValueError("Each key, and the password, must be 32 bytes")
     cdef void* handle = handle_of(socket)
-    cdef const char* key_bytes = client_key
+    cdef const char* key_bytes = client_keys
     cdef const char* password_bytes = password
     cdef zmq_msg frames[FRAMES]
     cdef int i

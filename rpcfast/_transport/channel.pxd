@@ -1,32 +1,42 @@
-from libc.stdint cimport uint64_t
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
 
-from rpcfast._wire.frames cimport Header
 from rpcfast._transport.libzmq cimport zmq_msg
 from rpcfast._transport.mailbox cimport Mailbox
+from rpcfast._wire.frames cimport Header
+from rpcfast._wire.session cimport Session
 
 
-cdef class Outlet:
+@cython.final
+cdef class OutSocket:
     cdef object socket
     cdef void* handle
+    cdef int linger
     cdef Mailbox mailbox
+    cdef object on_connect
     cdef object on_fault
+    cdef object on_notice
     cdef uint64_t routes
+    cdef dict channels
 
 
+@cython.final
 cdef class Channel:
-    cdef Outlet outlet
+    cdef OutSocket socket
+    cdef readonly Session session
     cdef readonly bytes endpoint
+    cdef bytes sender
     cdef list connections
-    cdef bytes route
+    cdef list routes
+    cdef uint32_t epoch
+    cdef bint is_local
     cdef readonly bint connected
-    cdef readonly object closed_because
-    cdef bint faulted
-    cdef uint64_t sequence
-    cdef readonly uint64_t sent_bytes
+    cdef readonly bint closed
+    cdef readonly bint is_cut  # libzmq has refused a frame, so these connections have gone
+    cdef public bint is_down  # as its supervisor sees it
 
     cpdef int connect(self) except -1
-    cdef int fault(self, str reason) except -1
-    cdef char* begin(self, zmq_msg* frame, Header* header, size_t size) except NULL
-    cdef uint64_t commit(self, zmq_msg* frame) except? 0
-    cdef int signal(self, int kind, uint64_t subject) except -1
-    cdef int hang_up(self, object reason) except -1
+    cdef int disconnect(self) except -1
+    cdef int send(self, zmq_msg* frame, uint64_t sequence, double time) except -1
+    cdef int send_unnumbered(self, const Header* header, int connection) except -1
+    cdef int transmit(self, zmq_msg* frame, int connection) except -1

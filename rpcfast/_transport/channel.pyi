@@ -1,20 +1,40 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, final
 
 import zmq
 
 from rpcfast._transport.mailbox import Mailbox
+from rpcfast._wire.session import Session
 
-class Outlet:
+@final
+class OutSocket:
     def __init__(
-        self, socket: zmq.Socket[bytes], mailbox: Mailbox, on_fault: Callable[[Any, str], object]
+        self,
+        socket: zmq.Socket[bytes],
+        mailbox: Mailbox,
+        on_connect: Callable[[Channel], object],
+        on_fault: Callable[[Any, str], object],
+        on_notice: Callable[[Any, bytes], object],
     ) -> None: ...
-    def read(self) -> list[bytes]: ...
+    def read(self) -> list[tuple[Channel, bytes]]: ...
     def detach(self) -> None: ...
 
+@final
 class Channel:
+    session: Session
     endpoint: bytes
     connected: bool
-    closed_because: str | None
-    sent_bytes: int
+    closed: bool
+    is_cut: bool
+    is_down: bool
+    def __init__(
+        self,
+        socket: OutSocket,
+        endpoint: str,
+        sender: bytes,
+        connections: list[list[tuple[int, int | bytes]]],
+        session: Session,
+    ) -> None: ...
     def connect(self) -> int: ...
+    def reconnect(self) -> None: ...
+    def close(self) -> None: ...

@@ -4,6 +4,12 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from rpcfast._runtime.clock cimport now
+from rpcfast._transport.tuning cimport (
+    COPY_THREAD_BYTES,
+    COPY_THREADS,
+    COPY_WITHOUT_GIL_BYTES,
+    GIL_TURN_TIME,
+)
 
 import os
 
@@ -15,17 +21,10 @@ cdef extern from "<pthread.h>" nogil:
                        void* argument)
     int pthread_join(pthread_t thread, void** result)
 
-cdef enum:
-    MAX_THREADS = 4
-
 cdef struct Piece:
     char* target
     const char* source
     size_t size
-
-cdef size_t WITHOUT_GIL_BYTES = 512 << 10
-cdef size_t THREAD_BYTES = 4 << 20  # the least that pays for starting a thread
-cdef double TURN_SECONDS = 0.005  # Python's default switch interval
 
 cdef size_t cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
 cdef double keep_gil_until = 0
@@ -38,9 +37,10 @@ cdef void* copy_piece(void* piece) noexcept nogil:
 
 
 cdef void copy_in_parallel(char* target, const char* source, size_t size) noexcept nogil:
-    cdef pthread_t threads[MAX_THREADS]
-    cdef Piece pieces[MAX_THREADS]
-    cdef size_t count = min(size // THREAD_BYTES, cores, <size_t>MAX_THREADS), started = 0, i
+    cdef pthread_t threads[COPY_THREADS]
+    cdef Piece pieces[COPY_THREADS]
+    cdef size_t count = min(size // COPY_THREAD_BYTES, cores, <size_t>COPY_THREADS)
+    cdef size_t started = 0, i
     while started + 1 < count:
         pieces[started] = Piece(target, source, size // (count - started) // 4096 * 4096)
         if pthread_create(&threads[started], NULL, copy_piece, &pieces[started]):
@@ -57,14 +57,14 @@ cdef void copy_in_parallel(char* target, const char* source, size_t size) noexce
 cdef void copy(char* target, const char* source, size_t size) noexcept:
     global keep_gil_until
     cdef double copied
-    if size >= WITHOUT_GIL_BYTES and (size > THREAD_BYTES or now() > keep_gil_until):
+    if size >= COPY_WITHOUT_GIL_BYTES and (size > COPY_THREAD_BYTES or now() > keep_gil_until):
         with nogil:
             copy_in_parallel(target, source, size)
             copied = now()
-        if now() - copied > TURN_SECONDS / 2:
+        if now() - copied > GIL_TURN_TIME / 2e6:
             # Busy Python code kept the GIL for a whole turn. Paying that for each chunk would
             # starve the transfer, so take a turn of our own.
-            keep_gil_until = now() + TURN_SECONDS
+            keep_gil_until = now() + GIL_TURN_TIME / 1e6
     elif size:
         memcpy(target, source, size)
 

@@ -8,6 +8,8 @@ cdef struct zmq_msg:
 cdef struct Functions:
     int (*msg_init)(zmq_msg*) noexcept nogil
     int (*msg_init_size)(zmq_msg*, size_t) noexcept nogil
+    int (*msg_move)(zmq_msg*, zmq_msg*) noexcept nogil
+    int (*msg_copy)(zmq_msg*, zmq_msg*) noexcept nogil
     int (*msg_close)(zmq_msg*) noexcept nogil
     void* (*msg_data)(zmq_msg*) noexcept nogil
     size_t (*msg_size)(zmq_msg*) noexcept nogil

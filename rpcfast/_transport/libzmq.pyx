@@ -28,6 +28,8 @@ cdef int find(void* slot, bytes name) except -1:
 
 find(&zmq.msg_init, b"zmq_msg_init")
 find(&zmq.msg_init_size, b"zmq_msg_init_size")
+find(&zmq.msg_move, b"zmq_msg_move")
+find(&zmq.msg_copy, b"zmq_msg_copy")
 find(&zmq.msg_close, b"zmq_msg_close")
 find(&zmq.msg_data, b"zmq_msg_data")
 find(&zmq.msg_size, b"zmq_msg_size")

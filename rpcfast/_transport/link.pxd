@@ -1,10 +1,12 @@
+cimport cython
 from libc.stdint cimport uint64_t
 
 from rpcfast._runtime.future cimport Scheduler
-from rpcfast._transport.channel cimport Channel
-from rpcfast._wire.frames cimport Header
+from rpcfast._transport.chunks cimport ChunkSender, ChunkSink
 from rpcfast._transport.message cimport Message, Transfer
-from rpcfast._transport.segments cimport Segment, SegmentPool
+from rpcfast._transport.segments cimport Segment
+from rpcfast._transport.sharing cimport Sharing
+from rpcfast._wire.frames cimport Header
 
 
 cdef class Inbox:
@@ -12,38 +14,24 @@ cdef class Inbox:
     cdef int completed(self, Message message) except -1
 
 
+@cython.final
 cdef class Fanout:
     cdef list snapshot
+    cdef Segment segment
 
 
-cdef class Link(Channel):
+@cython.final
+cdef class Link(ChunkSink):
     cdef Scheduler loop
-    cdef readonly unsigned long reconnections
     cdef public Inbox inbox
     cdef readonly object uid
-    cdef SegmentPool segments
-    cdef double share_after
-    cdef list outgoing
-    cdef bint sending_chunks
-    cdef size_t unacknowledged
-    cdef uint64_t last_received
-    cdef readonly uint64_t received_bytes
-    cdef bint garbled
+    cdef public str name
+    cdef public unsigned long reconnections
+    cdef readonly ChunkSender chunks
+    cdef Sharing sharing
     cdef dict incoming
-    cdef dict mappings
-    cdef size_t taken
 
     cdef Transfer send(self, Header* header, bytes meta, bytes target, list parts, bint borrow,
                        Fanout fanout=*)
-    cdef Segment share(self, list pieces, size_t size)
-    cdef int send_chunks(self) except -1
-    cdef int send_chunk(self, Transfer transfer) except -1
     cdef int abort(self, Transfer transfer) except -1
-    cdef int receive(self, const char* data, size_t size) except -1
-    cdef int receive_message(self, Message message) except -1
-    cdef int receive_chunk(self, uint64_t transfer_id, const char* data, size_t size) except -1
-    cdef int receive_signal(self, int kind, uint64_t subject) except -1
     cdef int end_incoming(self, uint64_t transfer_id, object error) except -1
-
-
-cdef int drop_evicted(SegmentPool segments) except -1

@@ -1,25 +1,32 @@
-from rpcfast._transport.channel import Channel, Outlet
+from typing import final
+
+from rpcfast._transport.channel import Channel
+from rpcfast._transport.chunks import ChunkSender, ChunkSink
+from rpcfast._transport.reader import Reader
 from rpcfast._transport.segments import SegmentPool
 
 FRAME_LIMIT: int
 
 class Inbox: ...
 
-class Link(Channel):
+@final
+class Fanout: ...
+
+@final
+class Link(ChunkSink):
     uid: int
+    name: str
     reconnections: int
     inbox: Inbox | None
-    received_bytes: int
+    chunks: ChunkSender
     def __init__(
         self,
-        outlet: Outlet,
-        endpoint: str,
-        connections: list[list[tuple[int, int | bytes]]],
+        channel: Channel,
+        reader: Reader,
         uid: int,
         segments: SegmentPool | None,
+        wants_sealing: bool,
         loop: object,
     ) -> None: ...
     def is_sending(self) -> bool: ...
     def close(self, reason: str) -> None: ...
-
-def drop_idle_segments(segments: SegmentPool) -> None: ...

@@ -1,25 +1,20 @@
+cimport cython
+
 from rpcfast._runtime.future cimport Future
-from rpcfast._transport.link cimport Link
-from rpcfast._transport.mailbox cimport Mailbox
-from rpcfast._transport.polling cimport Token
-from rpcfast._transport.spinner cimport Spinner
-from rpcfast._runtime.thread_pool cimport TaskTiming, Pool, Task
+from rpcfast._runtime.thread_pool cimport Pool, Task, TaskTiming
+from rpcfast._transport.reader cimport Reader
+from rpcfast._transport.spinner cimport Spinner, Token
 
 
+@cython.final
 cdef class Loop(Pool):
-    cdef object socket
-    cdef void* handle
-    cdef int signal_fd
+    cdef Reader reader
+    cdef Spinner spinner
     cdef int kick_fds[2]
-    cdef readonly Spinner spinner
-    cdef Mailbox mailbox
-    cdef dict senders
-    cdef bytes last_routing_id
-    cdef Link last_link
     cdef bint pumping
     cdef unsigned long pumping_thread
     cdef Future pumping_for
-    cdef int is_armed  # the socket was read to its end, so it will signal the next message
+    cdef bint has_waited  # since the last batch, so the next is likely to be one frame
     cdef list trash
     cdef double pumped_at
 
@@ -46,8 +41,6 @@ cdef class Loop(Pool):
 
     cdef int pump(self, Future until) except -1
     cdef bint has_brief_task(self) noexcept
-    cdef int dispatch(self, const char* routing_id, size_t routing_id_size,
-                      const char* data, size_t size) except -1
     cdef int hand_over(self, Future future, Task task) except -1
     cdef int dispatch_queued(self) except -1
     cdef int expect_traffic(self) except -1
@@ -57,7 +50,8 @@ cdef class Loop(Pool):
     cdef int cover_for(self, Task task) except -1
     cdef int drive(self) except -1
     cdef void depose(self) noexcept
-    cdef void sleep(self, Token token, int milliseconds) noexcept nogil
+    cdef bint spin(self, Token token, int* state) noexcept
+    cdef void sleep(self, Token token, int milliseconds) noexcept
     cdef Task drive_for(self, Future future, Token token, double until)
     cdef int sleep_for(self, Future future, Token token, double until) except -1
     cdef int stand_by(self) except -1

@@ -1,19 +1,21 @@
-from rpcfast._transport.channel cimport Channel
-from rpcfast._wire.frames cimport Header, SegmentRef
 from rpcfast._transport.segments cimport Mapping
+from rpcfast._transport.sequencer cimport Sequencer
+from rpcfast._wire.frames cimport Header, SegmentRef
 
 
 cdef class Transfer:
     cdef unsigned long long id
+    cdef unsigned long long last_frame  # of those that went to the sequencer
     cdef list pieces
     cdef Py_ssize_t index
     cdef size_t offset
     cdef size_t left
+    cdef char* contiguous(self, size_t size) except? NULL
     cdef int move(self, char* other, size_t size, bint inward) except -1
 
 
 cdef class Lease:
-    cdef Channel channel
+    cdef Sequencer link
     cdef Mapping mapping
     cdef unsigned long long segment_id
     cdef long forks
@@ -36,7 +38,7 @@ cdef class Message:
     cdef object recipient
 
     cdef int expect_chunks(self) except -1
-    cdef int use_segment(self, Channel channel, Mapping mapping) except -1
+    cdef int use_segment(self, Sequencer link, Mapping mapping) except -1
     cdef list gather_parts(self)
 
 

@@ -16,30 +16,37 @@ from rpcfast._transport.blocks cimport (
     window,
 )
 from rpcfast._transport.copying cimport copy, keep_heap_warm
-from rpcfast._wire.frames cimport IN_SEGMENT, INLINE, SEGMENT_KEPT, SEGMENT_RELEASED, Part
 from rpcfast._transport.segments cimport fork_count
+from rpcfast._transport.tuning cimport SMALL_PART_BYTES
+from rpcfast._wire.frames cimport IN_SEGMENT, INLINE, SEGMENT_KEPT, SEGMENT_RELEASED, Part
 
 cdef size_t MAX_PART_BYTES = (<size_t>1) << 46
-cdef size_t SMALL_PART_BYTES = 1 << 20
 
 
 @cython.final
 cdef class Transfer:
     """A place in a series of parts, which chunks are read from or written to."""
 
+    cdef char* contiguous(self, size_t size) except? NULL:
+        """Where the next bytes are, or NULL if they span several parts."""
+        piece = self.pieces[self.index]
+        return data_of(piece) + self.offset if size <= size_of(piece) - self.offset else NULL
+
     cdef int move(self, char* other, size_t size, bint inward) except -1:
-        """Copy the next bytes. Other threads may run meanwhile, but must not call this."""
+        """Copy the next bytes, or with NULL pass over them. Other threads may run meanwhile, but
+        must not call this."""
         cdef size_t count
         cdef list pieces = self.pieces
         self.left -= size
         while size:
             piece = pieces[self.index]
             count = min(size, size_of(piece) - self.offset)
-            if inward:
-                copy(data_of(piece) + self.offset, other, count)
-            else:
-                copy(other, data_of(piece) + self.offset, count)
-            other += count
+            if other != NULL:
+                if inward:
+                    copy(data_of(piece) + self.offset, other, count)
+                else:
+                    copy(other, data_of(piece) + self.offset, count)
+                other += count
             size -= count
             self.offset += count
             if self.offset == size_of(piece):
@@ -51,7 +58,7 @@ cdef class Transfer:
 cdef Transfer transfer_of(unsigned long long transfer_id, list pieces):
     cdef Transfer transfer = Transfer.__new__(Transfer)
     keep_heap_warm()
-    transfer.id = transfer_id
+    transfer.id = transfer.last_frame = transfer_id
     transfer.pieces = pieces
     for piece in pieces:
         transfer.left += size_of(piece)
@@ -66,7 +73,7 @@ cdef class Lease:
     def __dealloc__(self):
         if self.segment_id:
             kind = SEGMENT_RELEASED if self.forks == fork_count() else SEGMENT_KEPT
-            self.channel.signal(kind, self.segment_id)
+            self.link.signal(kind, self.segment_id)
 
     cdef unsigned long long hand_back(self) noexcept:
         """If the one reference left is the caller's, the id for its next header's `released`."""
@@ -99,14 +106,14 @@ cdef class Message:
             self.transfer = transfer_of(self.header.sequence, pieces)
         return 0
 
-    cdef int use_segment(self, Channel channel, Mapping mapping) except -1:
+    cdef int use_segment(self, Sequencer link, Mapping mapping) except -1:
         cdef size_t needed = 0
         for _index, _form, size in self.outside:
             needed += padded(size)
         if needed > mapping.size:
             raise ValueError("the parts overrun their segment")
         self.lease = Lease.__new__(Lease)
-        self.lease.channel = channel
+        self.lease.link = link
         self.lease.mapping = mapping
         self.lease.segment_id = self.ref.id
         self.lease.forks = fork_count()
@@ -124,9 +131,11 @@ cdef class Message:
         if lease is None:
             return parts
         data = lease.mapping.data
+        # A small array that outlives its neighbours must not hold a large segment. One with several
+        # readers is paid for once, and its arrays tend to be replaced together.
+        cdef size_t least = lease.mapping.size // (256 if self.ref.copy_on_write else 16)
         for index, form, size in self.outside:
-            # A small array that outlives its neighbours must not hold a large segment.
-            if form == AS_BLOCK and size >= min(SMALL_PART_BYTES, lease.mapping.size // 16):
+            if form == AS_BLOCK and size >= min(<size_t>SMALL_PART_BYTES, least):
                 parts[index] = window(lease, data, size)
             else:
                 parts[index] = new_part(form, size)
@@ -150,6 +159,7 @@ cdef Message decode(const char* data, size_t size):
     cdef const char* end = data + size
     cdef const char* start
     cdef const Part* table
+    cdef Part entry
     cdef size_t i
     memcpy(header, advance(&data, end, sizeof(Header)), sizeof(Header))
     message.size = size
@@ -161,22 +171,23 @@ cdef Message decode(const char* data, size_t size):
     table = <const Part*>advance(&data, end, header.part_count * sizeof(Part))
     message.parts = []
     for i in range(header.part_count):
-        if table[i].form > AS_BYTEARRAY or table[i].place > IN_SEGMENT:
+        entry = table[i]  # read once, since a ring's writer could still change it
+        if entry.form > AS_BYTEARRAY or entry.place > IN_SEGMENT:
             raise ValueError("a part is of an unknown kind")
-        if table[i].place == INLINE:
-            start = advance(&data, end, table[i].size)
-            part = new_part(table[i].form, table[i].size)
-            memcpy(data_of(part), start, table[i].size)
+        if entry.place == INLINE:
+            start = advance(&data, end, entry.size)
+            part = new_part(entry.form, entry.size)
+            memcpy(data_of(part), start, entry.size)
             message.parts.append(part)
             continue
-        if table[i].size > MAX_PART_BYTES or message.size > MAX_PART_BYTES:
+        if entry.size > MAX_PART_BYTES or message.size > MAX_PART_BYTES:
             raise ValueError("a part is impossibly large")
         if message.outside is None:
             message.outside = []
-        message.outside.append((i, table[i].form, table[i].size))
+        message.outside.append((i, entry.form, entry.size))
         message.parts.append(None)
-        message.size += table[i].size
-        message.shared |= table[i].place == IN_SEGMENT
+        message.size += entry.size
+        message.shared |= entry.place == IN_SEGMENT
     if message.shared:
         memcpy(&message.ref, advance(&data, end, sizeof(SegmentRef)), sizeof(SegmentRef))
     if data != end:

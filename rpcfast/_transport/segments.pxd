@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport uint64_t
 
 from rpcfast._wire.frames cimport SegmentRef
@@ -7,22 +8,27 @@ cdef class Region:
     cdef char* data
     cdef size_t size
     cdef int descriptor
+    cdef SegmentRef ref
     cdef void close_descriptor(self) noexcept
 
 
+@cython.final
 cdef class Segment(Region):
-    cdef SegmentRef ref
-    cdef object reader
-    cdef bint in_use
+    cdef object reader  # None if any may read it
+    cdef dict holders  # for each reader, how many messages in it that has not released
+    cdef dict unmapped  # for each reader, the numbers of the messages that it has yet to map
+    cdef int writers
+    cdef bint is_retired
     cdef double since
-    cdef uint64_t transfer_id
     cdef list layout
 
 
+@cython.final
 cdef class Mapping(Region):
     pass
 
 
+@cython.final
 cdef class SegmentPool:
     cdef dict segments
     cdef size_t limit
@@ -30,13 +36,15 @@ cdef class SegmentPool:
     cdef uint64_t last_id
     cdef list evicted
     cdef Segment take(self, object reader, size_t size)
-    cdef Segment find(self, object reader, uint64_t segment_id)
-    cdef bint awaits(self, object reader) except -1
+    cdef Segment make(self, object reader, size_t size)
+    cdef bint make_room(self, size_t size, size_t limit) except -1
+    cdef int review(self, Segment segment) except -1
     cdef int remove(self, Segment segment) except -1
-    cdef bint make_room(self, size_t size) except -1
+    cdef bint awaits(self, object reader) except -1
     cdef int evict_idle(self) except -1
     cdef int forget_reader(self, object reader) except -1
 
 
-cdef Mapping map_segment(SegmentRef* ref)
+cdef Segment new_segment(size_t size)
+cdef Mapping map_segment(const SegmentRef* ref)
 cdef long fork_count() noexcept

@@ -1,3 +1,9 @@
+from typing import final
+
+from rpcfast._wire.ring import Doorbell
+
+@final
 class Spinner:
-    io_thread: int
-    def __init__(self, signal_fd: int) -> None: ...
+    def __init__(
+        self, signal_fd: int, doorbell: Doorbell, is_enabled: bool, has_quota: bool
+    ) -> None: ...

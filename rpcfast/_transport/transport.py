@@ -1,38 +1,40 @@
-"""A worker's two sockets, its links, and the signs that a peer is gone.
+"""A worker's two sockets and its links.
 
 Messages come in on one ROUTER and go out on another. Each link has two outgoing connections: one
 for data and an idle one, on which libzmq's own thread exchanges heartbeats whatever the GIL and
 the data do. After `start`, only the control thread may call the methods here, apart from `close`.
 """
 
+import logging
+import math
 import os
 import resource
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import zmq
 
-from rpcfast._config.options import Options
-from rpcfast._transport import addresses
+from rpcfast._config.options import Options, split_address
+from rpcfast._transport import addresses, cgroup, sealing, tuning
 from rpcfast._transport.blocks import keep_spares
-from rpcfast._transport.channel import Outlet
+from rpcfast._transport.channel import Channel, OutSocket
 from rpcfast._transport.context import SecureContext, SocketOptions, monitor_events
 from rpcfast._transport.control_thread import ControlThread
-from rpcfast._transport.link import FRAME_LIMIT, Link, drop_idle_segments
+from rpcfast._transport.link import FRAME_LIMIT, Link
 from rpcfast._transport.loop import Loop
+from rpcfast._transport.reader import Reader, Rejection
 from rpcfast._transport.segments import SegmentPool
+from rpcfast._transport.sharing import drop_idle_segments
 from rpcfast._transport.socket_folder import SocketFolder, remove_if_abandoned
+from rpcfast._transport.supervisor import EVENTS, Supervisor
+from rpcfast._wire.recovery import HEARTBEAT_INTERVAL, HEARTBEAT_PATIENCE
+from rpcfast._wire.session import Session
 from rpcfast.errors import RpcError
 
-# What a peer sent just before its connection closed may still be on the way in.
-_GRACE_SECONDS = 0.05
-_TICK_SECONDS = 0.25
-_SPARE_SECONDS = 1
-_LINGER_MILLISECONDS = 500
-_DESCRIPTORS_PER_LINK = 4
-_SPARE_DESCRIPTORS = 768
+log = logging.getLogger("rpcfast")
 _OWN_ENDPOINT = "inproc://self"
 
 
@@ -46,6 +48,15 @@ class Contact(NamedTuple):
     port: int
 
 
+@dataclass
+class _LinkState:
+    peer: Contact
+    is_encrypted: bool
+    notices: set[bool] = field(default_factory=set)  # a request for a key, an offer of one
+    supervisors: list[Supervisor] = field(default_factory=list)
+    warned_at: float = -math.inf
+
+
 class Transport:
     """`on_broken(link, reason)` and `on_rejected(link, by_coordinator)` run on the control thread."""
 
@@ -53,158 +64,255 @@ class Transport:
     on_rejected: Callable[[Link, bool], None]
 
     def __init__(self, context: SecureContext, control: ControlThread, options: Options) -> None:
+        reserve_descriptors(0)
         self._context, self._control = context, control
-        self._encrypt = options.encrypt
-        self._heartbeat_ms = min(int(options.heartbeat_timeout * 1000), 2**31 - 1)
+        self._encrypt, self._timeout = options.encrypt, options.heartbeat_timeout
         self._machine = addresses.machine_id()
-        self._links: dict[bytes, Link] = {}
-        self._verdicts: dict[bytes, tuple[Link, bool]] = {}
+        self._links: dict[Link, _LinkState] = {}
+        self._supervisors: dict[bytes, Supervisor] = {}  # by endpoint
+        self._is_repairing = False
+        self._rejected: dict[int, None] = {}  # uids, oldest first
+        self._folder = SocketFolder.create() if options.transport == "auto" else None
+        self._shares_memory = bool(self._folder and options.shared_memory_bytes)
         self.segments = SegmentPool(options.shared_memory_bytes)
-        self._port = 0
+        self._listen_address, self._port, self._sealed_port = "", 0, 0
+        # Whoever names the ports may have opened or forwarded no others.
+        advertised_port = split_address(options.advertise_address or "host")[1]
+        self._may_open_port = options.encrypt and not (options.port_range or advertised_port)
 
-        self._incoming = context.socket(zmq.ROUTER, [(zmq.MAXMSGSIZE, FRAME_LIMIT)])
+        keepalive = [(zmq.TCP_KEEPALIVE, 1), (zmq.TCP_KEEPALIVE_IDLE, tuning.KEEPALIVE_SECONDS)]
+        self._incoming = context.socket(zmq.ROUTER, [(zmq.MAXMSGSIZE, FRAME_LIMIT), *keepalive])
         self._incoming.bind(_OWN_ENDPOINT)
         outgoing = context.socket(
             zmq.ROUTER,
             [
                 (zmq.ROUTER_MANDATORY, 1),
                 (zmq.RECONNECT_IVL, -1),
-                (zmq.LINGER, _LINGER_MILLISECONDS),
+                (zmq.LINGER, tuning.LINGER_MILLISECONDS),
                 (zmq.RCVHWM, 16),
                 (zmq.MAXMSGSIZE, 4096),
-                (zmq.TCP_KEEPALIVE, 1),
-                (zmq.TCP_KEEPALIVE_IDLE, 60),
-                (zmq.CONNECT_TIMEOUT, self._heartbeat_ms),
-                (zmq.HANDSHAKE_IVL, self._heartbeat_ms),
-                (zmq.HEARTBEAT_TIMEOUT, self._heartbeat_ms * 3 // 4),
+                *keepalive,
+                (zmq.HANDSHAKE_IVL, self._milliseconds(1)),
+                (zmq.HEARTBEAT_TIMEOUT, self._milliseconds(HEARTBEAT_PATIENCE)),
             ],
         )
-        self._monitor = context.monitor(outgoing, zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
-        self._outlet = Outlet(outgoing, control.mailbox, self._suspect)
+        self._monitor = context.monitor(outgoing, EVENTS)
+        self._outgoing = OutSocket(
+            outgoing, control.mailbox, self._connecting, self._give_up, self._take_notice
+        )
+        self._reader = Reader(self._incoming, self._shares_memory)
+        has_quota = cgroup.cpu_quota() < cgroup.usable_cores()
         handler_limit = min(options.num_worker_threads, 1 << 20)
-        self.loop = Loop(self._incoming, control.mailbox, handler_limit)
-        self._folder = SocketFolder() if options.transport == "auto" else None
+        self.loop = Loop(self._reader, handler_limit, options.polling, has_quota)
         if self._folder:
             context.listen_ipc(self._incoming, self._folder.socket_path)
         control.watch(self._monitor, self._read_monitor)
-        keep_spares(_SPARE_SECONDS)
-        control.every(_TICK_SECONDS, self._tick)
+        keep_spares(tuning.SPARE_BLOCK_SECONDS)
+        control.every(tuning.TICK_SECONDS, self._tick)
+
+    def _milliseconds(self, share_of_timeout: float) -> int:
+        return min(math.ceil(self._timeout * share_of_timeout * 1000), 2**31 - 1)
 
     def listen(self, address: str, ports: Iterable[int]) -> None:
         """Open the TCP port, unless it is open. Raises OSError."""
         if not self._port:
             self._port = self._context.listen_tcp(self._incoming, address, ports, self._encrypt)
+            self._listen_address = address
 
     def contact(self, address: str) -> Contact:
         ipc_path = self._folder.socket_path if self._folder else None
         return Contact(self._context.uid, self._machine, ipc_path, address, self._port)
 
+    def _name(self, purpose: str, sender: int, receiver: int) -> bytes:
+        return self._context.keys.routing_id(purpose, sender, receiver)
+
     def open_link(self, peer: Contact) -> Link:
         """Accept a peer's messages. Connections to it are made on first use."""
         keys, own = self._context.keys, self._context.uid
-        nearby = bool(
-            self._folder
-            and peer.machine == self._machine
-            and peer.ipc_path
-            and os.path.exists(peer.ipc_path)
-        )
-        security: SocketOptions = keys.plain_client_options(peer.uid)
-        if nearby:
-            endpoint = f"ipc://{peer.ipc_path}"
-        else:
-            endpoint = addresses.tcp_endpoint(peer.address, peer.port)
-            if self._encrypt:
-                security = keys.curve_client_options()
-        connections: list[SocketOptions] = [
-            [
-                *security,
-                (zmq.IPV6, ":" in peer.address),
-                (zmq.ROUTING_ID, keys.routing_id(purpose, own, peer.uid)),
-                (zmq.HEARTBEAT_IVL, interval),
-            ]
-            for purpose, interval in (("data", 0), ("idle", max(1, self._heartbeat_ms // 5)))
+        on_this_machine = self._folder and peer.machine == self._machine
+        path = peer.ipc_path if on_this_machine and os.path.exists(peer.ipc_path or "") else None
+        is_remote = not path and peer.uid != own
+        encrypts = is_remote and self._encrypt
+        security = (keys.curve_client_options if encrypts else keys.plain_client_options)(peer.uid)
+        connections = [
+            _connection(peer, security, interval)
+            for interval in (0, self._milliseconds(HEARTBEAT_INTERVAL))
         ]
         if peer.uid == own:
             endpoint, connections = _OWN_ENDPOINT, connections[:1]
         else:
-            self.loop.spinner.io_thread = self._context.io_thread
-        segments = self.segments if nearby else None
-        link = Link(self._outlet, endpoint, connections, peer.uid, segments, self.loop)
-        self._read_monitor()  # old events must not be taken for this link's
-        if link.endpoint in self._links:
-            self.on_broken(self._links[link.endpoint], "another worker has its address")
-        self._links[link.endpoint] = link
-        for by_coordinator in False, True:
-            self._verdicts[_verdict(self._context, peer.uid, own, by_coordinator)] = (
-                link,
-                by_coordinator,
-            )
-        self.loop.route(keys.routing_id("data", peer.uid, own), link)
+            endpoint = f"ipc://{path}" if path else addresses.tcp_endpoint(peer.address, peer.port)
+        sender = self._name("data", own, peer.uid)
+        channel = Channel(self._outgoing, endpoint, sender, connections, Session())
+        segments = self.segments if path and self._shares_memory else None
+        link = Link(channel, self._reader, peer.uid, segments, encrypts, self.loop)
+        self._links[link] = _LinkState(peer, encrypts)
+        if peer.uid != own:
+            self._supervise(link, channel, path or (peer.address, peer.port), len(connections))
+        self._reader.route(self._name("data", peer.uid, own), link)
         reserve_descriptors(len(self._links))
         return link
 
+    def _supervise(
+        self, link: Link, channel: Channel, address: str | tuple[str, int], connections: int
+    ) -> Supervisor:
+        self._read_monitor()  # old events must not be taken for this channel's
+        if previous := self._supervisors.get(channel.endpoint):
+            previous.on_lost(previous.link, "another worker has its address")
+            previous.close()
+        supervisor = Supervisor(
+            link, channel, address, connections, self._timeout, self._restored, self._give_up
+        )
+        self._supervisors[channel.endpoint] = supervisor
+        self._links[link].supervisors.append(supervisor)
+        return supervisor
+
     def close_link(self, link: Link, reason: str) -> None:
         link.close(reason)
-        own = self._context.uid
-        self.loop.route(self._context.keys.routing_id("data", link.uid, own), None)
-        if self._links.get(link.endpoint) is link:
-            del self._links[link.endpoint]
-        for by_coordinator in False, True:
-            self._verdicts.pop(_verdict(self._context, link.uid, own, by_coordinator), None)
-        if link.endpoint.startswith(b"ipc://"):
-            remove_if_abandoned(link.endpoint.decode().removeprefix("ipc://"))
+        if (state := self._links.pop(link, None)) is None:
+            return
+        for purpose in "data", "sealed":
+            self._reader.route(self._name(purpose, link.uid, self._context.uid), None)
+        for supervisor in state.supervisors:
+            supervisor.close()
+            if self._supervisors.get(supervisor.channel.endpoint) is supervisor:
+                del self._supervisors[supervisor.channel.endpoint]
+        if state.peer.ipc_path and link.channel.endpoint.startswith(b"ipc://"):
+            remove_if_abandoned(state.peer.ipc_path)
 
     def reject(self, link: Link, as_coordinator: bool) -> None:
         """Tell the peer of a closed link that it counts as lost, now and if it calls again."""
         own = self._context.uid
-        routing_id = self._context.keys.routing_id("data", link.uid, own)
-        verdict = _verdict(self._context, own, link.uid, as_coordinator)
-        tell = partial(self.loop.send_back, routing_id, verdict)
-        told = -_TICK_SECONDS
+        sender = self._name("data", link.uid, own)
+        rejection = self._name(f"rejection {as_coordinator}", own, link.uid)
+        self._reader.route(sender, Rejection(rejection))
+        self._reader.send_back(sender, link.session.peer_epoch, rejection)
+        self._rejected[link.uid] = None
+        if len(self._rejected) > tuning.REJECTED_PEERS:
+            del self._rejected[oldest := next(iter(self._rejected))]
+            self._reader.route(self._name("data", oldest, own), None)
+        self.loop.drain()
 
-        def tell_again() -> None:
-            nonlocal told
-            if time.monotonic() - told > _TICK_SECONDS:
-                told = time.monotonic()
-                tell()
+    # Sealed chunks
 
-        self.loop.route(routing_id, tell_again)
-        tell()
+    def _take_notice(self, link: Link, data: bytes) -> None:
+        if link not in self._links:
+            return
+        state = self._links[link]
+        if not state.is_encrypted or bool(data) in state.notices:
+            self._give_up(link, "a message from it could not be read (a notice out of place)")
+            return
+        state.notices.add(bool(data))
+        if data:
+            sealing.accept_offer(link, data, partial(self._open_sealed_channel, link))
+        elif self._open_sealed_port():
+            sender = self._name("sealed", link.uid, self._context.uid)
+            self._reader.route(sender, sealing.offer_key(link, self._sealed_port))
+
+    def _open_sealed_port(self) -> bool:
+        if self._may_open_port and not self._sealed_port:
+            try:
+                self._sealed_port = self._context.listen_tcp(
+                    self._incoming, self._listen_address, [0], encrypt=False
+                )
+            except OSError as error:
+                log.info("Large transfers stay on the main port: %s", error)
+            self.loop.drain()  # binding may have swallowed the socket's signal
+        return bool(self._sealed_port)
+
+    def _open_sealed_channel(self, link: Link, port: int) -> Supervisor:
+        peer = self._links[link].peer
+        channel = Channel(
+            self._outgoing,
+            addresses.tcp_endpoint(peer.address, port),
+            self._name("sealed", self._context.uid, peer.uid),
+            [_connection(peer, self._context.keys.plain_client_options(peer.uid), 0)],
+            link.sealed_session,
+        )
+        return self._supervise(link, channel, (peer.address, port), 1)
+
+    # Supervision
+
+    def _connecting(self, channel: Channel) -> None:
+        if supervisor := self._supervisors.get(channel.endpoint):
+            supervisor.tick()
+            self._keep_repairing()
 
     def _read_monitor(self) -> None:
         for event, endpoint in monitor_events(self._monitor):
-            if link := self._links.get(endpoint):
-                if event == zmq.EVENT_CLOSED:
-                    self._suspect(link, f"it cannot be reached at {endpoint.decode()}")
-                else:
-                    self._suspect(link, "its connection closed or its heartbeat stopped")
+            supervisor = self._supervisors.get(endpoint)
+            if supervisor and supervisor.channel.connected:
+                supervisor.take_event(event)
+                self._keep_repairing()
 
-    def _suspect(self, link: Link, reason: str) -> None:
-        self._control.after(_GRACE_SECONDS, self._take_last_words, link, reason)
+    def _read_answers(self) -> None:
+        """Read what peers have sent against the flow of our connections."""
+        rejections = []
+        for channel, frame in self._outgoing.read():
+            supervisor = self._supervisors.get(channel.endpoint)
+            if supervisor is None or supervisor.channel is not channel:
+                continue
+            link = supervisor.link
+            if not frame:
+                supervisor.asked_to_reconnect()
+            elif channel is not link.channel:  # nothing else on a sealed channel can be trusted
+                continue
+            elif link.take_progress(frame):
+                for each in self._links[link].supervisors:
+                    each.answered()
+            else:
+                for by_coordinator in True, False:
+                    if frame == self._name(f"rejection {by_coordinator}", link.uid, self._context.uid):
+                        rejections.append((link, by_coordinator))
+        for link, by_coordinator in sorted(rejections, key=lambda each: not each[1]):
+            self.on_rejected(link, by_coordinator)
+
+    def _restored(self, link: Link, seconds: float) -> None:
+        link.reconnections += 1
+        state, level = self._links[link], logging.INFO
+        if time.monotonic() - state.warned_at > tuning.RECONNECTION_WARNING_SECONDS:
+            state.warned_at, level = time.monotonic(), logging.WARNING
+        log.log(level, "Restored the connection to %r after %.2f s", link.name, seconds)
+
+    def _give_up(self, link: Link, reason: str) -> None:
+        self._control.post(self._take_last_words, link, reason)
 
     def _take_last_words(self, link: Link, reason: str) -> None:
-        self._read_verdicts()
+        self._read_answers()
         self.loop.drain()
         # Posted, so that it comes after the notices that were just read.
         self._control.post(self.on_broken, link, reason)
 
-    def _read_verdicts(self) -> None:
-        found = [self._verdicts[frame] for frame in self._outlet.read() if frame in self._verdicts]
-        for link, by_coordinator in sorted(found, key=lambda verdict: not verdict[1]):
-            self.on_rejected(link, by_coordinator)
+    def _keep_repairing(self) -> None:
+        if not self._is_repairing:
+            self._is_repairing = True
+            self._control.after(tuning.REPAIR_TICK_SECONDS, self._repair)
+
+    def _repair(self) -> None:
+        self._is_repairing = False
+        self._read_monitor()
+        for supervisor in list(self._supervisors.values()):
+            if supervisor.channel.connected and supervisor.is_repairing():
+                supervisor.tick()
+                self._keep_repairing()
 
     def _tick(self) -> None:
-        self._read_verdicts()
+        self._read_monitor()
+        self._read_answers()
+        for supervisor in list(self._supervisors.values()):
+            if supervisor.channel.connected:
+                supervisor.tick()
+                if supervisor.is_repairing():
+                    self._keep_repairing()
+        self.loop.read_unannounced()
         drop_idle_segments(self.segments)
-        keep_spares(_SPARE_SECONDS)
+        keep_spares(tuning.SPARE_BLOCK_SECONDS)
 
     def close(self, patience: float) -> None:
         """Stop the pool and forget the sockets. The control thread must have stopped."""
-        for link in self._links.values():
-            link.close("this worker has shut down")
-        self._links.clear()
-        self._verdicts.clear()
-        self._outlet.detach()
+        for link in list(self._links):
+            self.close_link(link, "this worker has shut down")
+        self._outgoing.detach()
         keep_spares(0)
         self.loop.close(RpcError("This worker has shut down."), patience)
         if self._folder:
@@ -212,19 +320,20 @@ class Transport:
 
     def detach(self) -> None:
         """In a forked child: never touch the parent's sockets again."""
-        self._outlet.detach()
+        self._outgoing.detach()
         self.loop.detach()
         if self._folder:
             self._folder.let_go()
 
 
-def _verdict(context: SecureContext, judge: int, accused: int, by_coordinator: bool) -> bytes:
-    return context.keys.routing_id(f"verdict {by_coordinator}", judge, accused)
+def _connection(peer: Contact, security: SocketOptions, heartbeat_ms: int) -> SocketOptions:
+    return [*security, (zmq.IPV6, ":" in peer.address), (zmq.HEARTBEAT_IVL, heartbeat_ms)]
 
 
 def reserve_descriptors(links: int) -> None:
-    count = links * _DESCRIPTORS_PER_LINK + _SPARE_DESCRIPTORS
+    count = max(2 * links * tuning.DESCRIPTORS_PER_LINK, tuning.LEAST_DESCRIPTORS)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft < count:
-        wanted = 2 * count if hard == resource.RLIM_INFINITY else min(2 * count, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        # With no hard limit, as on macOS, the kernel has one of its own.
+        ceiling = max(soft, tuning.UNSTATED_DESCRIPTORS) if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, ceiling), hard))

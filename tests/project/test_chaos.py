@@ -44,7 +44,7 @@ def test_each_call_ends_once_and_nothing_leaks(launch, proxies, tmp_path, seed):
     faults = [
         lambda: workers[killed].signal(signal.SIGKILL),
         lambda: workers[frozen].signal(signal.SIGSTOP),
-        lambda: proxies[cut].cut(chance),
+        lambda: proxies[cut].cut(),
     ]
     for fault in chance.sample(faults, 3):
         fault()

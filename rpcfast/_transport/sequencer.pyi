@@ -1,0 +1,23 @@
+from typing_extensions import disjoint_base
+
+from rpcfast._transport.channel import Channel
+from rpcfast._transport.reader import Reader, Recipient
+from rpcfast._wire.session import Session
+
+@disjoint_base
+class Sequencer(Recipient):
+    channel: Channel
+    session: Session
+    sealed_session: Session
+    closed_because: str | None
+    sent_bytes: int
+    received_bytes: int
+    ring_frames: int
+    def __init__(self, channel: Channel, reader: Reader, is_neighbour: bool) -> None: ...
+    @property
+    def connected(self) -> bool: ...
+    def connect(self) -> None: ...
+    def probe(self) -> None: ...
+    def resume(self) -> None: ...
+    def take_progress(self, frame: bytes) -> bool: ...
+    def notify(self, data: bytes) -> None: ...

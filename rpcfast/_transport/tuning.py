@@ -1,0 +1,14 @@
+"""Limits and times of the transport's parts that run on the control thread."""
+
+TICK_SECONDS = 0.25
+REPAIR_TICK_SECONDS = 0.025  # while a connection is being made or replaced
+LONGEST_TICK_SECONDS = 1.0  # a longer gap means that this process stood still, not its peers
+SPARE_BLOCK_SECONDS = 1  # how long freed blocks are kept for the next large message
+LINGER_MILLISECONDS = 500  # for the last frames to a peer
+KEEPALIVE_SECONDS = 60  # below the idle limits of common NATs and load balancers
+REJECTED_PEERS = 256  # lost peers that are still told so; older ones find out by timeout
+DESCRIPTORS_PER_LINK = 6
+# libzmq aborts the process if it cannot accept a same-host connection, so stay far from the limit.
+LEAST_DESCRIPTORS = 65536
+UNSTATED_DESCRIPTORS = 10240
+RECONNECTION_WARNING_SECONDS = 10  # on a flapping link, further ones are logged as information
