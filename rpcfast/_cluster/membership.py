@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from rpcfast._cluster import tuning
 
-PROTOCOL = 3
+PROTOCOL = 4
 Update = tuple[Any, ...]
 
 

@@ -262,7 +262,8 @@ class Transport:
                     each.answered()
             else:
                 for by_coordinator in True, False:
-                    if frame == self._name(f"rejection {by_coordinator}", link.uid, self._context.uid):
+                    purpose = f"rejection {by_coordinator}"
+                    if frame == self._name(purpose, link.uid, self._context.uid):
                         rejections.append((link, by_coordinator))
         for link, by_coordinator in sorted(rejections, key=lambda each: not each[1]):
             self.on_rejected(link, by_coordinator)

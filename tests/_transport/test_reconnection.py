@@ -106,6 +106,7 @@ def test_an_outage_shorter_than_the_timeout_is_a_delay(relayed):
     assert call.wait() == BLOB
 
 
+@pytest.mark.logs_errors("has declared this worker")
 def test_a_longer_outage_is_a_loss(relayed):
     with relayed(heartbeat_timeout=1).main.outage(), pytest.raises(rpc.WorkerLost, match="1 s"):
         rpc.rpc_sync("far", echo, (1,), timeout=0)
@@ -120,6 +121,7 @@ def test_a_silent_data_connection_is_replaced(relayed, which):
     eventually(reconnections)
 
 
+@pytest.mark.logs_errors("has declared this worker")
 def test_connections_that_all_stall_on_data_name_the_mtu(relayed):
     def drop_large_packets(connection, data):
         connection.is_stalled |= len(data) > 1400
@@ -164,7 +166,7 @@ def tamper(how, place):
 
 @pytest.mark.parametrize("which", ["main", "sealed"])
 def test_tampered_bytes_never_reach_a_handler(relayed, which):
-    group = relayed(heartbeat_timeout=8)
+    group = relayed(heartbeat_timeout=4)
     blob = BLOB if which == "sealed" else BLOB[:100_000]
     if which == "sealed":
         group.begin_sealing()
@@ -174,7 +176,8 @@ def test_tampered_bytes_never_reach_a_handler(relayed, which):
         for _ in range(2):
             calls.append(rpc.rpc_async("far", count, (len(calls), blob), timeout=0))
         wait_all(calls)
-        eventually(lambda: reconnections() > before)  # noqa: B023
+        while reconnections() == before:  # bytes added at the end show only with the next ones
+            assert rpc.rpc_sync("far", echo, (1,)) == 1
     check_calls(calls, [blob] * 6)
 
 

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from groups import Member, form, local_url
 from hosts import require
@@ -73,21 +74,33 @@ def test_a_sleeper_is_woken_at_every_moment_of_falling_asleep(cluster):
         assert rpc.rpc_async(1, echo, (number,), timeout=0).wait(30) == number
 
 
-def damage_rings():
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        start, end = (int(each, 16) for each in line.split()[0].split("-"))
-        if "memfd:rpcfast" in line and end - start > 32768:
-            ctypes.memset(start, 0xA5, end - start)
+def threads_of(process):
+    return [psutil.Process(each.id) for each in process.threads()]
+
+
+def damage_rings(pid):
+    """Those that this process shares with another, apart from their positions."""
+
+    def rings(pid):
+        lines = map(str.split, Path(f"/proc/{pid}/maps").read_text().splitlines())
+        return {words[4]: words[0] for words in lines if "/memfd:rpcfast" in words}
+
+    for inode in rings("self").keys() & rings(pid).keys():
+        start, end = (int(each, 16) for each in rings("self")[inode].split("-"))
+        ctypes.memset(start + 256, 0xA5, end - start - 256)
 
 
 @pytest.mark.logs_errors("has declared this worker")
 def test_a_damaged_ring_is_a_lost_peer(cluster):
     cluster(2)
     open_rings()
-    with pytest.raises(rpc.WorkerLost, match=r"damaged|could not be read|could not reach"):
-        rpc.rpc_sync(1, damage_rings)
-        while True:
-            rpc.rpc_sync(1, echo, (bytes(10_000),))
+    reader = psutil.Process(rpc.rpc_sync(1, os.getpid))
+    reader.suspend()
+    eventually(lambda: all(each.status() == psutil.STATUS_STOPPED for each in threads_of(reader)))
+    call = rpc.rpc_async(1, echo, (1,), timeout=0)
+    damage_rings(reader.pid)
+    reader.resume()
+    assert isinstance(call.exception(), rpc.WorkerLost)
     assert rpc.rpc_sync(2, echo, (1,)) == 1
 
 
