@@ -1,3 +1,5 @@
 import zmq
 
-def serve_authentication(socket: zmq.Socket[bytes], client_keys: bytes, password: bytes) -> None: ...
+def serve_authentication(
+    socket: zmq.Socket[bytes], client_keys: bytes, password: bytes
+) -> None: ...

@@ -148,7 +148,7 @@ cdef class Unsealer(Recipient):
     def __init__(self, ChunkSink link not None, cipher):
         self.link, self.cipher = link, cipher
 
-    cdef bytes receive(self, uint32_t epoch, const char* data, size_t size):
+    cdef bytes take_frame(self, uint32_t epoch, const char* data, size_t size):
         cdef ChunkSink link = self.link
         if link.closed_because is not None or link.is_faulty:
             return None

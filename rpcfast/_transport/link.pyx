@@ -177,7 +177,8 @@ cdef class Link(ChunkSink):
         elif not borrow:
             outside = snapshot(outside)
         cdef Transfer transfer = transfer_of(0, outside)
-        transfer.id = transfer.last_frame = send_frame(self, header, meta, target, parts, size, None)
+        transfer.id = send_frame(self, header, meta, target, parts, size, None)
+        transfer.last_frame = transfer.id
         if self.closed_because is not None:
             return None
         self.chunks.add(transfer)

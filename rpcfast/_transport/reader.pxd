@@ -7,7 +7,7 @@ from rpcfast._wire.ring cimport Doorbell, Ring
 
 
 cdef class Recipient:
-    cdef bytes receive(self, uint32_t epoch, const char* data, size_t size)
+    cdef bytes take_frame(self, uint32_t epoch, const char* data, size_t size)
     cdef bint read_ring(self) except -1
     cdef bint has_unread(self) noexcept
 

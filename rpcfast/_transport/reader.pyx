@@ -37,7 +37,7 @@ cdef extern from *:
 cdef class Recipient:
     """Takes one sender's frames. This may be on a user's thread, so it runs no Python code."""
 
-    cdef bytes receive(self, uint32_t epoch, const char* data, size_t size):
+    cdef bytes take_frame(self, uint32_t epoch, const char* data, size_t size):
         """Take a frame from the socket. What is returned is sent back on the same connection."""
         return None
 
@@ -60,7 +60,7 @@ cdef class Rejection(Recipient):
     def __init__(self, bytes answer not None):
         self.answer = answer
 
-    cdef bytes receive(self, uint32_t epoch, const char* data, size_t size):
+    cdef bytes take_frame(self, uint32_t epoch, const char* data, size_t size):
         if epoch == self.answered_epoch and now() - self.answered_at < REJECTION_TIME / 1e6:
             return None
         self.answered_at, self.answered_epoch = now(), epoch
@@ -198,7 +198,7 @@ cdef int dispatch(Reader reader, ConnectionId* name, const char* data, size_t si
         recipient = reader.last_recipient = reader.recipients.get(reader.last_sender)
         if recipient is None:
             return 0
-    frame = recipient.receive(name.epoch, data, size)
+    frame = recipient.take_frame(name.epoch, data, size)
     return 0 if frame is None else answer(reader, name, frame)
 
 

@@ -45,7 +45,9 @@ def accept_offer(link: Link, offer: bytes, open_channel: Callable[[int], Supervi
         link.chunks.seal(supervisor.channel, cipher)
 
     def do_without(_link: Link, reason: str) -> None:
-        log.info("Large transfers to %r stay on its main port. Port %d: %s", link.name, port, reason)
+        log.info(
+            "Large transfers to %r stay on its main port. Port %d: %s", link.name, port, reason
+        )
         supervisor.close()
 
     supervisor.on_up, supervisor.on_lost = begin, do_without

@@ -151,7 +151,7 @@ cdef class Sequencer(Recipient):
         """Retained frames have been let go."""
         return 0
 
-    cdef bytes receive(self, uint32_t epoch, const char* data, size_t size):
+    cdef bytes take_frame(self, uint32_t epoch, const char* data, size_t size):
         if self.closed_because is not None or self.is_faulty or not self.session.admits(epoch):
             return None
         try:

@@ -58,7 +58,7 @@ class _LinkState:
 
 
 class Transport:
-    """`on_broken(link, reason)` and `on_rejected(link, by_coordinator)` run on the control thread."""
+    """The control thread calls `on_broken(link, reason)`, `on_rejected(link, by_coordinator)`."""
 
     on_broken: Callable[[Link, str], None]
     on_rejected: Callable[[Link, bool], None]

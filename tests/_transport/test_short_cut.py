@@ -90,9 +90,7 @@ def damage_rings(pid):
         ctypes.memset(start + 256, 0xA5, end - start - 256)
 
 
-@pytest.mark.logs_errors("has declared this worker")
-def test_a_damaged_ring_is_a_lost_peer(cluster):
-    cluster(2)
+def damage_an_unread_call():
     open_rings()
     reader = psutil.Process(rpc.rpc_sync(1, os.getpid))
     reader.suspend()
@@ -100,8 +98,16 @@ def test_a_damaged_ring_is_a_lost_peer(cluster):
     call = rpc.rpc_async(1, echo, (1,), timeout=0)
     damage_rings(reader.pid)
     reader.resume()
-    assert isinstance(call.exception(), rpc.WorkerLost)
-    assert rpc.rpc_sync(2, echo, (1,)) == 1
+    return type(call.exception()).__name__
+
+
+@pytest.mark.logs_errors("has declared this worker")
+def test_a_damaged_ring_is_a_lost_peer(launch):
+    writer, reader, third = form([Member(launch) for _ in range(3)], local_url())
+    assert writer("import test_short_cut as t ;; t.damage_an_unread_call()") == "WorkerLost"
+    reader.sees("w1", "w2")
+    third.reaches("w1", reader)
+    assert "the ring is damaged" in reader.process.output
 
 
 def flood():
@@ -179,7 +185,9 @@ def test_the_soft_limit_on_descriptors_is_raised_at_the_start(launch):
     assert member("r.getrlimit(r.RLIMIT_NOFILE)[0]") >= min(hard, 65536)
 
 
-LOCK_IS_HELD = "import fcntl, sys; fcntl.lockf(open(sys.argv[1], 'w'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+LOCK_IS_HELD = (
+    "import fcntl, sys; fcntl.lockf(open(sys.argv[1], 'w'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+)
 
 
 @pytest.mark.unsanitized
@@ -196,5 +204,7 @@ def test_across_pid_namespaces_no_other_file_is_opened(launch, tmp_path):
         "len([os.dup(locked.fileno()) for _ in range(400)])"
     )
     assert sender("{rpc.rpc_sync(1, len, (bytes(1 << 20),)) for _ in range(10)}") == {1 << 20}
-    taken = subprocess.run([sys.executable, "-c", LOCK_IS_HELD, tmp_path / "locked"], stderr=subprocess.PIPE)
+    taken = subprocess.run(
+        [sys.executable, "-c", LOCK_IS_HELD, tmp_path / "locked"], stderr=subprocess.PIPE
+    )
     assert b"BlockingIOError" in taken.stderr

@@ -101,7 +101,9 @@ def send_raw(to, data):
     worker = current_worker()
     context, link = worker._context, worker.agent.find(to).link
     options = context.keys.curve_client_options(link.uid)
-    connect_as(context, context.uid, link.uid, link.channel.endpoint.decode(), 9, options).send(data)
+    connect_as(context, context.uid, link.uid, link.channel.endpoint.decode(), 9, options).send(
+        data
+    )
 
 
 @pytest.mark.logs_errors("has declared this worker")
@@ -136,7 +138,9 @@ class Bare:
 
     def connect(self, uid, epoch):
         options = self.context.keys.plain_client_options(self.own.uid)
-        return connect_as(self.peers, uid, self.own.uid, f"ipc://{self.own.ipc_path}", epoch, options)
+        return connect_as(
+            self.peers, uid, self.own.uid, f"ipc://{self.own.ipc_path}", epoch, options
+        )
 
     def close(self):
         self.peers.close()
@@ -185,7 +189,9 @@ def test_a_link_takes_any_frames_or_faults(bare, long):
             data += chance.choice([bytes, chance.randbytes])(size)
             if kind >= 16:  # with a part that is to come in chunks or in a segment
                 place = chance.choice([1, 2])
-                data = data[:48] + struct.pack("<IBBQBB", 1, kind, 0, chance.randrange(300), 0, place)
+                data = data[:48] + struct.pack(
+                    "<IBBQBB", 1, kind, 0, chance.randrange(300), 0, place
+                )
                 data += chance.randbytes(41 * (place == 2))
             raw.send(data)
         raw.send(b"the end")
