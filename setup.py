@@ -31,6 +31,7 @@ NOT_HOT = (
     "rpcfast._transport.segments",
     "rpcfast._worker.",
 )
+STRICT = "-Werror=incompatible-pointer-types"  # as in gcc 14, so that older ones catch it too
 # Together these cut gcc's time by a third, and a future's work takes no more instructions.
 GCC_FLAGS = [
     '-DCYTHON_SMALL_CODE=__attribute__((cold,optimize("O0")))',  # what runs once, at import
@@ -110,7 +111,7 @@ class Build(build_ext):
             force=True,
             quiet=True,
         )
-        flags = ["-O1" if name.startswith(NOT_HOT) else "-O2", "-g0", *self.gcc_flags]
+        flags = ["-O1" if name.startswith(NOT_HOT) else "-O2", "-g0", STRICT, *self.gcc_flags]
         self.compiler.force = True
         objects = self.compiler.compile(
             extension.sources,

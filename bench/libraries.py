@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 from timing import free_ports, start
 
-warnings.filterwarnings("ignore", module="torch.distributed")  # of its own use of deprecated names
-
 _PARTS = "rpc", "futures", "profiler", "autograd", "optim", "nn"
 _MODULES = {
     "rpcfast": ["rpcfast", *(f"rpcfast.{part}" for part in _PARTS[1:])],
@@ -34,6 +32,7 @@ class Library(NamedTuple):
 
     def _join(self, rank, size, port, own_options):
         rpc = load(self.name).rpc
+        warnings.filterwarnings("ignore", module="torch.distributed")  # it uses deprecated names
         options = {"init_method": f"tcp://127.0.0.1:{port}", **dict(self.options), **own_options}
         settings = rpc.TensorPipeRpcBackendOptions(**options)
         rpc.init_rpc(f"w{rank}", rank=rank, world_size=size, rpc_backend_options=settings)

@@ -147,7 +147,7 @@ def start_creation(type kind, RegistryState registry not None, Peer owner not No
     data = None if subject is None else subject._id, method, fork
     cdef Interceptor interceptor = asking(registry, subject, data)
     rref._claim = claim_of(registry.outbox, owner.uid, rref._id, fork)
-    interceptor.on_sent = rref._claim.hold
+    interceptor.on_sent = (<object>rref._claim).hold  # as a C method it has another signature
     rref._creation = registry.caller.call(
         owner, "remote", function, args, kwargs, timeout, interceptor, method
     )

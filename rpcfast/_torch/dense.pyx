@@ -74,7 +74,8 @@ cpdef object check_storage(tensor):
 def offer(tensor, payload):
     """The gradient carrier's reduction of a tensor, or NotImplemented."""
     carrier = get_value(gradient_hook)
-    if carrier is None or not tensor.requires_grad or (carried := carrier(tensor, payload)) is None:
+    carried = carrier(tensor, payload) if carrier is not None and tensor.requires_grad else None
+    if carried is None:
         return NotImplemented
     # A wrapper's fields are its data, and travel as that.
     if tensor.__dict__ and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
