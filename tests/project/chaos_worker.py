@@ -1,6 +1,9 @@
 """One worker of the chaos test. It makes random calls until told to stop, then reports."""
 
+import asyncio
+import contextlib
 import gc
+import itertools
 import json
 import os
 import random
@@ -11,6 +14,7 @@ import weakref
 from support import eventually
 
 import rpcfast as rpc
+from rpcfast.functions import batched
 from rpcfast.futures import fork, wait_all
 
 JOURNAL = os.open(os.environ["JOURNAL"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -42,10 +46,54 @@ def keep(rref, ticket):
     POCKET[:] = [*POCKET[-10:], (rref, ticket)]
 
 
+def items(ticket, size):
+    token = Token(ticket)  # which shows whether the generator gets closed
+    for number in range(20):
+        yield number, bytes(size), rpc.RRef(token) if number == 3 else None
+
+
+@batched(4, 0.002)
+def mark_all(tickets):
+    return [mark(ticket)[0] for ticket in tickets]
+
+
+def mark_here(ticket, padding):
+    return mark(f"{ticket}@{rpc.get_worker_info().id}", padding)[1]
+
+
+async def wait_for_interrupt(ticket):
+    mark(ticket)
+    await asyncio.Event().wait()
+
+
+def stream_batch_broadcast_or_interrupt(chance, ticket, first, second):
+    kind = chance.randrange(4)
+    if kind == 0:
+        size, wanted = chance.choice([0, 0, 200_000]), chance.choice([2, 20])
+        with rpc.stream(first, items, (ticket, size), ahead=4) as stream:
+            got = [(number, len(data)) for number, data, _ in itertools.islice(stream, wanted)]
+        assert got == [(number, size) for number in range(wanted)]
+    elif kind == 1:
+        assert rpc.rpc_sync(first, mark_all, (ticket,)) == ticket
+    elif kind == 2:
+        padding, targets = bytes(chance.choice([0, 500_000])), sorted({first, second})
+        for future in rpc.broadcast(targets, mark_here, (ticket, padding)):
+            with contextlib.suppress(rpc.WorkerLost):
+                assert future.wait() == len(padding)
+    else:
+        future = rpc.rpc_async(first, wait_for_interrupt, (ticket,))
+        if chance.random() < 0.5:
+            rpc.rpc_async(first, int).exception()  # so that it has started
+        future.interrupt()
+        assert isinstance(future.exception(), rpc.CallCancelled | rpc.WorkerLost)
+
+
 def one_call(chance, ticket):
     first, second = chance.randrange(SIZE), chance.randrange(SIZE)
-    kind = chance.randrange(5)
-    if kind == 0:
+    kind = chance.randrange(8)
+    if kind >= 5:
+        stream_batch_broadcast_or_interrupt(chance, ticket, first, second)
+    elif kind == 0:
         padding = bytes(chance.choice([0, 200_000, 3_000_000]))
         assert rpc.rpc_sync(first, mark, (ticket, padding)) == (ticket, len(padding))
     elif kind == 1:
@@ -82,11 +130,15 @@ def is_clean():
 
 
 def main():
-    options = rpc.Options(transport="tcp", heartbeat_timeout=4, rpc_timeout=0, init_timeout=30)
+    options = rpc.Options(rpc_timeout=0, init_timeout=30)
     rpc.init_rpc(rpc_backend_options=options)
     stop = threading.Event()
     loads = [fork(load, f"{rpc.get_worker_info().id}.{thread}", stop) for thread in range(2)]
-    sys.stdin.readline()
+    while sys.stdin.readline() == "progress\n":
+        for rank in range(SIZE):
+            with contextlib.suppress(rpc.WorkerLost):
+                rpc.rpc_sync(rank, int)
+        say(f"reconnections {rpc.debug_info()['reconnections']}")
     stop.set()
     say(f"answered {sum(wait_all(loads))}")
     while sys.stdin.readline() == "view\n":
