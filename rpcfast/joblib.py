@@ -34,11 +34,11 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     supports_retrieve_callback = True
     default_n_jobs = -1
 
-    def __init__(self, retries: int = 0, **settings: Any) -> None:
+    def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        self._retries = retries
         self._executor: Executor | None = None
         self._chosen: object = None  # what the Executor was made for
+        self._options: dict[str, Any] = {}
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -51,7 +51,11 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         # With one job, joblib would run everything in this process.
         return max(len(worker.agent.live_peers()) + n_jobs, 2 if n_jobs == -1 else 1)
 
-    def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_settings: Any) -> int:
+    def configure(self, n_jobs: int | None = 1, parallel: Any = None, **settings: Any) -> int:
+        settings = (
+            {"retries": 0, "initializer": None, "initargs": ()} | self.backend_kwargs | settings
+        )
+        options = {name: settings[name] for name in ("retries", "initializer", "initargs")}
         self.parallel, count = parallel, self.effective_n_jobs(n_jobs)
         worker, workers = default_group(), None
         if worker is not None and n_jobs not in (None, -1):
@@ -59,11 +63,11 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
                 peer.name for peer in worker.agent.live_peers() if peer is not worker.agent.own
             ]
             workers = others[:count] if count < len(others) else None
-        chosen = (worker, workers) if worker else count
+        chosen = (worker, workers) if worker else count, {k: id(v) for k, v in options.items()}
         if chosen != self._chosen:
             # The last one shuts down when it is dropped, as this one will.
-            self._executor = Executor(workers if worker else count, retries=self._retries)
-            self._chosen = chosen
+            self._executor = Executor(workers if worker else count, **options)
+            self._chosen, self._options = chosen, options
         return count
 
     def submit(self, func: Callable[[], Any], callback: Callable[..., Any] | None = None) -> Any:
@@ -81,7 +85,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         if self._executor is not None:
-            self._executor.shutdown(wait=False, cancel_futures=True)
+            self._executor._scheduler.abort()
         self._executor = self._chosen = None
         if ensure_ready:
-            self.configure(self.parallel.n_jobs, self.parallel)
+            self.configure(self.parallel.n_jobs, self.parallel, **self._options)

@@ -11,10 +11,11 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures.process import BrokenProcessPool
+from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from rpcfast._config.worker_info import WorkerInfo
-from rpcfast._pools import cores, runner, tuning
+from rpcfast._pools import cores, inheritance, runner, tuning
 from rpcfast._pools.scheduler import Scheduler
 from rpcfast._pools.tasks import MapJob, SubmittedTask, Task, collect
 from rpcfast._pools.workers import GroupWorkers, OwnProcesses, Workers
@@ -69,6 +70,8 @@ class Executor(concurrent.futures.Executor):
             limit = check_count("max_tasks_per_child", max_tasks_per_child, 1)
             if isinstance(self._workers, GroupWorkers):
                 raise ValueError("max_tasks_per_child needs a count of processes for `workers`.")
+        if isinstance(self._workers, OwnProcesses):
+            initargs, self._workers.inherited = inheritance.extract(initargs)
         self._scheduler = Scheduler(
             self._workers, check_count("retries", retries), (initializer, tuple(initargs)), limit
         )
@@ -132,6 +135,19 @@ class Executor(concurrent.futures.Executor):
             scheduler.cancel()
         if wait and self._is_started:
             _join(scheduler)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if isinstance(error, KeyboardInterrupt) and os.getpid() == self._pid:
+            if isinstance(self._workers, OwnProcesses):
+                self._scheduler.interrupt()
+            else:  # a group's workers hear no Ctrl-C, so their tasks are left behind
+                self._scheduler.abort()
+        self.shutdown()
 
     def _enqueue(self, entry: Task | MapJob) -> None:
         scheduler = self._scheduler

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from rpcfast._config.options import Options
-from rpcfast._pools import tuning
+from rpcfast._pools import inheritance, tuning
 from rpcfast._pools.journal import Journal
 from rpcfast._rpc.packing import Payload
 from rpcfast._rref.rref import RRef
@@ -39,14 +39,16 @@ _runner_lock = threading.Lock()
 
 
 @async_execution
-def run_tasks(function: Any, args: Any, kwargs: Any, followers: list[bytes]) -> Future[Reply]:
+def run_tasks(
+    function: Any, args: Any, kwargs: Any, template: bytes | None, followers: list[bytes]
+) -> Future[Reply]:
     """Run a task, and then those packed in `followers` until one is recalled."""
     runner = _current_runner()
     if not runner.reserved.acquire(blocking=False):
         reply: Future[Reply] = Future()
         reply.set_result(((BUSY, None, None), 0))
         return reply
-    return runner.enqueue(runner.run_tasks, function, args, kwargs, followers)
+    return runner.enqueue(runner.run_tasks, function, args, kwargs, template, followers)
 
 
 @async_execution
@@ -110,20 +112,26 @@ class _Runner:
 
     def initialize(self, function: Callable[..., object] | None, args: Any) -> Outcome:
         try:
-            if function is not None:
-                function(*args)
+            try:
+                self._in_task = True
+                if function is not None:
+                    function(*args)
+            finally:
+                self._in_task = False
         except BaseException as error:
             return self._raised(error)
         return RETURNED, None, None
 
-    def run_tasks(self, function: Any, args: Any, kwargs: Any, followers: list[bytes]) -> Outcome:
+    def run_tasks(
+        self, function: Any, args: Any, kwargs: Any, template: bytes | None, followers: list[bytes]
+    ) -> Outcome:
         try:
             try:
                 self._in_task = True
                 if self.journal is not None:
                     self.journal.claim()  # the first is never recalled
                 value = function(*args, **kwargs)
-                return self._follow(function, value, followers)
+                return self._follow(function, value, template, followers)
             finally:
                 self._in_task = False
         except BaseException as error:
@@ -131,7 +139,9 @@ class _Runner:
         finally:
             self.reserved.release()
 
-    def _follow(self, first_function: Any, value: Any, followers: list[bytes]) -> Outcome:
+    def _follow(
+        self, first: Any, value: Any, template: bytes | None, followers: list[bytes]
+    ) -> Outcome:
         """A task starts only when the result before it would survive this process."""
         if followers:
             assert self.journal is not None
@@ -144,7 +154,9 @@ class _Runner:
                 if not claim():
                     return JOURNALED, None, None
                 function, args, kwargs = loads(parent, task)
-                value = (first_function if function is None else function)(*args, **kwargs)
+                if function is None:
+                    function = first if template is None else loads(parent, template)
+                value = function(*args, **kwargs)
         return RETURNED, value, None
 
     def _raised(self, error: BaseException) -> Outcome:
@@ -178,11 +190,12 @@ def refuse_rrefs(worker: Worker) -> None:
     worker.agent.reducer_finders.insert(0, lambda cls: refuse if issubclass(cls, RRef) else None)
 
 
-def serve_process(rank: int, options: Options, journal_file: int) -> None:
+def serve_process(rank: int, options: Options, journal_file: int, inherited: bytes) -> None:
     """The whole life of an Executor's own process."""
     global _runner
     journal = Journal(journal_file)
     os.close(journal_file)
+    inheritance.receive(inherited)
     with _runner_lock:  # the first request may come before the runner exists
         worker = lifecycle.start_private_worker(rank, options)
         refuse_rrefs(worker)

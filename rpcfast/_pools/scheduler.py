@@ -12,7 +12,7 @@ Other threads append to the queue and post events. `lock` guards the rest of the
 held while a user's code runs. All else belongs to the manager thread.
 """
 
-import logging
+import contextlib
 import math
 import queue
 import threading
@@ -34,8 +34,6 @@ from rpcfast._rpc.plugins import name_of
 from rpcfast._runtime.future import Future
 from rpcfast._serialize import exceptions
 from rpcfast.errors import WorkerLost
-
-log = logging.getLogger("rpcfast")
 
 
 class _Lane:
@@ -65,7 +63,7 @@ class Scheduler:
         self._initializer, self._tasks_per_worker = initializer, tasks_per_worker
         self.lock = threading.RLock()
         self.queue: deque[Task | MapJob] = deque()
-        self.closing = False
+        self.closing = self._interrupting = False
         self.broken: BaseException | None = None
         self.thread = threading.Thread(target=self._run, name="rpcfast-executor", daemon=True)
         self.finished: Future[None] = Future()
@@ -85,6 +83,19 @@ class Scheduler:
         """Finish the tasks, and then stop. A finalizer may call this, so it takes no lock."""
         self.closing = True
         self._events.put(None)
+
+    def interrupt(self) -> None:
+        """Cancel the tasks that wait, interrupt those that run, and stop."""
+        self.close()
+        self.cancel()
+        self._interrupting = True
+        self.wake()
+
+    def abort(self) -> None:
+        """Fail the tasks that are left, and kill the Executor's own processes."""
+        self.close()
+        self.cancel()
+        self._events.put(_give_up)
 
     def has_tasks(self) -> bool:
         with self.lock:
@@ -135,7 +146,10 @@ class Scheduler:
             self._fail_queued(error)
         if self.closing and not self._initializing and not self.has_tasks():
             return False
-        pause = tuning.POLL_SECONDS if self.queue else None
+        if self._interrupting:  # at each turn, since a task may have been on its way
+            for lane in self._lanes.difference(self._idle):
+                self._workers.interrupt(lane.peer)
+        pause = tuning.POLL_SECONDS if self.queue or self._interrupting else None
         try:
             event = self._events.get(timeout=tuning.RECALL_SECONDS if self._batched else pause)
         except queue.Empty:
@@ -229,34 +243,37 @@ class Scheduler:
     def _send(self, lane: _Lane) -> None:
         first, *rest = lane.batch
         lane.ended, lane.solo = 0, max(lane.solo - 1, 0)
-        followers = self._pack(lane, first.function, rest) if rest else []
+        template, followers = self._pack(lane, first.function, rest) if rest else (None, [])
         if len(followers) < len(rest):
             self._keep_only(lane, 1 + len(followers))
             lane.solo = tuning.SOLO_TASKS
         if followers:
             self._batched.add(lane)
         lane.sent_at = time.monotonic()
-        args = first.function, first.args, first.kwargs, followers
+        args = first.function, first.args, first.kwargs, template, followers
         label = name_of(first.function)
         send = partial(self._call, lane, self._answered, runner.run_tasks, args, label)
         call = send() if first.context is None else first.context.run(send)
         if lane.peer.leaving and call.done() and isinstance(call.exception(), WorkerLost):
             self._keep_only(lane, 0)  # a worker that is leaving takes no new calls
 
-    def _pack(self, lane: _Lane, first_function: Any, tasks: list[Task]) -> list[bytes]:
-        """Each by itself, so that no task sees what another did to its arguments."""
-        dumps, peer, packed = self._workers.agent.packer.dumps, lane.peer, []
-        shared = first_function if _is_stateless(first_function) else None
-        for task in tasks:
-            function = None if task.function is shared else task.function
-            try:
-                data = dumps(peer, (function, task.args, task.kwargs), False, tuning.SMALL_BYTES)
-            except Exception:  # it comes again as a first task, and then gets this error
-                break
-            if data is None or task.function is None:
-                break
-            packed.append(data)
-        return packed
+    def _pack(self, lane: _Lane, first: Any, tasks: list[Task]) -> tuple[bytes | None, list[bytes]]:
+        """Each by itself, so that no task sees what another did to its arguments.
+
+        The first task's function is left out. If that has state, each loads it from a *template*.
+        """
+        dumps, peer, limit = self._workers.agent.packer.dumps, lane.peer, tuning.SMALL_BYTES
+        template, packed = None, []
+        with contextlib.suppress(Exception):  # that task comes again first, and gets its error
+            if not _is_stateless(first) and (template := dumps(peer, first, False, limit)) is None:
+                return None, []
+            for task in tasks:
+                function = None if task.function is first else task.function
+                data = dumps(peer, (function, task.args, task.kwargs), False, limit)
+                if data is None or task.function is None:
+                    break
+                packed.append(data)
+        return template, packed
 
     def _keep_only(self, lane: _Lane, count: int) -> None:
         """Put a lane's other tasks back at the head of the queue. They must not be running."""
@@ -371,6 +388,10 @@ class Scheduler:
         for lane in self._lanes:
             self._keep_only(lane, 0)
         self._fail_queued(error)
+
+
+def _give_up() -> None:
+    raise BrokenProcessPool("The Executor was stopped before this task had ended.")
 
 
 def _raised_on(peer: Peer, outcome: runner.Outcome) -> BaseException:

@@ -8,6 +8,7 @@ import math
 import os
 import sys
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,6 +16,7 @@ from typing import Any
 
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._pools import service_host
+from rpcfast._pools.held_call import HeldCall
 from rpcfast._pools.service_host import ServiceHost
 from rpcfast._pools.service_router import Router, ServiceEnded, lost_error
 from rpcfast._pools.service_table import LOST, RESTARTING, RUNNING, STOPPED, Record
@@ -238,25 +240,21 @@ class Service:
         seconds = seconds_from(timeout, agent.caller.default_timeout)
         deadline = time.monotonic() + seconds
 
-        def send(found: Future[RRef[Any]]) -> Any:
-            instance = found.value()
-            try:
-                values = agent.packer.loads(agent.own, captured)
-                call = instance._call_async(method, _left_until(deadline), *values)
-            except Exception as error:
-                return agent.loop.spawn(_raise, (error,))
-            # A user's callback must not run here, where it would hold up the line.
-            return agent.loop.spawn(call.wait) if call.done() else call
+        def send(instance: RRef[Any]) -> Future[Any]:
+            values = agent.packer.loads(agent.own, captured)
+            call: Future[Any] = instance._call_async(method, _left_until(deadline), *values)
+            return call
+
+        def expire(held: "weakref.ref[Future[RRef[Any]]]") -> None:
+            if (waiter := held()) is not None and not waiter.done():
+                agent.loop.spawn(try_set_exception, (waiter, self._timeout_error(seconds)))
 
         waiter: Future[RRef[Any]] = Future()
-        outcome = waiter.then_async(send)
+        call = HeldCall(waiter, send, agent.loop.spawn)
         router.wait_for(self.name, self._id, waiter)
-        if seconds < math.inf:
-            expire = partial(
-                agent.loop.spawn, try_set_exception, (waiter, self._timeout_error(seconds))
-            )
-            agent.control.post(agent.control.after, seconds, expire)
-        return outcome
+        if seconds < math.inf:  # a timer that held the waiter would keep the instance alive
+            agent.control.post(agent.control.after, seconds, expire, weakref.ref(waiter))
+        return call
 
 
 def _left_until(deadline: float) -> float:

@@ -12,11 +12,11 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures._base import FINISHED
 from contextvars import Context
 from typing import Any, NamedTuple
 
 from rpcfast._pools.journal import Journal
-from rpcfast._rpc.plugins import call_being_served
 from rpcfast._runtime import future as runtime
 from rpcfast.errors import CallTimeout
 
@@ -75,22 +75,44 @@ class Future(concurrent.futures.Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         try:
-            return super().result(self._wait_in_handler(timeout))
+            if self._state != FINISHED:
+                self._wait(timeout)
+            return super().result(0)
         finally:
             del self  # or its error's traceback would close a cycle
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(self._wait_in_handler(timeout))
+        if self._state != FINISHED:
+            self._wait(timeout)
+        return super().exception(0)
 
-    def _wait_in_handler(self, timeout: float | None) -> float | None:
-        """Free the handler's place meanwhile, which the task may need. Returns the time left."""
-        if call_being_served() is None or self.done() or (timeout is not None and timeout <= 0):
-            return timeout
-        ended: runtime.Future[None] = runtime.Future()
-        self.add_done_callback(lambda _: ended.set_result(None))
-        with contextlib.suppress(CallTimeout):
-            ended.wait(timeout)
-        return 0
+    def _wait(self, timeout: float | None) -> None:
+        """The standard wait can miss a Ctrl-C, and keeps a handler's place from the task."""
+        if timeout is not None and timeout <= 0:
+            return
+        waiter: Any = _Waiter()
+        with self._condition:
+            if self.done():
+                return
+            self._waiters.append(waiter)
+        try:
+            with contextlib.suppress(CallTimeout):
+                waiter.ended.wait(timeout)
+        finally:
+            with self._condition:
+                self._waiters.remove(waiter)
+
+
+class _Waiter:
+    """What a standard future tells of its end, before it runs any callback."""
+
+    def __init__(self) -> None:
+        self.ended: runtime.Future[None] = runtime.Future()
+
+    def add_result(self, _future: Future) -> None:
+        runtime.try_set_result(self.ended, None)
+
+    add_exception = add_cancelled = add_result
 
 
 class SubmittedTask(Task):

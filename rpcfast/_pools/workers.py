@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from rpcfast._config.options import Options
-from rpcfast._pools import cores, runner, tuning
+from rpcfast._pools import cores, inheritance, runner, tuning
 from rpcfast._pools.journal import Journal
 from rpcfast._rpc.agent import Agent
 from rpcfast._rpc.peer import Peer
@@ -56,6 +56,9 @@ class Workers:
         """It has run the initializer."""
 
     def retire(self, peer: Peer) -> None:
+        raise NotImplementedError
+
+    def interrupt(self, peer: Peer) -> None:
         raise NotImplementedError
 
     def explain(self, peer: Peer, error: BaseException) -> str:
@@ -127,6 +130,7 @@ class OwnProcesses(Workers):
 
     def __init__(self, size: int) -> None:
         self._size = size
+        self.inherited: list[Any] = []  # by each child, for the initializer
         self._resources = ExitStack()
         self._children: dict[int, Child] = {}  # by rank, which is never used twice
         self._journals: dict[int, Journal] = {}  # of those that have not joined
@@ -178,6 +182,7 @@ class OwnProcesses(Workers):
 
     def _start(self) -> None:
         self._last_rank += 1
+        inherited, descriptors = inheritance.pack(self.inherited)
         file = anonymous_file("rpcfast-journal", tuning.JOURNAL_BYTES)
         try:
             self._journals[self._last_rank] = Journal(file)
@@ -185,11 +190,11 @@ class OwnProcesses(Workers):
                 runner.serve_process,
                 self._last_rank,
                 self._options,
-                (file,),
+                (file, inherited),
                 self._note_change,
                 main=self._main,
                 env=self._environment,
-                descriptors=[file],
+                descriptors=[file, *descriptors],
             )
         finally:
             os.close(file)
@@ -234,6 +239,10 @@ class OwnProcesses(Workers):
             self._retired.add(peer.rank)
             call = self.agent.caller.call(peer, None, runner.retire, (), None, 0)
             call.add_done_callback(lambda done: done.exception())  # it may leave before it answers
+
+    def interrupt(self, peer: Peer) -> None:
+        if child := self._children.get(peer.rank):
+            child.interrupt()
 
     def explain(self, peer: Peer, error: BaseException) -> str:
         status = self._last_exits.get(peer.rank)

@@ -151,6 +151,9 @@ class Child:
         poller.register(self._exit_pipe, select.POLLIN)
         return bool(poller.poll(max(seconds, 0) * 1000))
 
+    def interrupt(self) -> None:
+        self._process.send_signal(signal.SIGINT)
+
     def kill(self) -> None:
         self._process.kill()
 

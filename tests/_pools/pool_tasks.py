@@ -1,10 +1,12 @@
 """Tasks and services for the tests of pools. It imports little, so that workers start quickly."""
 
+import asyncio
 import os
 import random
 import signal
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import rpcfast as rpc
@@ -87,6 +89,13 @@ class Counter:
 
     def count(self, limit):
         yield from range(self.value, self.value + limit)
+
+    async def sleep(self, announce):
+        Path(announce).touch()
+        await asyncio.sleep(600)
+
+    def on_release(self, path):
+        weakref.finalize(self, Path(path).touch)
 
     def hold(self, path, announce):
         return wait_for_file(path, announce)

@@ -3,10 +3,12 @@
 import asyncio
 import concurrent.futures as cf
 import itertools
+import multiprocessing
 import os
 import signal
 import sys
 import threading
+import time
 import tracemalloc
 from collections import Counter
 from concurrent.futures.process import BrokenProcessPool
@@ -67,6 +69,7 @@ def test_small_and_large_values_mix_in_order(pool):
 def test_each_task_gets_its_own_copy_of_its_arguments(single):
     shared = [1, 2]
     assert set(single.map(list.pop, [shared] * 2000)) == {2}
+    assert set(single.map(shared.pop, [-1] * 2000)) == {2}
 
 
 def test_errors_keep_their_class_and_traceback(pool):
@@ -243,22 +246,44 @@ def test_tasks_finish_at_exit_in_a_script_with_no_guard(launch):
     assert script.finish() == "LATE\n"
 
 
-def test_ctrl_c_ends_the_running_task_and_the_program(launch):
-    script = launch.script("""
+@pytest.mark.parametrize("pool", ["rpc.Executor(1)", "rpc.LocalCluster(1), rpc.Executor()"])
+def test_ctrl_c_ends_the_tasks_and_the_program(launch, pool):
+    script = launch.script(f"""
         import os, time, rpcfast as rpc
 
-        def slow(_):
+        def slow():
             print("running in", os.getpid())
             time.sleep(600)
 
         if __name__ == "__main__":
-            with rpc.Executor(1) as pool:
-                list(pool.map(slow, range(50)))
+            with {pool} as pool:
+                futures = [pool.submit(slow) for _ in range(50)]
+                print("running in", os.getpid())
+                futures[0].result()
     """)
-    pid = int(script.expect("running in").split()[-1])
+    pids = [int(script.expect("running in").split()[-1]) for _ in "12"]
     os.killpg(script.pid, signal.SIGINT)
     assert script.finish(-signal.SIGINT).endswith("KeyboardInterrupt\n")
-    assert not is_running(pid)
+    assert not any(map(is_running, pids))
+
+
+def test_an_initializer_inherits_the_objects_of_multiprocessing():
+    spawn = multiprocessing.get_context("spawn")
+    shared = spawn.SimpleQueue(), spawn.Value("i", 1), spawn.RawArray("d", 2)
+
+    def keep(*objects):
+        tasks.state["shared"] = objects
+
+    def use():
+        messages, number, array = tasks.state["shared"]
+        number.value, array[1] = number.value + 1, 0.5
+        messages.put("done")
+
+    with rpc.Executor(1, initializer=keep, initargs=shared) as executor:
+        executor.submit(use).result()
+    assert (shared[0].get(), shared[1].value, list(shared[2])) == ("done", 2, [0, 0.5])
+    with pytest.raises(ValueError, match="get_context"):
+        rpc.Executor(1, initializer=keep, initargs=[multiprocessing.get_context("fork").Lock()])
 
 
 def test_joblib_runs_on_it_and_reports_errors():
@@ -266,10 +291,14 @@ def test_joblib_runs_on_it_and_reports_errors():
     import rpcfast.joblib
 
     rpcfast.joblib.register()
-    with joblib.parallel_config(backend="rpcfast", n_jobs=2):
+    with joblib.parallel_config(
+        backend="rpcfast", n_jobs=2, initializer=tasks.remember, initargs=[3]
+    ):
+        assert joblib.Parallel()([joblib.delayed(tasks.recall)()]) == [(3, True)]
         got = joblib.Parallel()(joblib.delayed(lambda n: (n, os.getpid()))(n) for n in range(99))
-        with pytest.raises(ZeroDivisionError):
-            joblib.Parallel()(joblib.delayed(divmod)(1, n) for n in range(-9, 9))
+        with pytest.raises(ValueError, match="negative"):
+            joblib.Parallel()(joblib.delayed(time.sleep)(n) for n in (600, -1))
+    eventually(lambda: not any(is_running(pid) for pid in {pid for _, pid in got}))
     assert [n for n, _ in got] == list(range(99))
     assert os.getpid() not in {pid for _, pid in got}
 

@@ -1,5 +1,6 @@
 """Services in real groups. test_service_table.py has the protocol under random schedules."""
 
+import asyncio
 import os
 import signal
 
@@ -9,6 +10,7 @@ from groups import Member, form, local_url
 from support import eventually
 
 import rpcfast as rpc
+from rpcfast import monitor
 from rpcfast._pools.services import list_services
 
 
@@ -22,8 +24,40 @@ class TestOnOneGroup:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
     def group(cls, base_options):
-        with rpc.LocalCluster(2, rpc.Options(**base_options)):
-            yield
+        options = rpc.Options(**base_options, init_method=local_url(), secret="of this test")
+        with rpc.LocalCluster(2, options):
+            yield options
+
+    def test_status_lists_it(self, group):
+        service = rpc.start_service("shown", dict, on=2, restarts=3)
+        (shown,) = monitor.status(group.init_method, secret=group.secret, timeout=30)["services"]
+        service.stop()
+        assert (shown["name"], shown["owner"], shown["restarts"]) == ("shown", "worker2", 0)
+
+    def test_a_first_call_is_like_any_other(self, tmp_path):
+        services = [rpc.start_service(name, tasks.Counter) for name in "abc"]
+        call = services[0].rpc_async().sleep(tmp_path / "began")
+        eventually((tmp_path / "began").exists)
+        assert not call.cancel()
+        call.interrupt()
+        assert isinstance(call.exception(), rpc.CallCancelled)
+        assert call.cancelled()
+
+        async def use():
+            with pytest.raises(AttributeError):
+                await services[1].rpc_async().absent()
+            return await services[2].rpc_async().add()
+
+        assert asyncio.run(use()) == 1
+        for service in services:
+            service.stop()
+
+    def test_stopping_releases_the_object(self, tmp_path):
+        service = rpc.start_service("s", tasks.Counter, on=1, restarts=1)
+        service.rpc_async().on_release(tmp_path / "released").wait()
+        assert rpc.rpc_sync(2, tasks.add_by_handle, (service,)) == 1
+        service.stop()
+        eventually((tmp_path / "released").exists)
 
     def test_every_worker_reaches_it_by_name_or_handle(self):
         early = rpc.rpc_async(2, tasks.add_by_name, ("größe [1]",))
@@ -32,6 +66,7 @@ class TestOnOneGroup:
         assert rpc.rpc_sync(1, tasks.add_by_handle, (service,)) == 12
         assert service.rpc_async().add(2).wait() == 14
         assert service.remote().add().to_here() == 15
+        assert list(service.stream(ahead=2).count(3)) == [15, 16, 17]
         assert service.owner().name == "worker1"
         assert rpc.lookup("größe [1]") == service
         service.stop()
