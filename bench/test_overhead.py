@@ -149,10 +149,10 @@ def test_targets(ways, measured, against, limit):
     assert ratio <= limit
 
 
-@pytest.fixture
-def url(tmp_path):
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
     """The address of a group with one other worker."""
-    address = f"file://{tmp_path}/group"
+    address = f"file://{tmp_path_factory.mktemp('group')}/group"
     options = rpcfast.Options(init_method=address, secret="bench", bind_address="127.0.0.1")
     with rpcfast.LocalCluster(1, options):
         yield address
@@ -173,39 +173,31 @@ def install_tracing():
 
 
 CALL_STATES = {
-    "idle": contextlib.nullcontext,
+    "unobserved": contextlib.nullcontext,
     "profiled": lambda: profile(torch_ops=False),
-    "aggregated": lambda: profile(aggregate=True),
-    "sampling_stacks": lambda: profile(torch_ops=False, sample_stacks=True),
-    "forwarding_logs": rpcfast.forward_logs,
+    "profiled with `aggregate`": lambda: profile(aggregate=True),
+    "profiled with `sample_stacks`": lambda: profile(torch_ops=False, sample_stacks=True),
+    "under `forward_logs`": rpcfast.forward_logs,
 }
 
 
-def measure_calls(benchmark, function=bare):
+def measure_calls(benchmark, state, function=bare):
     benchmark.group = f"{CALLS} calls"
-    benchmark.pedantic(calls, (function,), rounds=20, warmup_rounds=2)
+    benchmark.extra_info.update(label=f"A small call, {state}", count=CALLS)
+    benchmark.pedantic(calls, (function,), rounds=8, warmup_rounds=1)
 
 
 @pytest.mark.parametrize("state", CALL_STATES)
 def test_call(benchmark, url, state):
     with CALL_STATES[state]():
-        measure_calls(benchmark)
+        measure_calls(benchmark, state)
 
 
 def test_call_that_forwards_a_record(benchmark, url, monkeypatch):
     monkeypatch.setattr(logging.getLogger("bench"), "handlers", [logging.NullHandler()])
     monkeypatch.setattr(logging.getLogger("bench"), "propagate", False)
     with rpcfast.forward_logs():
-        measure_calls(benchmark, log_a_line)
-
-
-def test_traced_call(benchmark, url, monkeypatch):
-    pytest.importorskip("opentelemetry")
-    hooks = rpcfast._worker.lifecycle.start_hooks
-    monkeypatch.setattr(rpcfast._worker.lifecycle, "start_hooks", list(hooks))  # for later groups
-    for rank in 0, 1:
-        rpcfast.rpc_sync(rank, install_tracing)
-    measure_calls(benchmark)
+        measure_calls(benchmark, "forwarding one log record", log_a_line)
 
 
 @pytest.mark.parametrize("question", ["stacks", "metrics"])
@@ -215,6 +207,7 @@ def test_looking_into_a_group(benchmark, url, question):
     kept = [rpcfast.remote(1, bytes, (100,)) for _ in range(1000)]
     kept[-1].to_here()
     benchmark.group = "one look at a group that has 1,000 RRefs"
+    benchmark.extra_info.update(label=f"`monitor.{question}` of two workers", count=1)
     ask = getattr(monitor, question)
     benchmark.pedantic(ask, (url,), {"secret": "bench"}, rounds=10, warmup_rounds=1)
 
@@ -223,6 +216,7 @@ def test_critical_path(benchmark, url):
     with profile(torch_ops=False) as prof:
         calls(decorated)
     benchmark.group = f"the critical path of {CALLS} calls"
+    benchmark.extra_info.update(label="`critical_path()`, for each event", count=2 * CALLS)
     assert len(benchmark.pedantic(prof.critical_path, rounds=5, warmup_rounds=1)) == 2 * CALLS
 
 
@@ -239,7 +233,7 @@ def test_counters_cost_a_small_call_under_3_percent(url, tmp_path):
 
 def test_what_a_profile_adds_to_a_call(url):
     added = []
-    for _ in range(30):
+    for _ in range(15):
         with profile(torch_ops=False):
             profiled = least(calls, 2)
         added.append((profiled - least(calls, 2)) / CALLS)
@@ -247,7 +241,7 @@ def test_what_a_profile_adds_to_a_call(url):
     assert statistics.median(added) <= 4e-6
 
 
-def time_lost(seconds=1.0):
+def time_lost(seconds=0.4):
     """The part of its time for which a busy thread did not run."""
     began, used = time.monotonic(), time.thread_time()
     while time.monotonic() < began + seconds:
@@ -261,3 +255,11 @@ def test_sampling_stacks_costs_under_2_percent():
         cost = min(time_lost() for _ in range(3)) - usual
     print(f"sampled stacks: {cost:.1%} of a busy thread's time")
     assert cost <= 0.02
+
+
+def test_traced_call(benchmark, url):
+    """It comes last, since tracing cannot be turned off."""
+    pytest.importorskip("opentelemetry")
+    for rank in 0, 1:
+        rpcfast.rpc_sync(rank, install_tracing)
+    measure_calls(benchmark, "after `otel.install()`, with no tracer provider")

@@ -52,10 +52,12 @@ cdef class Audience:
     cdef bint in_python
 
 
+ctypedef Observer (*CollectorFinder)()
+
 cdef Audience select(int scope)
 cdef Audience audience_of(list observers)
 cdef int install(Observer observer, int scopes, double probability, seed, bint local) except -1
-cdef int open_collector(Observer collector) except -1
+cdef int open_collector(Observer collector, CollectorFinder finder) except -1
 cdef int close_collector(Observer collector) except -1
 cdef int mute_thread(int change) noexcept
 cdef bint may_set_variables() noexcept

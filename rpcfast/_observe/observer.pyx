@@ -30,8 +30,9 @@ cdef extern from *:
 
 cdef object muted = ContextVar("rpcfast_muted", default=False)
 cdef object memberships = ContextVar("rpcfast_local_observers", default=())
-# The observer that gathers what one request causes. It is in no table: requests come too often.
-cdef object collector_here = ContextVar("rpcfast_collector", default=None)
+# Gives the observer that gathers what the current request causes. That is in no table, since
+# requests come too often, and in no variable of its own, since setting one costs 0.3 µs.
+cdef CollectorFinder find_collector = NULL
 
 pause_hooks = []  # told of each `paused` block, for sources of events that make no records
 
@@ -214,7 +215,7 @@ cdef Audience select(int scope):
     cdef Audience audience = <Audience>steady[scope]
     cdef bint silent = thread_muted or (ever_muted and get_value(muted) is True)
     if open_collectors:
-        collector = <Observer>get_value(collector_here)
+        collector = find_collector()
         if collector is not None and not collector.enabled:
             collector = None
     if audience is not None and collector is None:
@@ -245,13 +246,17 @@ cdef void count_collectors(int change) noexcept:
     cdef int scope
     open_collectors += change
     for scope in range(SCOPES):
-        settle(scope)
-        arm(scope)
+        if not <tuple>tables[scope]:
+            armed_at[scope] = countdown[scope] = 1 if open_collectors else INT64_MAX
+        elif steady[scope] is None:  # or else every record is due, with or without collectors
+            settle(scope)
+            arm(scope)
 
 
-cdef int open_collector(Observer collector) except -1:
-    """Give `collector` every record of this context and of the contexts copied from it."""
-    PyContextVar_Set(collector_here, collector)
+cdef int open_collector(Observer collector, CollectorFinder finder) except -1:
+    """Give `collector` every record that starts where `finder()`, the same for all, returns it."""
+    global find_collector
+    find_collector = finder
     collector.enabled = True
     count_collectors(1)
     return 0

@@ -5,6 +5,7 @@ and of class copies, and the stamp of our report on modules. Any thread may pack
 """
 
 cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.string cimport memcpy
 
 from rpcfast._serialize.pickling cimport (
@@ -35,6 +36,7 @@ cdef enum:
     CODE_REPORT = -2  # a key in a request's meta
     MAPS_HOST = -3  # another: the caller's device map moves results that are on the CPU
     PER_PEER = 0  # the key of attachments that belong to no plugin
+    ONE_ENTRY = 0  # begins a meta that is a key's byte and its data; marshal has no such type code
 
 cdef list published = code_updates.published
 cdef dict modules = sys.modules
@@ -43,7 +45,25 @@ cdef object python_function = FunctionType
 
 
 cdef dict meta_of(Message message):
-    return None if message.meta is None else from_marshal(message.meta)
+    cdef bytes meta = message.meta
+    if meta is None:
+        return None
+    if len(meta) >= 2 and meta[0] == ONE_ENTRY:
+        return {meta[1]: PyBytes_FromStringAndSize(<char*>meta + 2, len(meta) - 2)}
+    return from_marshal(meta)
+
+
+cdef bytes encode_meta(dict meta):
+    """A profiled call's meta is one byte string, and marshal would add half to its cost."""
+    cdef bytes encoded
+    if len(meta) == 1:
+        for key, data in meta.items():
+            if type(data) is bytes and 0 <= <int>key < 128:
+                encoded = PyBytes_FromStringAndSize(NULL, 2 + len(<bytes>data))
+                (<char*>encoded)[0], (<char*>encoded)[1] = ONE_ENTRY, <int>key
+                memcpy(<char*>encoded + 2, <char*>data, len(<bytes>data))
+                return encoded
+    return to_marshal(meta)
 
 
 cdef inline int form_in(int flags) noexcept:
@@ -122,7 +142,7 @@ cdef class Payload(Body):
         return 0
 
     cdef bytes meta_bytes(self):
-        return None if self.meta is None else to_marshal(self.meta)
+        return None if self.meta is None else encode_meta(self.meta)
 
     cdef int confirm(self) except -1:
         """The message has been sent."""

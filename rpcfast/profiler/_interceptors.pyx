@@ -1,8 +1,8 @@
 """Calls as records, on both sides, and the passage of a callee's events into its reply.
 
-A profiled request carries what the caller's profiles want. The callee then opens a Collector in
-the request's context, which every callback, task and nested call inherits. The reply carries the
-callee's four times, and the collector's events if there are any. The caller keeps those packed,
+A profiled request carries what the caller's profiles want. The callee then opens a Collector for
+the request, which every callback, task and nested call finds through its context. The reply carries
+the callee's four times, and the collector's events if there are any. The caller keeps those packed,
 in the call's own event, before the call's future completes.
 
 A request also names the profiles that it reports to. If it comes back to the process of one of
@@ -34,7 +34,7 @@ from rpcfast._observe.observer cimport (
 )
 from rpcfast._observe.record cimport Record, current_context, new_record, now_ns
 from rpcfast._rpc.peer cimport Peer
-from rpcfast._rpc.plugins cimport CallInfo, Interceptor, Plugin
+from rpcfast._rpc.plugins cimport CallInfo, Interceptor, Plugin, call_being_served
 from rpcfast.profiler._buffer cimport CallFacts, CalleeFacts
 from rpcfast.profiler._sinks cimport STACKS, Store
 
@@ -312,7 +312,7 @@ cdef class Inbound(Span):
                 events = collector.pack()
                 if PyBytes_GET_SIZE(events) > REPLY_BYTES:
                     events, facts.events, facts.dropped = None, 0, facts.dropped + facts.events
-                # Whatever the handler left running still holds the context, and so the collector.
+                # Scopes that the handler left open still hold the collector.
                 collector.buffer = collector.torch_ops = None
             collector.samples = None
         facts.received, facts.finished = in_ns(info.arrived), in_ns(info.finished)
@@ -322,6 +322,15 @@ cdef class Inbound(Span):
         facts.replied = now_ns()
         times = PyBytes_FromStringAndSize(<char*>&facts, sizeof(CalleeFacts))
         return times if events is None else (times, events)
+
+
+cdef Observer current_collector():
+    cdef CallInfo info = call_being_served()
+    if info is not None and info.interceptors is not None:
+        for interceptor in info.interceptors:
+            if type(interceptor) is Inbound:
+                return (<Inbound>interceptor).collector
+    return None
 
 
 cdef int end_served(Record record, CallInfo info, uint32_t number) except -1:
@@ -418,7 +427,7 @@ cdef class ProfilePlugin(Plugin):
             if collector.wants & STACKS:
                 collector.samples = _sampler.Samples(collector.reports_to)
                 collector.samples.follow_context()
-            open_collector(collector)
+            open_collector(collector, current_collector)
         return interceptor
 
     def notice(self, Peer peer not None, digest):
