@@ -7,12 +7,28 @@ import tempfile
 
 import pytest
 import zmq
-from groups import local_url
+from groups import Member, form, local_url
 from hosts import network, run
 
 import rpcfast as rpc
 from rpcfast._transport import addresses, socket_folder
 from rpcfast._transport.socket_folder import SocketFolder
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "tempfile.tempdir = None ;; tempfile._candidate_tempdir_list = lambda: ['/dev/null']",
+        "tempfile.tempdir = '/dev/null'",
+    ],
+    ids=["none_is_found", "it_has_gone"],
+)
+def test_with_no_writable_temporary_folder_workers_use_tcp(launch, fault):
+    confined, other = Member(launch), Member(launch)
+    confined(f"import tempfile ;; {fault} ;; 0")
+    form([confined, other], local_url())
+    confined.reaches("w1", other)
+    assert other("rpc.rpc_sync('w0', bytearray, (1 << 22,)) == bytes(1 << 22)")
 
 
 def test_only_this_machines_abandoned_sockets_are_swept(monkeypatch):
