@@ -60,6 +60,9 @@ test-zeromq: build $(VENV)/.test-extra $(WITH_TORCH)
 # stubtest imports each extension, and these import torch.
 NEED_TORCH := rpcfast/_torch/% rpcfast/_autograd/%
 STUBBED := $(filter-out $(if $(TORCH),,$(NEED_TORCH)),$(filter %.pyx,$(SOURCES)))
+# A stub leaves out what only other extensions use.
+STUBTEST_FLAGS := --concise --mypy-config-file pyproject.toml --ignore-missing-stub \
+	--ignore-disjoint-bases --allowlist tests/stubtest_allowlist.txt --ignore-unused-allowlist
 
 # cython-lint looks for pycodestyle on the PATH.
 lint: build packages
@@ -68,7 +71,7 @@ lint: build packages
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(SOURCES) $$(find tests bench -name '*.pyx')
 	$(BIN)/mypy
 	@echo stubtest
-	@$(BIN)/stubtest --concise --mypy-config-file pyproject.toml $(subst /,.,$(STUBBED:.pyx=))
+	@$(BIN)/stubtest $(STUBTEST_FLAGS) $(subst /,.,$(STUBBED:.pyx=))
 
 reference: build $(VENV)/.test-extra $(WITH_TORCH)
 	$(BIN)/python docs/make_reference.py

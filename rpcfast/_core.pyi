@@ -1,6 +1,6 @@
 from collections.abc import Callable
 from types import CodeType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, final
 from weakref import WeakSet
 
 from rpcfast._runtime.future import Future
@@ -10,6 +10,7 @@ _T = TypeVar("_T")
 
 decorated_code: WeakSet[CodeType]
 
+@final
 class Observed: ...
 
 class record_function:

@@ -1,14 +1,16 @@
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, final
 
 from rpcfast._rpc.agent import Agent
 from rpcfast._rpc.peer import Peer
 
+@final
 class Context:
     id: int
     gradients: dict[int, tuple[Any, Any]]
     def clear(self) -> None: ...
 
+@final
 class Contexts:
     lock: AbstractContextManager[Any]
     open: dict[int, Context]

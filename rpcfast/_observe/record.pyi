@@ -1,7 +1,8 @@
-from typing import Any, Literal
+from typing import Any, Literal, final
 
 SCOPE_NAMES: tuple[str, ...]
 
+@final
 class Record:
     @property
     def name(self) -> str: ...

@@ -1,14 +1,16 @@
 from collections.abc import Callable, Coroutine, Generator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, final
 
 _T = TypeVar("_T")
 
 def is_recording() -> bool: ...
 def set_recording(wanted: bool) -> None: ...
 
+@final
 class Modes:
     def run(self, function: Callable[..., _T], *args: Any) -> _T: ...
 
+@final
 class InModes(Coroutine[Any, Any, _T]):
     def __init__(self, coroutine: Coroutine[Any, Any, _T], modes: Modes) -> None: ...
     def send(self, value: Any) -> Any: ...

@@ -1,6 +1,6 @@
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, final
 
 from rpcfast._rpc.peer import Peer
 
@@ -10,6 +10,7 @@ class _Held(Protocol):
 def call_being_served() -> CallInfo | None: ...
 def name_of(function: object) -> str: ...
 
+@final
 class CallInfo:
     peer: Peer
     id: int | None

@@ -1,10 +1,11 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, final
 
 from rpcfast._rref.ledger import Fork, RefId
 from rpcfast._rref.slot import Slot
 from rpcfast._transport.mailbox import Mailbox
 
+@final
 class Outbox:
     held: dict[Fork, tuple[int, RefId]]
     def __init__(self, mailbox: Mailbox, on_first: Callable[[], object]) -> None: ...
@@ -15,6 +16,7 @@ class Outbox:
     def take(self) -> list[tuple[int, RefId, Fork, int, Slot | None]]: ...
     def close(self) -> None: ...
 
+@final
 class Claim:
     def hold(self) -> None: ...
 

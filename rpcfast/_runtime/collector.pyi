@@ -1,3 +1,6 @@
+from typing import final
+
+@final
 class CollectorPause:
     def hold(self) -> None: ...
     def release(self) -> None: ...

@@ -1,3 +1,6 @@
+from typing import final
+
+@final
 class SegmentPool:
     size: int
     def __init__(self, limit: int) -> None: ...

@@ -1,5 +1,6 @@
-from typing import Any
+from typing import Any, final
 
+@final
 class Buffer:
     labels: list[Any]
     threads: list[tuple[int, str]]

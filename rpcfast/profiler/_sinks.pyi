@@ -1,6 +1,6 @@
 from collections.abc import Callable, Hashable
 from contextvars import Context
-from typing import Any
+from typing import Any, final
 
 from rpcfast._observe.observer import Observer
 from rpcfast._torch.profiler_bridge import Listener
@@ -10,11 +10,13 @@ from rpcfast.profiler._sampler import Samples
 WANTS: dict[str, int]
 OTHER_NAMES: str
 
+@final
 class Counters:
     node: int
     is_remote: bool
     def read(self) -> tuple[tuple[Any, ...], tuple[int, int, int, int]]: ...
 
+@final
 class Totals:
     counters_by_key: dict[Any, Counters]
     def __init__(self, limit: int = 0) -> None: ...
@@ -36,6 +38,7 @@ class Store(Observer):
     def packed(self) -> bytes: ...
     def listen(self, patient: bool = False) -> Listener | None: ...
 
+@final
 class Recorder(Store):
     totals: Totals | None
     node: int
