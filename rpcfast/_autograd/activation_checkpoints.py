@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rpcfast._autograd.edges import ANCHOR, running_share
+from rpcfast._autograd.edges import ANCHOR, running_pass
 
 
 def take_over_checkpoint(node: Any) -> None:
@@ -21,7 +21,7 @@ def take_over_checkpoint(node: Any) -> None:
 
 def _recompute(function: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
     result = function(*inputs, **keywords)
-    if running_share() is None or not torch.is_grad_enabled():
+    if running_pass() is None or not torch.is_grad_enabled():
         return result
     outputs = list(result) if isinstance(result, tuple | list) else [result]
     places = [i for i, each in enumerate(outputs) if torch.is_tensor(each) and each.requires_grad]
@@ -42,7 +42,7 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(node: Any, *gradients: Any) -> Any:
-        (outputs, inputs), outer = node.recomputed, running_share()
+        (outputs, inputs), outer = node.recomputed, running_pass()
         given = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
         # The checkpoint reads the gradients of its inputs from their `.grad`.
         private = {

@@ -11,8 +11,8 @@ cdef class Context:
     cdef set callees
     cdef long long clock  # numbers the tensors sent and received, in one series
     cdef dict sends
-    cdef dict shares  # this worker's part in each backward pass under way
-    cdef set called_off  # passes, since their requests may still come
+    cdef dict passes  # this worker's part in each backward pass under way
+    cdef set aborted  # passes, since their requests may still come
     cdef readonly dict gradients  # (leaf, gradient) by the leaf's id, as tensors hash slowly
     cdef object gradients_lock
 

@@ -22,9 +22,9 @@ from rpcfast.errors import RpcError
 
 
 cdef enum:
-    REMEMBERED = 4096
+    ENDED_IDS_KEPT = 4096
 
-cdef double PATIENCE_SECONDS = 0.05  # how long a release waits for a request to travel with
+cdef double RELEASE_DELAY_SECONDS = 0.05  # how long a release waits for a request to travel with
 
 
 @cython.final
@@ -41,8 +41,8 @@ cdef class Context:
 cdef Context new_context(context_id, creator, own_uid):
     cdef Context context = Context.__new__(Context)
     context.id, context.creator, context.own_uid = context_id, creator, own_uid
-    context.callers, context.callees, context.called_off = set(), set(), set()
-    context.sends, context.shares, context.gradients = {}, {}, {}
+    context.callers, context.callees, context.aborted = set(), set(), set()
+    context.sends, context.passes, context.gradients = {}, {}, {}
     context.gradients_lock = RLock()
     return context
 
@@ -100,13 +100,14 @@ cdef class Contexts:
         with self.lock:
             context = self.open.pop(context_id, None)
             self.ended[context_id] = None
-            if len(self.ended) > REMEMBERED:
+            if len(self.ended) > ENDED_IDS_KEPT:
                 self.ended.popitem(False)
         if context is not None:
             context.ended = True
-            if context.shares:
-                for share in list(context.shares.values()):
-                    share.abort(RpcError(f"The autograd context was released in backward: {why}."))
+            if context.passes:
+                for local_pass in list(context.passes.values()):
+                    error = RpcError(f"The autograd context was released in backward: {why}.")
+                    local_pass.abort(error)
             for peer in list(context.callees):
                 self.release_at(peer, context_id)
         return context
@@ -120,11 +121,11 @@ cdef class Contexts:
             control = self.agent.control
             self.flush_is_due = True
             # The mailbox is compiled, so Ctrl-C cannot fall between the flag and the post.
-            control.mailbox.post(control.after, (PATIENCE_SECONDS, self._flush))
+            control.mailbox.post(control.after, (RELEASE_DELAY_SECONDS, self._flush))
         return 0
 
     cdef list releases_for(self, Peer peer):
-        """Take the releases that are due to a peer. Riding on a request, they wake no thread."""
+        """Take the releases that are due to a peer. Sent with a request, they wake no thread."""
         if not self.outbox:
             return None
         with self.lock:
@@ -157,9 +158,9 @@ cdef class Contexts:
             if context is None or context.ended:
                 self.release_at(peer, details)
         elif (context := self.open.get(details[0])) is not None:
-            context.called_off.add(details[1])
-            if (share := context.shares.get(details[1])) is not None:
-                share.abort(RpcError(f"{peer.name!r} called off this backward pass."))
+            context.aborted.add(details[1])
+            if (local_pass := context.passes.get(details[1])) is not None:
+                local_pass.abort(RpcError(f"{peer.name!r} called off this backward pass."))
 
     def peer_lost(self, Peer peer not None):
         cdef Context context
@@ -167,9 +168,9 @@ cdef class Contexts:
             contexts = list(self.open.values())
         ended = []
         for context in contexts:
-            for share in list(context.shares.values()):
-                if share.leader is peer:
-                    share.abort(peer.lost_error("The backward pass"))
+            for local_pass in list(context.passes.values()):
+                if local_pass.leader is peer:
+                    local_pass.abort(peer.lost_error("The backward pass"))
             creator = self.peers.get(context.creator)
             if creator is peer or (creator is None and peer in context.callers):
                 ended.append(self.end(context.id, f"{peer.name!r} was lost"))

@@ -1,9 +1,9 @@
-cdef object running  # a ContextVar of the share that this thread runs
+cdef object running  # a ContextVar of the LocalPass that this thread runs
 cdef object NOTHING
 cdef object RecvNode
 
 
-cdef class Crossing:
+cdef class RemoteEdge:
     cdef object context_id
     cdef object sender  # its uid
     cdef object sent  # on the sender's clock

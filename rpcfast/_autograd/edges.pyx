@@ -38,7 +38,7 @@ with torch.inference_mode(False):
 
 
 @cython.final
-cdef class Crossing:
+cdef class RemoteEdge:
     """An edge, as its receiver knows it."""
 
     cdef tuple reached(self, bint with_preview):
@@ -46,18 +46,18 @@ cdef class Crossing:
         return self.sender, self.sent, self.received, self.preview if with_preview else None
 
 
-def running_share():
+def running_pass():
     return get_value(running)
 
 
-cdef object required_share():
-    share = get_value(running)
-    if share is None:
+cdef object required_pass():
+    local_pass = get_value(running)
+    if local_pass is None:
         raise RpcError(
             "This graph has a tensor that came from another worker, which torch's own backward "
             "cannot reach. Use rpcfast.autograd.backward inside the context, or detach the tensor."
         )
-    return share
+    return local_pass
 
 
 class Send(torch.autograd.Function):
@@ -68,7 +68,7 @@ class Send(torch.autograd.Function):
 
     @staticmethod
     def backward(node, _token):
-        gradient = required_share().gradient_of(node.number)
+        gradient = required_pass().gradient_of(node.number)
         if gradient is None or (node.device is None and gradient.is_cpu):
             return gradient, None
         return gradient.to(node.device or "cpu"), None
@@ -76,15 +76,15 @@ class Send(torch.autograd.Function):
 
 class Recv(torch.autograd.Function):
     @staticmethod
-    def forward(node, _anchor, list boxed, crossing):
+    def forward(node, _anchor, list boxed, remote_edge):
         # An input that is returned would become a view, and refuse changes in place.
-        node.crossing = crossing
+        node.remote_edge = remote_edge
         node.materialize_grads = False
         return boxed[0]
 
     @staticmethod
     def backward(node, gradient):
-        required_share().ship(node.crossing, gradient)
+        required_pass().ship(node.remote_edge, gradient)
         return None, None, None
 
 
@@ -106,16 +106,16 @@ cdef object record(apply, tuple arguments):
 
 cdef tuple preview_of(send, Context context):
     """The edges behind a Send, if its graph is so small that asking later would cost more."""
-    cdef Crossing crossing
+    cdef RemoteEdge remote_edge
     if any_replicas():
         return None
     cdef list nodes = [send], edges = []
     for node in nodes:
         if type(node) is RecvNode:
-            crossing = node.crossing
-            if crossing.context_id != context.id or crossing.sender == context.own_uid:
+            remote_edge = node.remote_edge
+            if remote_edge.context_id != context.id or remote_edge.sender == context.own_uid:
                 return None
-            edges.append(crossing.reached(False))
+            edges.append(remote_edge.reached(False))
             continue
         for child, _ in <tuple>node.next_functions:
             if child is not None and child not in nodes:
@@ -168,14 +168,15 @@ def _received_dense(memory, dtype_name, tuple shape, strides, tuple edge):
 
 
 cdef object connect(tensor, tuple edge):
-    cdef Crossing crossing = Crossing.__new__(Crossing)
-    crossing.context_id, crossing.sender, crossing.sent, crossing.preview, is_parameter = edge
-    cdef Context context = current_contexts().open.get(crossing.context_id)
+    cdef RemoteEdge remote_edge = RemoteEdge.__new__(RemoteEdge)
+    remote_edge.context_id, remote_edge.sender, remote_edge.sent = edge[0], edge[1], edge[2]
+    remote_edge.preview, is_parameter = edge[3], edge[4]
+    cdef Context context = current_contexts().open.get(remote_edge.context_id)
     if context is None:
         tensor.requires_grad_()
     else:
-        crossing.received = context.tick()
-        tensor = record(apply_recv, (ANCHOR, [tensor], crossing))
+        remote_edge.received = context.tick()
+        tensor = record(apply_recv, (ANCHOR, [tensor], remote_edge))
     if is_parameter:
         pass_for_parameter(tensor)
     return tensor

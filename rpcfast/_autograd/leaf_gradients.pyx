@@ -32,20 +32,20 @@ cdef str HIDES = "rpcfast.hide"
 
 
 def _intercept(leaf, tuple gradients):
-    share = get_value(running)
-    if share is None or gradients[0] is None:
+    local_pass = get_value(running)
+    if local_pass is None or gradients[0] is None:
         return None
-    cdef LeafGradients leaf_gradients = share.leaf_gradients
+    cdef LeafGradients leaf_gradients = local_pass.leaf_gradients
     if leaf_gradients.left_alone and id(leaf) in leaf_gradients.left_alone:
         return None
-    share.check()
+    local_pass.check()
     leaf_gradients.add(leaf, gradients[0])
     return (None,)
 
 
 def _hide(_inputs, _outputs):
-    if (share := get_value(running)) is not None:
-        (<LeafGradients?>share.leaf_gradients).hide()
+    if (local_pass := get_value(running)) is not None:
+        (<LeafGradients?>local_pass.leaf_gradients).hide()
 
 
 cdef object own_copy(leaf, gradient):

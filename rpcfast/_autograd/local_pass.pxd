@@ -1,6 +1,6 @@
 from rpcfast._runtime.future cimport Future
 from rpcfast._autograd.contexts cimport Context, Contexts
-from rpcfast._autograd.edges cimport Crossing
+from rpcfast._autograd.edges cimport RemoteEdge
 from rpcfast._autograd.leaf_gradients cimport LeafGradients
 from rpcfast._rpc.peer cimport Peer
 
@@ -32,11 +32,11 @@ cdef class LocalPass:
     cdef int run(self, tuple roots, tuple gradients, retain_graph) except -1
     cdef Future call(self, Peer peer, function, tuple args, str label)
     cdef object await_call(self, Future call)
-    cdef int ship_to(self, Peer peer, Crossing crossing, gradient) except -1
+    cdef int ship_to(self, Peer peer, RemoteEdge remote_edge, gradient) except -1
     cdef Future arrival(self, number)
     cpdef object gradient_of(self, number)
     cpdef object check(self)
     cpdef object abort(self, error)
 
 
-cdef LocalPass share_for(tuple key)
+cdef LocalPass local_pass_for(tuple key)

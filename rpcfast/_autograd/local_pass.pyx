@@ -1,6 +1,6 @@
-"""One worker's share of a backward pass: finding its part of the graph, and running it.
+"""One worker's part of a backward pass: finding its part of the graph, and running it.
 
-A share makes one call to torch's engine, from the Sends that the pass reaches, so each node runs
+It makes one call to torch's engine, from the Sends that the pass reaches, so each node runs
 once with its whole gradient. A Recv ships its gradient at once, and a Send waits for its own.
 
 No set of workers can wait in a circle. The engine takes the ready node with the highest sequence
@@ -10,7 +10,7 @@ unanswered. Its Recv is newer, and leads only to Sends that are newer still, whi
 gradients. So that Recv has run.
 
 A pass's *key* is the ids of its context and of itself, and its leader's uid. One thread at a time
-marks or runs a share. Any thread may complete an `arrival`, and `abort`.
+marks or runs a LocalPass. Any thread may complete an `arrival`, and `abort`.
 """
 
 cimport cython
@@ -19,7 +19,7 @@ from libc.math cimport INFINITY
 
 from rpcfast._runtime.future cimport Future
 from rpcfast._autograd.contexts cimport Context, Contexts, current_contexts
-from rpcfast._autograd.edges cimport NOTHING, Crossing, RecvNode, running
+from rpcfast._autograd.edges cimport NOTHING, RemoteEdge, RecvNode, running
 from rpcfast._autograd.leaf_gradients cimport LeafGradients
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.plugins cimport Interceptor, CallInfo
@@ -42,14 +42,14 @@ cdef str GET_SEQUENCE_NUMBER = internals.GET_SEQUENCE_NUMBER
 
 
 @cython.final
-cdef class Alarm(Interceptor):
-    """Aborts a share when one of its calls fails."""
+cdef class AbortOnFailure(Interceptor):
+    """Aborts the local pass when one of its calls fails."""
 
-    cdef LocalPass share
+    cdef LocalPass local_pass
 
     cpdef object ended(self, CallInfo info, object data):
         if info.error is not None:
-            self.share.abort(info.error)
+            self.local_pass.abort(info.error)
 
 
 cdef class LocalPass:
@@ -73,7 +73,7 @@ cdef class LocalPass:
     cdef list mark(self, sends, list stack):
         """Add what these Sends and nodes lead to, and return the new edges to other workers."""
         cdef list reached = []
-        cdef Crossing crossing
+        cdef RemoteEdge remote_edge
         cdef unsigned long long order
         for number in sends:
             stack.append(self.reach_send(number))
@@ -95,17 +95,17 @@ cdef class LocalPass:
                 for child, _ in <tuple>node.next_functions:
                     stack.append(child)
                 continue
-            crossing = node.crossing
-            if crossing.context_id != self.context.id:
+            remote_edge = node.remote_edge
+            if remote_edge.context_id != self.context.id:
                 raise RpcError(
                     f"Backward reached a tensor that {self.contexts.own.name!r} received in "
                     "another autograd context. Detach what you keep from one context to the next."
                 )
-            self.unshipped.add(crossing)
-            if crossing.sender == self.context.own_uid:
-                stack.append(self.reach_send(crossing.sent))
+            self.unshipped.add(remote_edge)
+            if remote_edge.sender == self.context.own_uid:
+                stack.append(self.reach_send(remote_edge.sent))
             else:
-                reached.append(crossing.reached(True))
+                reached.append(remote_edge.reached(True))
         return reached
 
     cdef object reach_send(self, number):
@@ -140,10 +140,10 @@ cdef class LocalPass:
 
     cdef Future call(self, Peer peer, function, tuple args, str label):
         """A system call, since all the handlers that may run at once can be waiting for this."""
-        cdef Alarm alarm = Alarm.__new__(Alarm)
-        alarm.key, alarm.share = AUTOGRAD, self
+        cdef AbortOnFailure interceptor = AbortOnFailure.__new__(AbortOnFailure)
+        interceptor.key, interceptor.local_pass = AUTOGRAD, self
         args = ((self.context.id, self.id, self.leader.uid),) + args
-        call = self.contexts.caller.call(peer, None, function, args, None, 0, alarm, label)
+        call = self.contexts.caller.call(peer, None, function, args, None, 0, interceptor, label)
         detach(call)
         return call
 
@@ -152,26 +152,26 @@ cdef class LocalPass:
         self.check()  # the first error is the cause, and others follow from it
         return call.unwrap()
 
-    def ship(self, Crossing crossing not None, gradient):
+    def ship(self, RemoteEdge remote_edge not None, gradient):
         self.check()
-        if crossing not in self.unshipped:
+        if remote_edge not in self.unshipped:
             raise RpcError(
                 "A backward pass of torch's own, nested in a distributed one, reached a tensor "
                 "from another worker. Only torch.utils.checkpoint can recompute calls."
             )
-        self.unshipped.remove(crossing)
-        if crossing.sender == self.context.own_uid:
-            self.arrival(crossing.sent).succeed(gradient)
+        self.unshipped.remove(remote_edge)
+        if remote_edge.sender == self.context.own_uid:
+            self.arrival(remote_edge.sent).succeed(gradient)
             return
         if gradient is not None and not gradient.is_cpu:
             gradient = gradient.cpu()  # the Send knows its device, so no map is needed
-        self.ship_to(peer_of(self.contexts, crossing.sender), crossing, gradient)
+        self.ship_to(peer_of(self.contexts, remote_edge.sender), remote_edge, gradient)
 
-    cdef int ship_to(self, Peer peer, Crossing crossing, gradient) except -1:
-        if peer is self.leader and crossing.received < self.bound:
-            self.for_reply[crossing.sent] = gradient
+    cdef int ship_to(self, Peer peer, RemoteEdge remote_edge, gradient) except -1:
+        if peer is self.leader and remote_edge.received < self.bound:
+            self.for_reply[remote_edge.sent] = gradient
         else:
-            self.deliveries.append(self.call(peer, _deliver, (crossing.sent, gradient), None))
+            self.deliveries.append(self.call(peer, _deliver, (remote_edge.sent, gradient), None))
         return 0
 
     cdef Future arrival(self, number):
@@ -195,8 +195,8 @@ cdef class LocalPass:
     cpdef object abort(self, error):
         if self.error is None:
             self.error = error
-        self.context.called_off.add(self.id)
-        self.context.shares.pop(self.id, None)
+        self.context.aborted.add(self.id)
+        self.context.passes.pop(self.id, None)
         for arrival in list(self.arrivals.values()):
             (<Future>arrival).succeed(None)
 
@@ -205,28 +205,28 @@ cdef Peer peer_of(Contexts contexts, uid):
     return contexts.peers.get(uid) or contexts.agent.peer_or_lost(uid, "unknown", -1)
 
 
-cdef LocalPass share_for(tuple key):
-    """This worker's share, made by whichever request comes first. None once the pass has failed."""
+cdef LocalPass local_pass_for(tuple key):
+    """This worker's part, made by whichever request comes first. None once the pass has failed."""
     context_id, pass_id, leader_uid = key
     cdef Contexts contexts = current_contexts()
     cdef Context context = contexts.open.get(context_id)
     if context is None:
         return None
-    cdef LocalPass share = context.shares.get(pass_id)
-    if share is None:
-        share = LocalPass.__new__(LocalPass)
+    cdef LocalPass local_pass = context.passes.get(pass_id)
+    if local_pass is None:
+        local_pass = LocalPass.__new__(LocalPass)
         leader = peer_of(contexts, leader_uid)
-        share.prepare(contexts, context, pass_id, leader, LeafGradients(context))
-        share = context.shares.setdefault(pass_id, share)
-    # Tested last: whoever sets one of these looks for the share afterwards.
-    if context.ended or pass_id in context.called_off or share.leader.lost_because is not None:
-        context.shares.pop(pass_id, None)
+        local_pass.prepare(contexts, context, pass_id, leader, LeafGradients(context))
+        local_pass = context.passes.setdefault(pass_id, local_pass)
+    # Tested last: whoever sets one of these looks for the pass afterwards.
+    if context.ended or pass_id in context.aborted or local_pass.leader.lost_because is not None:
+        context.passes.pop(pass_id, None)
         return None
-    return share
+    return local_pass
 
 
 def _deliver(tuple key, number, gradient):
-    cdef LocalPass share = share_for(key)
-    # A share that is gone has failed, and its own error is the one to report.
-    if share is not None:
-        share.arrival(number).succeed(gradient)
+    cdef LocalPass local_pass = local_pass_for(key)
+    # A pass that is gone has failed, and its own error is the one to report.
+    if local_pass is not None:
+        local_pass.arrival(number).succeed(gradient)

@@ -3,13 +3,13 @@
 1. *Mark.* The leader follows the graph from the roots, asking each worker that it leads to for the
    next edges. Unused results and calls still in flight are never reached, so nobody waits for them.
    A result with a small graph has brought a preview of those edges, which saves the question.
-2. *Run.* The leader has one call open to each of those workers while they run their shares.
+2. *Run.* The leader has one call open to each of those workers while they run their parts.
    Gradients go straight from worker to worker.
 
 Any failure or loss ends one of the leader's calls. It then calls the pass off everywhere, and
 raises that first error without waiting for the others to stop.
 
-The thread that called backward owns the Lead. Any thread may abort it.
+The thread that called backward owns the LeaderPass. Any thread may abort it.
 """
 
 cimport cython
@@ -17,9 +17,9 @@ from libc.math cimport INFINITY
 
 from rpcfast._runtime.future cimport PENDING, Future
 from rpcfast._autograd.contexts cimport Context, Contexts, current_contexts
-from rpcfast._autograd.edges cimport Crossing
+from rpcfast._autograd.edges cimport RemoteEdge
 from rpcfast._autograd.leaf_gradients cimport LeafGradients
-from rpcfast._autograd.local_pass cimport LocalPass, share_for
+from rpcfast._autograd.local_pass cimport LocalPass, local_pass_for
 from rpcfast._rpc.peer cimport Peer
 
 from collections.abc import Iterable
@@ -38,7 +38,7 @@ cdef object ones_like = torch.ones_like
 
 
 @cython.final
-cdef class Lead(LocalPass):
+cdef class LeaderPass(LocalPass):
     cdef object retain_graph
     cdef dict bounds  # has every other worker of the pass
     cdef dict receivers  # of our Sends, and when they received
@@ -48,7 +48,8 @@ cdef class Lead(LocalPass):
     cdef dict runs
     cdef Future awaited
 
-    def __init__(self, Context context not None, LeafGradients leaf_gradients not None, retain_graph):
+    def __init__(self, Context context not None, LeafGradients leaf_gradients not None,
+                 retain_graph):
         cdef Contexts contexts = current_contexts()
         self.prepare(contexts, context, contexts.new_id(), contexts.own, leaf_gradients)
         self.retain_graph, self.nest = retain_graph, _nest
@@ -56,7 +57,7 @@ cdef class Lead(LocalPass):
         self.fed = set()
 
     cdef int perform(self, tuple roots, tuple gradients) except -1:
-        self.context.shares[self.id] = self
+        self.context.passes[self.id] = self
         try:
             self.mark_all(roots)
             # The others start with their first gradient, which saves a message.
@@ -72,7 +73,7 @@ cdef class Lead(LocalPass):
             self.abort(RpcError("The backward pass failed."))
             raise
         finally:
-            self.context.shares.pop(self.id, None)
+            self.context.passes.pop(self.id, None)
         return 0
 
     cdef int mark_all(self, tuple roots) except -1:
@@ -128,10 +129,10 @@ cdef class Lead(LocalPass):
                 self.start(peer, {})
         return 0
 
-    cdef int ship_to(self, Peer peer, Crossing crossing, gradient) except -1:
+    cdef int ship_to(self, Peer peer, RemoteEdge remote_edge, gradient) except -1:
         if peer in self.unstarted:
-            return self.start(peer, {crossing.sent: gradient})
-        return LocalPass.ship_to(self, peer, crossing, gradient)
+            return self.start(peer, {remote_edge.sent: gradient})
+        return LocalPass.ship_to(self, peer, remote_edge, gradient)
 
     cpdef object gradient_of(self, number):
         self.start_the_rest()
@@ -182,48 +183,48 @@ cdef list checked(roots):
 
 def backward(Context context not None, roots, retain_graph):
     roots = checked(roots)
-    cdef Lead lead = Lead(context, LeafGradients(context), retain_graph)
+    cdef LeaderPass leader_pass = LeaderPass(context, LeafGradients(context), retain_graph)
     cdef bint succeeded = False
     try:
         with record_function(SCOPE_NAME):
-            lead.perform(tuple(roots), tuple([ones_like(root) for root in roots]))
+            leader_pass.perform(tuple(roots), tuple([ones_like(root) for root in roots]))
             succeeded = True
     finally:
-        lead.leaf_gradients.give_back(succeeded)
+        leader_pass.leaf_gradients.give_back(succeeded)
 
 
 def _nest(LocalPass outer not None, tuple roots, tuple gradients):
-    Lead(outer.context, outer.leaf_gradients, False).perform(roots, gradients)
+    LeaderPass(outer.context, outer.leaf_gradients, False).perform(roots, gradients)
 
 
 cdef LocalPass joined(tuple key):
-    cdef LocalPass share = share_for(key)
-    if share is None:
+    cdef LocalPass local_pass = local_pass_for(key)
+    if local_pass is None:
         raise RpcError("The backward pass was called off, or its context was released.")
-    return share
+    return local_pass
 
 
 def _mark(tuple key, sends):
-    cdef LocalPass share = joined(key)
-    return share.mark(sends, []), share.reply_bound()
+    cdef LocalPass local_pass = joined(key)
+    return local_pass.mark(sends, []), local_pass.reply_bound()
 
 
 def _run(tuple key, previewed, double bound, dict gradients, retain_graph):
-    cdef LocalPass share = joined(key)
+    cdef LocalPass local_pass = joined(key)
     cdef bint succeeded = False
     try:
         with record_function(SCOPE_NAME):
-            share.mark(previewed, [])
-            share.bound, share.nest = bound, _nest
+            local_pass.mark(previewed, [])
+            local_pass.bound, local_pass.nest = bound, _nest
             for number, gradient in gradients.items():
-                share.arrival(number).succeed(gradient)
+                local_pass.arrival(number).succeed(gradient)
             try:
-                share.run((), (), retain_graph)
+                local_pass.run((), (), retain_graph)
                 succeeded = True
             finally:
-                share.leaf_gradients.give_back(succeeded)
+                local_pass.leaf_gradients.give_back(succeeded)
     except BaseException:
-        share.abort(RpcError("The backward pass failed."))
+        local_pass.abort(RpcError("The backward pass failed."))
         raise
-    share.context.shares.pop(share.id, None)
-    return share.for_reply
+    local_pass.context.passes.pop(local_pass.id, None)
+    return local_pass.for_reply

@@ -270,7 +270,7 @@ cdef int close_collector(Observer collector) except -1:
 
 
 cdef int mute_thread(int change) noexcept:
-    """The cheap guard, for code that starts no work elsewhere."""
+    """The cheap way, for code that starts no work elsewhere."""
     global thread_muted
     thread_muted += change
     return 0
@@ -291,7 +291,7 @@ def note_collection(phase, _info):
 
 
 cdef object mute_context():
-    """The guard that also follows callbacks, forks and tasks. Returns a token to undo it."""
+    """The way that also follows callbacks, forks and tasks. Returns a token to undo it."""
     global ever_muted
     if thread_collects:
         mute_thread(1)

@@ -26,7 +26,7 @@ cdef class Notes:
     cdef object dtypes
     cdef object flops
     cdef object module
-    cdef list taps
+    cdef list listeners
     cdef list pauses
     cdef str peer
     cdef bytes call

@@ -1,7 +1,7 @@
 """A record: one observed span, from its start callbacks to its end callbacks.
 
 A record holds its own audience and their states, so any thread may end it, and the first to do so
-wins. RecordCloser has two halves. `close` stamps the time and feeds the profiles, and runs no user code,
+wins. The end has two halves. `close` stamps the time and feeds the profiles, and runs no user code,
 so it may run while a future is being completed. `notify` then runs the end callbacks.
 
 Open records that a profile wants are chained on a strand. There is one strand for each
@@ -156,7 +156,7 @@ cdef class Record:
         if self.below != NULL:
             (<Record>self.below).children_ns += self.children_ns
         unlink(self)
-        return release_taps(self)
+        return close_listeners(self)
 
     cdef int close(self, object error) except -1:
         cdef Record parent
@@ -188,7 +188,7 @@ cdef class Record:
         if self.phase != CLOSED:
             return 0
         self.phase = NOTIFIED
-        release_taps(self)
+        close_listeners(self)
         if self.states is not None:
             run_end_callbacks(self)
         # An observer may keep the record, and that must not keep a profile's buffer.
@@ -230,7 +230,7 @@ cdef class Record:
             (<Record>self.below).above = NULL
             self.below = NULL
         note_pause(self, time)
-        release_taps(self)
+        close_listeners(self)
 
     def _resume(self):
         cdef Record each = self
@@ -275,12 +275,12 @@ cdef inline void unlink(Record record) noexcept:
     record.strand = None
 
 
-cdef inline int release_taps(Record record) except -1:
+cdef inline int close_listeners(Record record) except -1:
     """Stop the listening to torch that profiles began on this thread for this record."""
     cdef Notes notes = record.notes
     if notes is not None:
-        while notes.taps:
-            notes.taps.pop().close()
+        while notes.listeners:
+            notes.listeners.pop().close()
     return 0
 
 

@@ -167,11 +167,11 @@ class Agent:
             return
         if key != _DEFINITIONS:
             self.plugins[key].notice(peer, data)
-        elif peer.known_definitions is not None:
-            peer.known_definitions.add(data)
+        else:
+            self.packer.notice(peer, data)
 
-    def _tell_known(self, peer: Peer, digest: int) -> None:
-        self.caller.notify(peer, _DEFINITIONS, digest)
+    def _tell_known(self, peer: Peer, data: int | str) -> None:
+        self.caller.notify(peer, _DEFINITIONS, data)
 
     def _find_reducer(self, cls: type) -> Reducer | None:
         return next(filter(None, (find(cls) for find in self.reducer_finders)), None)

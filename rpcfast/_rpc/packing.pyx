@@ -239,7 +239,7 @@ cdef class Packer(Serializer):
     cdef object resolve(self, Peer peer, FunctionName name):
         """Call it after `unpack`, which may reload modules."""
         if name.version is not None and (match := own_match(name.version)) is not None:
-            if match.redefined:
+            if match.is_unfit:
                 self.notify(peer, -name.version)
                 raise match.error()
             return match.target

@@ -202,6 +202,7 @@ class Match:
         self.bindings, self.bound = _bindings(offer)
         self.target = self.bound[offer[0]]
         self.redefined: list[str] = []
+        self.is_unfit = False  # a class stays fit: its instances must keep their identity
 
     def refresh(self) -> None:
         """If it was defined again in the same way, use the new one. If not, keep the old."""
@@ -213,6 +214,7 @@ class Match:
             for name, old in self.bound.items()
             if name != self.offer[0] and old is not None and bound[name] is not old
         ]
+        self.is_unfit = bool(self.redefined) and not isinstance(self.target, type)
         self.bindings = bindings
 
     def error(self) -> RpcError:

@@ -9,7 +9,7 @@ The GIL guards the caches. A Body, a Writer and a Load each belong to one thread
 
 cimport cython
 from cpython.bytes cimport PyBytes_GET_SIZE
-from cpython.object cimport Py_TPFLAGS_HEAPTYPE, PyTypeObject
+from cpython.object cimport Py_TPFLAGS_HEAPTYPE, PyCallable_Check, PyTypeObject
 
 from rpcfast._serialize.plain cimport (
     NEEDS_NOTHING,
@@ -55,6 +55,9 @@ from rpcfast.errors import RpcError
 cdef extern from *:
     "static _Thread_local void* current_load;"
     void* current_load
+
+cdef extern from "Python.h":
+    bint PyExceptionInstance_Check(object value)
 
 cdef object FunctionType = types.FunctionType
 cdef object dump = pickle.Pickler.dump
@@ -219,9 +222,9 @@ cdef class Writer:
             if self.body.reduced is not None and id(value) in self.body.reduced:
                 return self.body.reduced[id(value)]
             return reducer(value, self.body)
-        if isinstance(value, BaseException):
+        if PyExceptionInstance_Check(value):
             return exceptions.reduce_error(value)
-        if callable(value) and names.is_wrapper(value):
+        if PyCallable_Check(value) and names.is_wrapper(value):
             return self.reduce_definition(value)
         return NotImplemented
 
@@ -280,7 +283,7 @@ cdef bint ends_outside_frame(bytes written, bytes opcode) except -1:
 
 
 cdef class Serializer:
-    """`find_reducer(cls)` gives a function of (value, body) that works like `__reduce__`, or None."""
+    """`find_reducer(cls)` gives a function of (value, body) like `__reduce__`, or None."""
 
     def __init__(self, find_reducer):
         self.find_reducer = find_reducer
@@ -429,14 +432,22 @@ cdef object own_match(object version):
 @plain_loader
 def _own(version, path):
     match = own_match(version)
-    return names.load("__main__", path) if match is None else match.target
+    if match is None:
+        return names.load("__main__", path)
+    if match.is_unfit:
+        load_in_progress().acknowledge(-version)
+        raise match.error()
+    return match.target
 
 
 cdef object accept(version, offer):
     if definitions.accept(version, offer) is None:
         return None
+    match = own_match(version)
+    if match.is_unfit:
+        return None
     load_in_progress().acknowledge(version)
-    return own_match(version).target
+    return match.target
 
 
 cdef object load_copy(path, copy):
@@ -451,8 +462,6 @@ cdef object load_copy(path, copy):
 
 def _own_or_copy(version, offer, copy):
     own = accept(version, offer)
-    if own is not None and accepted[version].redefined:
-        own = None
     return load_copy(offer[0], copy) if own is None else own
 
 

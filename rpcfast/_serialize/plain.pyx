@@ -11,7 +11,7 @@ finalizer and let another thread in.
 
 from cpython.object cimport PyObject
 
-from rpcfast._serialize.tuning cimport PLAIN_ITEMS, PLAIN_LENGTH
+from rpcfast._serialize.tuning cimport PLAIN_ITEMS, PLAIN_LENGTH, SIMPLE_TAGS
 from rpcfast._transport.blocks cimport data_of, size_of, view_of
 
 import copyreg
@@ -31,12 +31,18 @@ cdef extern from "Python.h":
         void* tp_new
         void* tp_call
         void* tp_getattro
+        unsigned int tp_version_tag
+    object allocate_instance "PyType_GenericAlloc"(TypeFields* kind, Py_ssize_t items)
+    PyObject** PySequence_Fast_ITEMS(object sequence)
     object PyObject_GenericGetDict(object instance, void* context)
     int PyObject_GenericSetDict(object instance, object fields, void* context) except -1
     void* type_attribute "_PyType_Lookup"(TypeFields* kind, object name)
 
 cdef enum:
     MARSHAL_VERSION = 4
+
+# Python gives a class a new tag whenever it or a base changes, and never uses one twice.
+cdef unsigned int simple_tags[SIMPLE_TAGS]
 
 
 class _Simple:
@@ -45,7 +51,6 @@ class _Simple:
 
 cdef object Simple = _Simple
 cdef object buffer_type = PickleBuffer
-cdef object new_object = object.__new__
 cdef dict registered = copyreg.dispatch_table
 cdef dict loaders = {}
 cdef dict loader_names = {}
@@ -79,6 +84,9 @@ cdef bint is_simple(object kind) noexcept:
     """Whether pickle would send an instance as its class and its `__dict__`."""
     cdef TypeFields* ours = <TypeFields*><PyObject*>kind
     cdef TypeFields* simple = <TypeFields*><PyObject*>Simple
+    cdef unsigned int tag = ours.tp_version_tag
+    if tag and simple_tags[tag % SIMPLE_TAGS] == tag:
+        return True
     if (
         ours.tp_basicsize != simple.tp_basicsize
         or ours.tp_dictoffset != simple.tp_dictoffset
@@ -91,6 +99,7 @@ cdef bint is_simple(object kind) noexcept:
     for hook in pickling_hooks:
         if type_attribute(ours, hook) != type_attribute(simple, hook):
             return False
+    simple_tags[ours.tp_version_tag % SIMPLE_TAGS] = ours.tp_version_tag
     return True
 
 
@@ -196,9 +205,10 @@ cdef object outline_of(object value, list objects):
     only pickle keeps two references to an object together."""
     cdef Py_ssize_t later, earlier
     outline = substitute(value, objects, None, 0)
+    cdef PyObject** found = PySequence_Fast_ITEMS(objects)
     for later in range(1, len(objects)):
         for earlier in range(later):
-            if objects[earlier] is objects[later]:
+            if found[earlier] == found[later]:
                 return NotImplemented
     return outline
 
@@ -253,7 +263,7 @@ cdef object from_outline(list parts):
 
 cdef object new_instance(object cls, dict fields):
     if is_simple(cls):
-        instance = new_object(cls)
+        instance = allocate_instance(<TypeFields*><PyObject*>cls, 0)
         PyObject_GenericSetDict(instance, fields, NULL)
         return instance
     instance = cls.__new__(cls)  # this worker's class differs from the sender's

@@ -9,6 +9,7 @@ cimport cython
 from cpython.dict cimport PyDict_GetItem, PyDict_Next, PyDict_Size
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.object cimport PyObject
+from libc.string cimport memcmp
 
 from types import CellType, FunctionType
 
@@ -52,22 +53,25 @@ cdef bint same_pairs(PyObject* mapping, PyObject* flat) noexcept:
 
 cdef bint passes(Check* check) except -1:
     cdef PyObject* subject = <PyObject*>check.subject
-    cdef Py_ssize_t index, size
+    cdef PyObject** items
+    cdef PyObject** expected
+    cdef Py_ssize_t size
     if check.kind == ITEM:
         return PyDict_GetItem(<object>subject, <object>check.key) == check.expected
     if check.kind == LIST:
         if Py_SIZE(subject) != check.size:
             return False
-        for index in range(check.size):
-            if PySequence_Fast_ITEMS(subject)[index] != PySequence_Fast_ITEMS(check.expected)[index]:
-                return False
-        return True
+        size = check.size * sizeof(PyObject*)
+        items, expected = PySequence_Fast_ITEMS(subject), PySequence_Fast_ITEMS(check.expected)
+        return not size or not memcmp(items, expected, size)
     if check.kind == DICT:
         size = PyDict_Size(<object>subject)
         return size == check.size and (not size or same_pairs(subject, check.expected))
     if check.kind == SET:
         size = len(<set>subject)
-        return size == check.size and (not size or (<set>subject).issuperset(<object>check.expected))
+        if size != check.size:
+            return False
+        return not size or (<set>subject).issuperset(<object>check.expected)
     if check.kind == ATTRIBUTE:
         return getattr(<object>subject, <object>check.key, None) is <object>check.expected
     size = PyDict_Size(<object>subject)

@@ -3,6 +3,8 @@ cdef enum:
     PLAIN_LENGTH = 16384
     # Bounds the walk that finds out whether a value is plain, and with it cycles and depth.
     PLAIN_ITEMS = 256
+    # Classes known to need no pickle. Finding that out costs more than writing an instance.
+    SIMPLE_TAGS = 64
     # Pickle hands strings of bytes from this size on to its file uncopied.
     UNFRAMED_BYTES = 65536
     # These caches keep their keys alive, and are emptied when full.

@@ -154,7 +154,7 @@ cdef class Store(Sink):
                 listener = self.listen()
                 if listener is not None:
                     notes = record.noted()
-                    notes.taps = [*(notes.taps or ()), listener]
+                    notes.listeners = [*(notes.listeners or ()), listener]
         return 0
 
     cdef int take(self, Record record) except -1:
