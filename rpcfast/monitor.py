@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rpcfast._cluster.monitor_client import query_group
-from rpcfast._monitor import inspection, silent
+from rpcfast._monitor import inspection, py_spy
 from rpcfast._monitor.status import answers_in, make_report
 from rpcfast._monitor.tuning import COLLECT_SECONDS, QUERY_SECONDS, RATE_SECONDS
 from rpcfast.errors import CallTimeout, RpcError
@@ -35,7 +35,7 @@ def _ask(
     try:
         return query_group(url, function, args, secret=secret, timeout=timeout + QUERY_SECONDS)
     except CallTimeout as error:
-        raise silent.with_advice(error) from None
+        raise py_spy.with_advice(error) from None
 
 
 def status(url: str, *, secret: str | bytes | None = None, timeout: float = 2) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def stacks(
         elif row["state"] == "lost":
             texts[row["name"]] = printable(f"It is lost: {row['reason']}") + "\n"
         else:
-            advice = printable(silent.py_spy_advice(row["host"], row["pid"]))
+            advice = printable(py_spy.advice_for(row["host"], row["pid"]))
             texts[row["name"]] = f"It is not answering. {advice}\n"
     return texts
 
@@ -119,8 +119,8 @@ def profile(
         lease = timeout + seconds + CAPTURE_GRACE_SECONDS
         began, absent = ask(timeout, inspection.start_captures, timeout, token, lease, settings)
         time.sleep(seconds)
-        patience = max(timeout, COLLECT_SECONDS)
-        shifted, lost = ask(2 * patience, inspection.finish_captures, patience, token, began)
+        collecting = max(timeout, COLLECT_SECONDS)
+        shifted, lost = ask(2 * collecting, inspection.finish_captures, collecting, token, began)
     except KeyboardInterrupt:
         _cancel(url, secret, token)
         raise

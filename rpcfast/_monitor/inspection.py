@@ -1,7 +1,7 @@
 """What a monitor runs inside a group to see its state or to profile it.
 
 The functions here are called by name from other processes, so they are part of the protocol. They
-ask by system calls, which do not queue behind busy handlers, and nobody waits past `patience`.
+ask by system calls, which do not queue behind busy handlers, and nobody waits past `timeout`.
 
 Beside a busy thread, each read of a file costs a whole switch interval. So a worker shortens that
 before it imports what it needs to answer.
@@ -24,7 +24,7 @@ from rpcfast.profiler._frames import short_switch_interval
 
 def own_facts(with_sizes: bool = False, with_counters: bool = False) -> dict[str, Any]:
     with paused(), short_switch_interval():
-        from rpcfast._monitor.facts import gather
+        from rpcfast._monitor.worker_report import gather
 
         return gather(with_sizes, with_counters)
 
@@ -36,14 +36,12 @@ def own_stacks(library_frames: bool) -> str:
         return describe_stacks(current_agent(), library_frames)
 
 
-def _system_call(
-    uid: int, patience: float, function: Callable[..., Any], *args: Any
-) -> Future[Any]:
+def _system_call(uid: int, timeout: float, function: Callable[..., Any], *args: Any) -> Future[Any]:
     agent = current_agent()
     try:
         if (peer := agent.peers.get(uid)) is None:
             raise WorkerLost("It was lost.")
-        return agent.caller.call(peer, None, function, args, None, patience)
+        return agent.caller.call(peer, None, function, args, None, timeout)
     except RpcError as error:
         failed: Future[Any] = Future()
         failed.set_exception(error)
@@ -51,9 +49,9 @@ def _system_call(
 
 
 def _ask_all(
-    uids: Iterable[int], patience: float, function: Callable[..., Any], *args: Any
+    uids: Iterable[int], timeout: float, function: Callable[..., Any], *args: Any
 ) -> tuple[dict[int, Any], dict[int, BaseException]]:
-    asked = {uid: _system_call(uid, patience, function, *args) for uid in uids}
+    asked = {uid: _system_call(uid, timeout, function, *args) for uid in uids}
     errors = {uid: error for uid, call in asked.items() if (error := call.exception())}
     return {uid: call.value() for uid, call in asked.items() if uid not in errors}, errors
 
@@ -72,11 +70,11 @@ def world_size() -> int | None:
     return current_worker().world_size
 
 
-def survey(patience: float, question: Callable[..., Any], *args: Any) -> dict[str, Any]:
+def survey(timeout: float, question: Callable[..., Any], *args: Any) -> dict[str, Any]:
     """Each worker's identity, with its `answer`, or the `state` and `reason` it gave none."""
     with paused():
         answers, errors = _ask_all(
-            [member.uid for member in _members()[0]], patience, question, *args
+            [member.uid for member in _members()[0]], timeout, question, *args
         )
     live, former, history = _members()
     departures = {fact[1]: fact[2:] for fact in history if fact[0] == "gone"}
@@ -99,39 +97,37 @@ def survey(patience: float, question: Callable[..., Any], *args: Any) -> dict[st
     return {"world_size": world_size(), "workers": rows}
 
 
-def survey_with_services(patience: float) -> dict[str, Any]:
-    return survey(patience, own_facts, True) | {"services": list_services()}
+def survey_with_services(timeout: float) -> dict[str, Any]:
+    return survey(timeout, own_facts, True) | {"services": list_services()}
 
 
-def survey_for_metrics(patience: float) -> list[dict[str, Any]]:
-    return survey(patience, own_facts, True, True)["workers"]
+def survey_for_metrics(timeout: float) -> list[dict[str, Any]]:
+    return survey(timeout, own_facts, True, True)["workers"]
 
 
 def start_captures(
-    patience: float, token: str, lease_seconds: float, settings: dict[str, Any]
+    timeout: float, token: str, lease_seconds: float, settings: dict[str, Any]
 ) -> tuple[dict[int, str], dict[str, str]]:
     """Return the names of the workers that began, by uid, and why each of the others did not."""
     names = {member.uid: member.name for member in _members()[0]}
     with paused():
         began, errors = _ask_all(
-            names, patience, captures.start_capture, token, lease_seconds, settings
+            names, timeout, captures.start_capture, token, lease_seconds, settings
         )
     return {uid: names[uid] for uid in began}, {names[u]: str(e) for u, e in errors.items()}
 
 
 def finish_captures(
-    patience: float, token: str, names: dict[int, str]
+    timeout: float, token: str, names: dict[int, str]
 ) -> tuple[list[tuple[captures.Capture, int]], dict[str, str]]:
     """Return each capture with the shift of its clock, and why each of the others is missing."""
     known = names.keys() & current_agent().peers.keys()
     shifted = []
     with paused():
-        finished, errors = _ask_all(known, patience, captures.finish_capture, token)
+        finished, errors = _ask_all(known, timeout, captures.finish_capture, token)
         for uid, capture in finished.items():
             try:
-                shifted.append(
-                    (capture, captures.clock_shift(partial(_system_call, uid, patience)))
-                )
+                shifted.append((capture, captures.clock_shift(partial(_system_call, uid, timeout))))
             except RpcError as error:
                 errors[uid] = error
     missing = {names[uid]: "it was lost" for uid in names.keys() - known}

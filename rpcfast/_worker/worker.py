@@ -27,7 +27,7 @@ from rpcfast._transport.control_thread import ControlThread
 from rpcfast._transport.keys import Keys, find_secret
 from rpcfast._transport.transport import Transport
 from rpcfast.errors import CallTimeout, RpcError
-from rpcfast.profiler._plugin import profile_plugin
+from rpcfast.profiler._interceptors import ProfilePlugin
 
 log = logging.getLogger("rpcfast")
 
@@ -88,7 +88,7 @@ class Worker:
             self.group.highest_log_level = logging.DEBUG  # the Executor reports a death itself
         else:
             self.autograd = AutogradPlugin(agent)
-            plugins += profile_plugin(agent), self.autograd
+            plugins += ProfilePlugin(agent.own.name), self.autograd
         for plugin in plugins:
             agent.add_plugin(plugin)
         self._joined = True

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from rpcfast import monitor
-from rpcfast._monitor.silent import py_spy_advice
+from rpcfast._monitor import py_spy
 from rpcfast.cli._arguments import Exit
 from rpcfast.errors import CallTimeout, WorkerLost
 from rpcfast.profiler._output import printable
@@ -81,7 +81,7 @@ def _draw(report: dict[str, Any]) -> RenderableType:
     answering = sum(worker["reason"] is None for worker in workers)
     heading = Text(f"{kind}, with {answering} answering, at {time.strftime('%X')}", "bold")
     advice = [
-        _text(f"{each['name']} is not answering. {py_spy_advice(each['host'], each['pid'])}")
+        _text(f"{each['name']} is not answering. {py_spy.advice_for(each['host'], each['pid'])}")
         for each in workers
         if each["state"] == "not answering"
     ]

@@ -20,7 +20,7 @@ _PLUMBING = (
     *(_STANDARD + name + os.sep for name in ("asyncio", "concurrent", "multiprocessing")),
 )
 
-_hurrying = 0  # how many threads are in `short_switch_interval`
+_open_blocks = 0  # how many threads are in `short_switch_interval`
 _usual_switch_seconds = 0.0
 _lock = threading.Lock()
 
@@ -85,18 +85,18 @@ def _is_plumbing(frame: FrameType) -> bool:
 @contextlib.contextmanager
 def short_switch_interval() -> Iterator[None]:
     """In this block, a thread that wants the GIL gets it at once, and not after 5 ms."""
-    global _hurrying, _usual_switch_seconds
+    global _open_blocks, _usual_switch_seconds
     with _lock:
-        if not _hurrying:
+        if not _open_blocks:
             _usual_switch_seconds = sys.getswitchinterval()
-        _hurrying += 1
+        _open_blocks += 1
         _set_switch_interval(min(SHORT_SWITCH_SECONDS, _usual_switch_seconds))
     try:
         yield
     finally:
         with _lock:
-            _hurrying -= 1
-            if not _hurrying:
+            _open_blocks -= 1
+            if not _open_blocks:
                 _restore_switch_interval()
 
 
@@ -110,10 +110,10 @@ def _restore_switch_interval() -> None:
 
 
 def _after_fork() -> None:
-    global _hurrying, _lock
+    global _open_blocks, _lock
     _lock = threading.Lock()
-    if _hurrying:
-        _hurrying = 0
+    if _open_blocks:
+        _open_blocks = 0
         _restore_switch_interval()
 
 

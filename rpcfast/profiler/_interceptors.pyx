@@ -41,6 +41,7 @@ from rpcfast.profiler._sinks cimport STACKS, Store
 import sys
 from types import FunctionType
 
+from rpcfast._rpc.agent import PROFILE
 from rpcfast.profiler import _sampler, _tuning
 from rpcfast.profiler._sinks import update_identity
 from rpcfast.profiler._stepping import with_listeners
@@ -362,8 +363,8 @@ cdef class ProfilePlugin(Plugin):
     cdef CallNames made
     cdef CallNames served
 
-    def __init__(self, int key, str own_name):
-        self.key, self.own_name = key, own_name
+    def __init__(self, str own_name):
+        self.key, self.own_name = PROFILE, own_name
         self.follows = self.sees_every_request = True
         self.made, self.served = CallNames(), CallNames()
 
@@ -429,11 +430,6 @@ cdef class ProfilePlugin(Plugin):
                 collector.samples.follow_context()
             open_collector(collector, current_collector)
         return interceptor
-
-    def notice(self, Peer peer not None, digest):
-        """The peer has the decorated function with this digest; see _plugin.py."""
-        if peer.known_definitions is not None:
-            peer.known_definitions.add(digest)
 
     def close(self):
         update_identity()

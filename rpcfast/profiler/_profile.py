@@ -116,7 +116,7 @@ class profile(Report):
             else:
                 recorder.samples.follow_context()
         if self._wants & WANTS["torch"] and self._listens_on_starting_thread:
-            self._listener = recorder.listen(patient=True)
+            self._listener = recorder.listen(awaits_torch=True)
 
     def stop(self) -> None:
         """Stop recording. A second stop does nothing.

@@ -97,10 +97,6 @@ def update_identity():
                 recorder.node, recorder.worker = identity
 
 
-def set_identity(node, worker):
-    pass
-
-
 def thread_contexts():
     """The `contextvars` context that each thread is in, by its ident. Python has no such call."""
     cdef dict contexts = {}
@@ -199,7 +195,7 @@ cdef class Store(Sink):
     def packed(self):
         return self.pack()
 
-    def listen(self, bint patient=False):
+    def listen(self, bint awaits_torch=False):
         """Listen to torch on this thread until the result is closed. None if there is no need."""
         cdef unsigned long thread = <unsigned long>PyThread_get_thread_ident()
         if self.listened_threads is None:
@@ -213,7 +209,7 @@ cdef class Store(Sink):
             self.wants & MEMORY != 0,
             self.wants & FLOPS != 0,
             module_path if self.wants & MODULES else None,
-            patient,
+            awaits_torch,
         )
         self.listened_threads.add(thread)
         self.listened_thread = thread

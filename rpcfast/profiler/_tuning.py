@@ -18,7 +18,7 @@ SAMPLE_SECONDS = 0.02
 SAMPLING_LOAD = 0.01
 # The sampler outlives a profiled call by this long, so that a run of calls starts one thread.
 SAMPLER_IDLE_SECONDS = 1.0
-# How long a thread that is in a hurry waits for the GIL. A timed wait can hardly be shorter.
+# How long the sampler and a monitor's questions wait for the GIL. A timed wait is hardly shorter.
 SHORT_SWITCH_SECONDS = 1e-4
 
 # Marking the critical path in a trace takes an object for each event, where the rest is streamed.

@@ -3,6 +3,7 @@
 import asyncio
 import os
 
+import pytest
 from groups import local_url
 from support import eventually
 
@@ -60,6 +61,7 @@ async def by_blocking_the_loop():
     rpc.rpc_sync(rpc.get_worker_info(), nothing)
 
 
+@pytest.mark.logs_errors("nobody looked")  # at the end, of the coroutines that are cancelled
 def test_every_kind_of_wait(cluster):
     url = local_url()
     cluster(2, init_method=url, secret=os.environ["RPCFAST_SECRET"], rpc_timeout=0)

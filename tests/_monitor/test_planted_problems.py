@@ -5,9 +5,11 @@ import re
 import signal
 import sys
 
-from groups import local_url
+import pytest
+from groups import Member, form, local_url
 from support import TESTS, eventually
 
+import rpcfast as rpc
 from rpcfast import monitor
 
 
@@ -42,3 +44,10 @@ def test_one_command_finds_each_problem(launch, tmp_path):
 
     job.signal(signal.SIGINT)
     assert "Traceback" not in job.finish()
+
+
+def test_a_frozen_rendezvous_host_gets_the_py_spy_command_too(launch):
+    (host,) = form([Member(launch)], url := local_url())
+    host.process.signal(signal.SIGSTOP)
+    with pytest.raises(rpc.CallTimeout, match=f"py-spy dump --pid {host.pid}$"):
+        monitor.stacks(url, timeout=0.01)

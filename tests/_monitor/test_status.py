@@ -15,7 +15,7 @@ from support import echo, eventually, is_set, set_event, wait_event
 
 import rpcfast as rpc
 from rpcfast import monitor
-from rpcfast._monitor import sizes
+from rpcfast._monitor import rref_sizes
 from rpcfast._monitor.deadlocks import find_deadlocks
 
 ODD = 'a"b\\c\n[bold red]\x1b[2J;{x}é'
@@ -100,7 +100,7 @@ def test_a_queued_call_names_what_it_waits_behind(url, gate):
     ledger = rpc.remote(1, Ledger)
     calls = [ledger.rpc_async().hold(gate)]
     calls += [ledger.rpc_async().read() for _ in range(3)]
-    report = status_with(url, lambda report: sum(q["count"] for q in report["queues"]) == 3)
+    report = status_with(url, lambda report: [q["count"] for q in report["queues"]] == [3])
     (queue,) = report["queues"]
     assert (queue["function"], queue["callee"]) == ("read", "worker1")
     assert queue["behind"]["reason"] == "the one_at_a_time object Ledger"
@@ -113,7 +113,8 @@ def test_a_coroutine_that_blocks_the_loop_is_told_from_its_victims(url, gate):
     calls = [rpc.rpc_async(1, poll, args=(gate,)), rpc.rpc_async(1, block_the_loop, args=(gate,))]
     rpc.rpc_sync(1, wait_event, args=(f"{gate} blocks",))
     calls.append(rpc.rpc_async(1, read_sensor, args=(gate,)))  # it cannot even begin
-    found = {call["function"]: call for call in monitor.status(url)["longest_calls"]}
+    report = status_with(url, lambda report: [q["count"] for q in report["queues"]] == [2])
+    found = {call["function"]: call for call in report["longest_calls"]}
     assert found["block_the_loop"]["stage"] == "blocking the loop"
     for victim in "poll", "read_sensor":
         assert found[victim]["behind"]["function"] == "block_the_loop"
@@ -193,14 +194,14 @@ def test_sizes_follow_attributes_and_cycles_and_count_shared_memory_once():
 
     holder, array = Holder(), np.zeros(1000, np.uint8)
     holder.itself, holder.parts, holder.module = holder, ({"a": array}, array.T), np
-    assert sizes.measure([(holder, "one"), (array, "two")])["owned_rref_bytes"] == 1000
+    assert rref_sizes.measure([(holder, "one"), (array, "two")])["owned_rref_bytes"] == 1000
 
 
 def test_sizes_of_tensors():
     torch = pytest.importorskip("torch")
     model = torch.nn.Linear(10, 10, bias=False)
     values = model, model.weight[:5], torch.empty(1000, device="meta")
-    assert sizes.measure([(value, "f") for value in values])["owned_rref_bytes"] == 400
+    assert rref_sizes.measure([(value, "f") for value in values])["owned_rref_bytes"] == 400
 
 
 def test_a_worker_that_does_not_answer_gets_the_py_spy_command(url, command):

@@ -4,7 +4,7 @@ from rpcfast._transport import addresses
 from rpcfast.errors import CallTimeout
 
 
-def py_spy_advice(host: str, pid: int | str) -> str:
+def advice_for(host: str, pid: int | str) -> str:
     return f"To see what holds its GIL, run on {host}: py-spy dump --pid {pid}"
 
 
@@ -21,5 +21,5 @@ def with_advice(error: CallTimeout) -> CallTimeout:
         sockets = []
     listening = (each for each in sockets if each.status == psutil.CONN_LISTEN and each.laddr)
     pid = next((each.pid for each in listening if each.laddr[1:] == (port,) and each.pid), None)
-    advice = py_spy_advice(address, pid or f"PID, with the pid that listens on port {port}")
+    advice = advice_for(address, pid or f"PID, with the pid that listens on port {port}")
     return CallTimeout(f"{error} {advice}")

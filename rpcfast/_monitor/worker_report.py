@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from rpcfast._monitor import sizes, waits
+from rpcfast._monitor import rref_sizes, waits
 from rpcfast._rpc.callee import BUCKET_SECONDS
 from rpcfast._worker.debug_info import worker_totals
 from rpcfast._worker.lifecycle import current_worker, serves_only
@@ -24,7 +24,7 @@ def gather(with_sizes: bool, with_counters: bool) -> dict[str, Any]:
     facts["shutting_down"] &= not serves_only()
     facts["main_thread"] = _main_thread()
     if with_sizes:
-        facts |= sizes.measure(worker.rrefs.registry.owned())
+        facts |= rref_sizes.measure(worker.rrefs.registry.owned())
     if with_counters:
         facts |= {"counters": worker.agent.callee.counters(), "bucket_seconds": BUCKET_SECONDS}
     return facts
