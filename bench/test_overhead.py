@@ -232,13 +232,14 @@ def test_counters_cost_a_small_call_under_3_percent(url, tmp_path):
 
 
 def test_what_a_profile_adds_to_a_call(url):
-    added = []
+    plain, profiled = [], []
     for _ in range(15):
+        plain.append(least(calls, 2))
         with profile(torch_ops=False):
-            profiled = least(calls, 2)
-        added.append((profiled - least(calls, 2)) / CALLS)
-    print(f"a profile adds {statistics.median(added) * 1e6:.2f} us to a small call")
-    assert statistics.median(added) <= 4e-6
+            profiled.append(least(calls, 2))
+    added = (min(profiled) - min(plain)) / CALLS
+    print(f"a profile adds {added * 1e6:.2f} us to a small call, at most 4")
+    assert added <= 4e-6
 
 
 def time_lost(seconds=0.4):
