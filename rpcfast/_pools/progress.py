@@ -15,13 +15,15 @@ class ProgressBar(progress.Progress):
     def __init__(self, job: MapJob, label: str, items: int, chunksize: int) -> None:
         self._job, self._items, self._chunksize = job, items, chunksize
         self._ended = threading.Lock()
+        # rich's own display in a notebook needs ipywidgets, but a cell can redraw one line.
+        in_notebook = Console().is_jupyter
         super().__init__(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
             progress.TimeElapsedColumn(),
             progress.TimeRemainingColumn(),
-            console=Console(stderr=True),
+            console=Console(stderr=True, force_jupyter=False, force_terminal=in_notebook or None),
             redirect_stdout=False,
             redirect_stderr=False,
         )

@@ -2,6 +2,7 @@
 
 import atexit
 import copy
+import logging
 import numbers
 import os
 import sys
@@ -21,6 +22,7 @@ from rpcfast._worker.run_state import unfinished_ranks
 from rpcfast._worker.worker import Worker
 from rpcfast.errors import CallTimeout, RpcError, StartupError
 
+log = logging.getLogger("rpcfast")
 _FORKED = (
     "rpcfast cannot be used in this process: it is a fork of a worker, and the connections are "
     "the parent's. Make the call in the parent, or start the child with 'spawn'."
@@ -184,21 +186,26 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
         )
     try:
         if graceful:
-            _wait_for_unsent_work(timeout)
-            worker.wait_for_group(max(timeout, 0))
+            worker.wait_for_group(_wait_for_unsent_work(max(timeout, 0)))
     finally:
         _close(worker)
 
 
-def _wait_for_unsent_work(timeout: float) -> None:
-    began = time.monotonic()
+def _wait_for_unsent_work(timeout: float) -> float:
+    """Returns what is left of the timeout, for which 0 is no limit."""
+    began, waited, report_at = time.monotonic(), 0.0, tuning.EXIT_REPORT_SECONDS
     while any(waits() for waits in list(unsent_work)):
-        if 0 < timeout < time.monotonic() - began:
+        waited = time.monotonic() - began
+        if waited > report_at:
+            report_at += tuning.EXIT_REPORT_SECONDS
+            log.warning("shutdown has waited %.0f s for the tasks of an Executor", waited)
+        if 0 < timeout <= waited:
             raise CallTimeout(
                 f"shutdown gave up after {timeout:g} s: an Executor still had tasks. "
                 "This worker has now closed."
             )
         time.sleep(tuning.POLL_SECONDS)
+    return timeout and timeout - waited
 
 
 def _close(worker: Worker) -> None:

@@ -105,9 +105,10 @@ class Counter:
 class Diary:
     def __init__(self, gate):
         wait_for_file(gate)
-        self.entries = []
+        self.entries, self.thread = [], threading.get_ident()
 
     def write(self, entry):
+        assert threading.get_ident() == self.thread
         self.entries.append(entry)
         return list(self.entries)
 

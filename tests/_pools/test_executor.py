@@ -142,6 +142,47 @@ def test_a_death_fails_only_the_running_task_and_none_runs_twice(single, tmp_pat
     assert single.submit(tasks.recall).result() == ("set up", True)
 
 
+@pytest.mark.unsanitized
+def test_a_death_is_noticed_though_a_forked_child_lives_on(single, tmp_path):
+    def fork_and_die():
+        if os.fork() == 0:
+            tasks.wait_for_file(tmp_path / "go")
+        os._exit(3)
+
+    error = single.submit(fork_and_die).exception(20)
+    (tmp_path / "go").touch()
+    assert "exited with code 3" in str(error)
+
+
+def test_in_a_notebook_prints_and_the_bar_reach_the_cell(launch):
+    pytest.importorskip("ipykernel")
+    notebook = """
+        import sys
+        from jupyter_client.manager import start_new_kernel
+
+        def show(message):
+            print("cell:", ascii(message["content"].get("text") or message["content"]))
+
+        manager, client = start_new_kernel()
+        try:
+            for cell in sys.argv[1:]:
+                client.execute_interactive(cell, timeout=60, output_hook=show)
+        finally:
+            client.stop_channels()
+            manager.shutdown_kernel(now=True)
+    """
+    cells = [
+        "import rpcfast as rpc\npool = rpc.Executor(1)\ndef f(n): return n + 1",
+        "print('first', sum(pool.map(f, range(3), progress=True)))",
+        "def f(n): print('task', -n)\nwith pool: pool.submit(f, 7)",
+    ]
+    env = {"IPYTHONDIR": launch.folder, "JUPYTER_DATA_DIR": launch.folder}
+    output = launch.script(notebook, *cells, env=env).finish(seconds=90)
+    shown = "".join(line for line in output.splitlines() if line.startswith("cell:"))
+    assert all(text in shown for text in ("3/3", "first 6", "-7\\n"))
+    assert "ipywidgets" not in output
+
+
 def test_retries_cover_deaths_and_not_errors(tmp_path):
     with rpc.Executor(2, retries=1) as executor:
         log, arguments = tmp_path / "log", (range(500), [300] * 500)

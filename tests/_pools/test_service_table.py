@@ -142,3 +142,33 @@ def test_there_is_never_a_second_instance_and_all_agree_in_the_end(long):
             elif (known := group.known_to_all.get(name)) and known.max_restarts == 99:
                 assert not any(r and r.id == known.id and r.state == LOST for r in records), seed
     assert restarted > 20
+
+
+def test_after_a_split_each_side_has_one_instance(long):
+    for seed in range(10_000 if long else 100):
+        net, tables = Network(seed, SIZE), {}
+
+        def changed(node, record, tables=tables):
+            if record.owner == node and record.state != RUNNING:
+                tables[node].update(record, state=RUNNING)
+
+        def settle(net=net, tables=tables):
+            while net.step(
+                lambda source, node, *message: tables[node].receive(source, *message),
+                lambda node, lost: tables[node].members_changed(tables[node].members - {lost}),
+            ):
+                pass
+
+        for node in range(SIZE):
+            send = partial(net.send, node)
+            tables[node] = ServiceTable(node, range(SIZE), send, partial(changed, node), str)
+        tables[net.chance.randrange(SIZE)].start(Record("s", 1, 0, 9), lambda _: None)
+        settle()
+        cut = net.chance.randrange(1, SIZE)
+        sides = range(cut), range(cut, SIZE)
+        for pair in itertools.product(*sides):
+            net.unnoticed += [pair, pair[::-1]]
+        settle()
+        for side in sides:
+            (record,) = {tables[node].records["s"] for node in side}
+            assert (record.state, record.owner in side) == (RUNNING, True), seed
