@@ -6,12 +6,13 @@ over an *orphan*, needs a *claim* on the name, which every live member must gran
 
 - A grant carries the granter's record, so the claimant has seen every write that survives.
 - A member grants only when it holds the same members live as the claimant. Nothing is accepted from
-  a lost member, so no write by one can turn up after that.
+  a lost member, so no write by one can turn up after that. That holds for a new member too,
+  which starts with the view of one that has already heard of it.
 - A member with an earlier claim of its own, by Lamport's clock, grants only after it has written.
 
 So of two members that hold each other live, one sees the other's record before it writes, and there
 is never a second instance. An orphan's *heir* follows from the record and the members. After each
-change of members, whoever holds an orphan sends it there.
+change of members, whoever holds an orphan sends it there, and hears of the record that follows it.
 """
 
 import itertools
@@ -76,6 +77,7 @@ class ServiceTable:
         self._clock = 0
         self._rounds = itertools.count(1)
         self._claims: dict[str, _Claim] = {}
+        self._askers: dict[str, set[int]] = {}  # those who sent us a record that is not theirs
         self._requests: dict[tuple[int, str], tuple[Ticket, int, frozenset[int]]] = {}
 
     def start(self, wanted: Record, answer: Callable[[Record], None]) -> None:
@@ -157,6 +159,7 @@ class ServiceTable:
         known = self.records.get(record.name)
         record = record._replace(version=1 + (known.version if known else 0))
         self._tell(self.members, record)
+        self._askers.pop(record.name, None)
         self._store(record)
 
     def _store(self, record: Record) -> None:
@@ -173,9 +176,17 @@ class ServiceTable:
         record = Record(*fields)
         known = self.records.get(record.name)
         if known is None or known.version < record.version:
+            # Its writer may have died before it had told them all.
+            self._tell(self.members & self._askers.pop(record.name, set()), record)
             self._store(record)
         elif known.version > record.version:
             self._tell([sender], known)
+        if (
+            self.records[record.name] == record
+            and not record.has_ended()
+            and sender != record.owner
+        ):
+            self._askers.setdefault(record.name, set()).add(sender)
 
     def _ask(self, name: str) -> None:
         claim = self._claims[name]

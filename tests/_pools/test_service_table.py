@@ -1,4 +1,4 @@
-"""The table of services under random schedules. `--long` runs 100 times as many."""
+"""The table of services under random schedules. `--long` runs many more."""
 
 import itertools
 from functools import partial
@@ -30,6 +30,7 @@ class Group:
         self.tables = {}
         self.joining = None
         self.unaware = []  # the members that have yet to hear of it
+        self.unread = []  # what reaches it meanwhile
         self.instances = {}  # (member, name) -> the record, from the start of its build
         self.builds = []
         self.unanswered = set()
@@ -73,13 +74,19 @@ class Group:
             net.crash(node)
         elif roll > 0.85 and self.joining is None:
             self.joining, self.unaware = len(self.tables), list(net.alive)
-            self.create(self.joining, [*net.alive, self.joining])
+            self.create(self.joining, [])
             net.alive.append(self.joining)
 
     def admit(self):
-        """As in a real group, a new member serves only once all others have heard of it."""
+        """As in a real group, it starts with one member's view, once all have heard of it."""
         if not self.unaware:
-            self.joining = None
+            net, new, unread = self.net, self.joining, self.unread
+            members = self.tables[net.chance.choice(net.alive[:-1])].members
+            self.create(new, members)
+            net.unnoticed += [(new, dead) for dead in members - set(net.alive)]
+            self.joining, self.unread = None, []
+            for source, message in unread:
+                self.deliver(source, new, *message)
         elif (node := self.unaware.pop()) in self.net.alive:
             self.tables[node].members_changed(self.tables[node].members | {self.joining})
 
@@ -90,11 +97,14 @@ class Group:
             self.tables[node].update(record, **({"owner": None} if fails else {"state": RUNNING}))
 
     def deliver(self, source, node, *message):
-        if source in self.tables[node].members:
+        if node == self.joining:
+            self.unread.append((source, message))
+        elif source in self.tables[node].members:
             self.tables[node].receive(source, *message)
 
     def notice(self, node, victim):
-        self.tables[node].members_changed(self.tables[node].members - {victim})
+        if node != self.joining:
+            self.tables[node].members_changed(self.tables[node].members - {victim})
 
     def step(self):
         roll = self.net.chance.random()
@@ -119,7 +129,7 @@ class Group:
 
 def test_there_is_never_a_second_instance_and_all_agree_in_the_end(long):
     restarted = 0
-    for seed in range(40_000 if long else 400):
+    for seed in range(40_000 if long else 600):
         group = Group(seed)
         for _ in range(25):
             group.act()
@@ -146,29 +156,50 @@ def test_there_is_never_a_second_instance_and_all_agree_in_the_end(long):
 
 def test_after_a_split_each_side_has_one_instance(long):
     for seed in range(10_000 if long else 100):
-        net, tables = Network(seed, SIZE), {}
+        check_split(seed)
 
-        def changed(node, record, tables=tables):
-            if record.owner == node and record.state != RUNNING:
-                tables[node].update(record, state=RUNNING)
 
-        def settle(net=net, tables=tables):
-            while net.step(
-                lambda source, node, *message: tables[node].receive(source, *message),
-                lambda node, lost: tables[node].members_changed(tables[node].members - {lost}),
-            ):
-                pass
+def check_split(seed):
+    net, tables = Network(seed, SIZE), {}
 
-        for node in range(SIZE):
-            send = partial(net.send, node)
-            tables[node] = ServiceTable(node, range(SIZE), send, partial(changed, node), str)
-        tables[net.chance.randrange(SIZE)].start(Record("s", 1, 0, 9), lambda _: None)
-        settle()
-        cut = net.chance.randrange(1, SIZE)
-        sides = range(cut), range(cut, SIZE)
-        for pair in itertools.product(*sides):
-            net.unnoticed += [pair, pair[::-1]]
-        settle()
-        for side in sides:
-            (record,) = {tables[node].records["s"] for node in side}
-            assert (record.state, record.owner in side) == (RUNNING, True), seed
+    def changed(node, record):
+        if record.owner == node and record.state != RUNNING:
+            tables[node].update(record, state=RUNNING)
+
+    def settle():
+        while net.step(
+            lambda source, to, *message: tables[to].receive(source, *message),
+            lambda at, lost: tables[at].members_changed(tables[at].members - {lost}),
+        ):
+            pass
+
+    for node in range(SIZE):
+        send = partial(net.send, node)
+        tables[node] = ServiceTable(node, range(SIZE), send, partial(changed, node), str)
+    tables[net.chance.randrange(SIZE)].start(Record("s", 1, 0, 9), lambda _: None)
+    settle()
+    cut = net.chance.randrange(1, SIZE)
+    sides = range(cut), range(cut, SIZE)
+    for pair in itertools.product(*sides):
+        net.unnoticed += [pair, pair[::-1]]
+    settle()
+    for side in sides:
+        (record,) = {tables[node].records["s"] for node in side}
+        assert (record.state, record.owner in side) == (RUNNING, True), seed
+
+
+def test_whoever_asked_about_an_orphan_hears_of_its_owners_last_word():
+    net = Network(0, 3)
+    tables = [
+        ServiceTable(node, range(3), partial(net.send, node), lambda _: None, str)
+        for node in range(3)
+    ]
+    running = Record("s", 1, 1, 1, version=1, owner=0, state=RUNNING)
+    stopped = running._replace(version=2, owner=None, state=STOPPED)
+    for table in tables[1:]:
+        table.receive(0, "record", tuple(running))
+    tables[1].members_changed([1, 2])
+    tables[2].receive(1, *net.channels[1, 2].popleft())
+    tables[2].receive(0, "record", tuple(stopped))
+    tables[1].receive(2, *net.channels[2, 1].popleft())
+    assert tables[1].records["s"] == stopped
