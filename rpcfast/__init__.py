@@ -16,6 +16,7 @@ from rpcfast._config.options import BackendType, Options
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._pools.services import lookup, start_service
 from rpcfast._rpc.callee import current_call
+from rpcfast._rpc.entry_points import rpc_async, rpc_sync
 from rpcfast._rpc.stream import Stream
 from rpcfast._rref.rref import RRef
 from rpcfast._torch.compiler_watch import watch_for_compiler
@@ -27,8 +28,6 @@ from rpcfast._worker.api import (
     get_worker_info,
     get_worker_infos,
     remote,
-    rpc_async,
-    rpc_sync,
     stream,
     subscribe,
     wait_for_room,

@@ -8,11 +8,12 @@ from rpcfast._torch.required import torch  # isort: skip
 
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.agent import current_agent
+from rpcfast._rpc.entry_points import rpc_async, rpc_sync
 from rpcfast._rref.rref import RRef
 from rpcfast._runtime.future import Future
 from rpcfast._torch.gradient_hook import gradient_hook
 from rpcfast._torch.internals import map_tensors
-from rpcfast._worker.api import get_worker_info, rpc_async, rpc_sync
+from rpcfast._worker.api import get_worker_info
 
 __all__ = ["RemoteModule"]
 

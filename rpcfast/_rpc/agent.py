@@ -13,6 +13,8 @@ from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.callee import Callee
 from rpcfast._rpc.caller import Caller
 from rpcfast._rpc.demultiplexer import Demultiplexer
+from rpcfast._rpc.entry_points import current_agent as current_agent
+from rpcfast._rpc.entry_points import set_current_agent as set_current_agent
 from rpcfast._rpc.packing import Packer, Payload
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import CallInfo, Plugin
@@ -30,20 +32,6 @@ ReducerFinder = Callable[[type], Reducer | None]
 
 # The keys of all plugins, in the order in which their interceptors join a request.
 PROFILE, AUTOGRAD, RREF, GROUP, GATHER, SERVICES, _DEFINITIONS = range(1, 8)
-
-_current: "Agent | None" = None
-_why_none = "rpcfast is not initialized. Call init_rpc first."
-
-
-def current_agent() -> "Agent":
-    if _current is None:
-        raise RpcError(_why_none)
-    return _current
-
-
-def set_current_agent(agent: "Agent | None", why_none: str = "") -> None:
-    global _current, _why_none
-    _current, _why_none = agent, why_none
 
 
 class Agent:
@@ -65,9 +53,7 @@ class Agent:
             if any((ours == "cpu") != (theirs == "cpu") for ours, theirs in pairs.items()):
                 packer.host_mapped_callees.add(name)
         self.caller = Caller(loop, packer, control, options.max_pending_bytes, options.rpc_timeout)
-        self.callee = Callee(
-            loop, packer, control, self.plugins, self._run_coroutine, self._cancel_coroutine
-        )
+        self.callee = Callee(loop, packer, control, self._run_coroutine, self._cancel_coroutine)
         self._coroutines: CoroutineRunner | None = None
         self._coroutines_lock = threading.Lock()
 
@@ -75,6 +61,7 @@ class Agent:
         plugins = sorted({**self.plugins, plugin.key: plugin}.items())
         self.plugins.clear()
         self.plugins.update(plugins)
+        self.callee.plugins = tuple(self.plugins.values())
         if plugin.follows is not None:
             self.caller.add_follower(plugin)
 

@@ -7,6 +7,8 @@ from rpcfast._rpc.targets cimport Target
 cdef class Callee(RequestTable):
     cdef dict targets
     cdef Target unnamed
+    cdef bytes last_name
+    cdef Target last_target
     cdef readonly unsigned long long interrupted
 
     cdef int request_arrived(self, Peer peer, Message message) except -1

@@ -4,7 +4,7 @@ from typing import Any, final
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.packing import Packer
 from rpcfast._rpc.peer import Peer
-from rpcfast._rpc.plugins import CallInfo, Plugin
+from rpcfast._rpc.plugins import CallInfo
 from rpcfast._rpc.request import RequestTable
 from rpcfast._runtime.future import Future
 from rpcfast._transport.control_thread import ControlThread
@@ -20,7 +20,6 @@ class Callee(RequestTable):
         loop: Loop,
         packer: Packer,
         control: ControlThread,
-        plugins: dict[int, Plugin],
         run_coroutine: Callable[[Any], Future[Any]],
         cancel_coroutine: Callable[[CallInfo], None],
     ) -> None: ...

@@ -52,9 +52,8 @@ cdef class Callee(RequestTable):
     """`run_coroutine(coroutine)` returns a future for its outcome, and `cancel_coroutine(info)`
     cancels the task of a call."""
 
-    def __init__(self, Loop loop, Packer packer, control, dict plugins, run_coroutine,
-                 cancel_coroutine):
-        self.loop, self.packer, self.control, self.plugins = loop, packer, control, plugins
+    def __init__(self, Loop loop, Packer packer, control, run_coroutine, cancel_coroutine):
+        self.loop, self.packer, self.control, self.plugins = loop, packer, control, ()
         self.run_coroutine, self.cancel_coroutine = run_coroutine, cancel_coroutine
         self.start_order = StartOrder()
         self.targets = {}
@@ -65,12 +64,15 @@ cdef class Callee(RequestTable):
     cdef Target target_named(self, bytes name):
         if name is None:
             return self.unnamed
+        if self.last_name == name:  # calls come in runs, and comparing is faster than hashing
+            return self.last_target
         cdef Target target = self.targets.get(name)
         if target is None:
             target = Target(name)
             if len(self.targets) >= CACHED_TARGETS:
                 self.targets.clear()
             self.targets[name] = target
+        self.last_name, self.last_target = name, target
         return target
 
     cdef int request_arrived(self, Peer peer, Message message) except -1:

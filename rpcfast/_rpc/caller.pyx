@@ -152,7 +152,7 @@ cdef class Caller(CallTable):
             if call.ended:
                 return 0
             if function is None:
-                target = (":" + label).encode("utf-8", "replace")
+                target = self.packer.target_for_label(label)
             else:
                 target = self.packer.target_of(peer, function)
             body = (args, kwargs, function) if target is None else (args, kwargs)

@@ -15,12 +15,16 @@ cdef class Packer(Serializer):
     cdef dict plugins
     cdef object notify
     cdef size_t max_bytes
+    cdef Payload last_short
+    cdef str last_label
+    cdef bytes last_target
     cdef readonly set host_mapped_callees  # the names for which our device map names the CPU
     cdef set host_mapping_callers  # and those of workers whose map for us does
 
     cdef Payload pack(self, Peer peer, object value, bint is_reply)
     cdef list pack_for_all(self, list peers, object value)
     cdef bytes target_of(self, Peer peer, object function)
+    cdef bytes target_for_label(self, str label)
     cdef object resolve(self, Peer peer, FunctionName name)
     cdef object unpack(self, Peer peer, Message message, dict meta)
     cdef dict adopt(self, Peer peer, dict meta)

@@ -5,7 +5,7 @@ and of class copies, and the stamp of our report on modules. Any thread may pack
 """
 
 cimport cython
-from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.object cimport PyObject
 from libc.string cimport memcpy
 
 from rpcfast._serialize.pickling cimport (
@@ -20,6 +20,7 @@ from rpcfast._serialize.pickling cimport (
     reference_to,
 )
 from rpcfast._serialize.plain cimport from_marshal, to_marshal
+from rpcfast._serialize.short_values cimport write_short
 from rpcfast._transport.blocks cimport data_of, form_of, new_part, size_of
 from rpcfast._rpc.plugins cimport ATTACHMENTS, HAS_ATTACHMENTS, HOLLOW, PICKLED, Plugin
 
@@ -32,11 +33,13 @@ from rpcfast._serialize import code_updates
 from rpcfast.errors import MessageTooLarge, RpcError
 
 
+cdef extern from "Python.h":
+    Py_ssize_t Py_REFCNT(PyObject* value)
+
 cdef enum:
     CODE_REPORT = -2  # a key in a request's meta
     MAPS_HOST = -3  # another: the caller's device map moves results that are on the CPU
     PER_PEER = 0  # the key of attachments that belong to no plugin
-    ONE_ENTRY = 0  # begins a meta that is a key's byte and its data; marshal has no such type code
 
 cdef list published = code_updates.published
 cdef dict modules = sys.modules
@@ -45,25 +48,7 @@ cdef object python_function = FunctionType
 
 
 cdef dict meta_of(Message message):
-    cdef bytes meta = message.meta
-    if meta is None:
-        return None
-    if len(meta) >= 2 and meta[0] == ONE_ENTRY:
-        return {meta[1]: PyBytes_FromStringAndSize(<char*>meta + 2, len(meta) - 2)}
-    return from_marshal(meta)
-
-
-cdef bytes encode_meta(dict meta):
-    """A profiled call's meta is one byte string, and marshal would add half to its cost."""
-    cdef bytes encoded
-    if len(meta) == 1:
-        for key, data in meta.items():
-            if type(data) is bytes and 0 <= <int>key < 128:
-                encoded = PyBytes_FromStringAndSize(NULL, 2 + len(<bytes>data))
-                (<char*>encoded)[0], (<char*>encoded)[1] = ONE_ENTRY, <int>key
-                memcpy(<char*>encoded + 2, <char*>data, len(<bytes>data))
-                return encoded
-    return to_marshal(meta)
+    return None if message.meta is None else from_marshal(message.meta)
 
 
 cdef inline int form_in(int flags) noexcept:
@@ -142,7 +127,7 @@ cdef class Payload(Body):
         return 0
 
     cdef bytes meta_bytes(self):
-        return None if self.meta is None else encode_meta(self.meta)
+        return None if self.meta is None else write_short(self.meta) or to_marshal(self.meta)
 
     cdef int confirm(self) except -1:
         """The message has been sent."""
@@ -152,6 +137,7 @@ cdef class Payload(Body):
             for key, exported in self.meta[ATTACHMENTS].items():
                 if key != PER_PEER:
                     (<Plugin>plugins[key]).on_exported(self.attachments[key], exported)
+        self.meta = None
         return 0
 
 
@@ -164,7 +150,20 @@ cdef Py_ssize_t add_attachment(Payload payload, int key, item) except -1:
 
 
 cdef inline Payload new_payload(Packer packer, Peer peer, bint is_reply):
-    cdef Payload payload = Payload.__new__(Payload)
+    return set_receiver(Payload.__new__(Payload), packer, peer, is_reply)
+
+
+cdef inline Payload short_payload(Packer packer, Peer peer, bint is_reply, bytes data):
+    """Making a payload would take as long as filling it, so the last one is used again."""
+    if packer.last_short is None or Py_REFCNT(<PyObject*>packer.last_short) > 1:
+        packer.last_short = Payload.__new__(Payload)
+    cdef Payload payload = packer.last_short
+    payload.parts, payload.size, payload.flags, payload.meta = [data], len(data), 0, None
+    payload.maps_host = False
+    return set_receiver(payload, packer, peer, is_reply)
+
+
+cdef inline Payload set_receiver(Payload payload, Packer packer, Peer peer, bint is_reply):
     payload.serializer, payload.peer, payload.is_reply = packer, peer, is_reply
     payload.known = nothing_known if peer is None else peer.known_definitions
     cdef set names = packer.host_mapping_callers if is_reply else packer.host_mapped_callees
@@ -199,7 +198,8 @@ cdef class FunctionName:
         if self.module == "__main__":
             self.label, _, version = self.label.rpartition("#")
             self.version = int(version)
-        self.path = self.label.split(".")
+        self.label = sys.intern(self.label)  # which attributes are found faster by
+        self.path = [sys.intern(each) for each in self.label.split(".")]
 
 
 @cython.final
@@ -236,6 +236,14 @@ cdef class Packer(Serializer):
             return reference.name
         return reference.name if reference.version in peer.known_definitions else None
 
+    cdef bytes target_for_label(self, str label):
+        """The target of a request whose function an interceptor at the callee supplies."""
+        follow_changes()
+        if label is not self.last_label:
+            target = (":" + label).encode("utf-8", "replace")
+            self.last_label, self.last_target = label, target
+        return self.last_target
+
     cdef object resolve(self, Peer peer, FunctionName name):
         """Call it after `unpack`, which may reload modules."""
         if name.version is not None and (match := own_match(name.version)) is not None:
@@ -259,8 +267,14 @@ cdef class Packer(Serializer):
         return found
 
     cdef Payload pack(self, Peer peer, object value, bint is_reply):
-        cdef Payload payload = new_payload(self, peer, is_reply)
-        payload.fill(value)
+        """For a request, `target_of` or `target_for_label` must come first."""
+        cdef Payload payload
+        cdef bytes data = write_short(value)
+        if data is not None and <size_t>len(data) <= self.max_bytes:
+            payload = short_payload(self, peer, is_reply, data)
+        else:
+            payload = new_payload(self, peer, is_reply)
+            payload.fill(value)
         payload.address()
         return payload
 

@@ -11,7 +11,7 @@ cdef enum:
 
 
 cdef class RequestTable(CalleeState):
-    cdef dict plugins
+    cdef public tuple plugins
     cdef StartOrder start_order
     cdef Counters counts
     cdef readonly unsigned long long served

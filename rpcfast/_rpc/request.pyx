@@ -163,7 +163,7 @@ cdef class Request(Task):
         failure = None
         if self.message.meta is not None:
             self.meta = meta_of(self.message)
-        for plugin in self.callee.plugins.values():
+        for plugin in self.callee.plugins:
             data = None if self.meta is None else self.meta.get(plugin.key)
             if data is not None or plugin.sees_every_request:
                 try:
@@ -293,8 +293,7 @@ cdef class Request(Task):
         if self.info.interceptors is not None:
             for interceptor in self.info.interceptors:
                 held = interceptor.started(self.info) or held
-        self.target.was_brief |= self.target.brief
-        self.callee.start_order.enter(self.target)
+        self.callee.start_order.enter()
         if held is not None and held.leave_hold():
             self.callee.loop.enqueue(held)
         if self.queue_successor() or held is not None:

@@ -1,10 +1,5 @@
-from rpcfast._runtime.thread_pool cimport PoolThread
-from rpcfast._rpc.targets cimport Target
-
-
 cdef class StartOrder:
-    cdef PoolThread thread  # the last one to enter a brief handler, until it leaves
-    cdef Target target
+    cdef void* thread  # the state of the last thread to enter, until it leaves
 
-    cdef int enter(self, Target target) except -1
+    cdef int enter(self) except -1
     cdef void leave(self) noexcept

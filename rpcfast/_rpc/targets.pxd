@@ -7,8 +7,6 @@ cdef class Target(TaskTiming):
     cdef str label
     cdef FunctionName name  # None unless the function is to be looked up
     cdef FunctionCounter counter
-    cdef bint was_brief  # at least once
-    cdef bint may_block  # another handler has waited for it in vain
 
 
 cdef object deferred_mark_of(function)

@@ -2,14 +2,16 @@
 
 cimport cython
 
+import functools
+import types
 from collections.abc import Coroutine
-from functools import partial
-from types import CoroutineType, FunctionType, MethodType
 
 
 cdef extern from "Python.h":
     ctypedef struct PyCodeObject:
         int co_flags
+    ctypedef struct PyFunctionObject:
+        void* func_dict
     void* PyFunction_GET_CODE(object function)
     int CO_COROUTINE
     # Unlike hasattr on a type, this makes no exception for a name that is missing.
@@ -18,6 +20,8 @@ cdef extern from "Python.h":
 # torch's own decorator leaves the same mark, so functions that use it work too.
 DEFERRED_MARK = "_wrapped_async_rpc_function"
 cdef str deferred_mark = DEFERRED_MARK
+cdef object partial = functools.partial, CoroutineType = types.CoroutineType
+cdef object FunctionType = types.FunctionType, MethodType = types.MethodType
 
 
 @cython.final
@@ -36,6 +40,8 @@ cdef object deferred_mark_of(function):
         function = function.func
     if type(function) is MethodType:  # which would ask its function, and raise to say no
         function = function.__func__
+    if type(function) is FunctionType and (<PyFunctionObject*><void*>function).func_dict == NULL:
+        return None
     return getattr(function, deferred_mark, None)
 
 

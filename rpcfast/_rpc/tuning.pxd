@@ -17,4 +17,4 @@ cdef enum:
     SLICE_US = 2000  # a stream that always has credit lets other handlers run this often
 
     START_PAUSE_US = 20  # long enough for another thread to take the GIL
-    START_PATIENCE_MS = 20  # a few turns at the GIL; a function that blocks costs this only once
+    START_PATIENCE_MS = 1000  # a thread may also stand at its start while a finalizer blocks

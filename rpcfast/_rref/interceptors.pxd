@@ -5,7 +5,7 @@ from rpcfast._rref.outbox cimport Outbox
 from rpcfast._rref.slot cimport Slot, SlotTable
 
 cdef enum:
-    FETCH, APPLY
+    FETCH, APPLY, METHOD
 
 
 cdef class RegistryState:

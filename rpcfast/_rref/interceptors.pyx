@@ -3,7 +3,8 @@
 A request's data is (subject, action, creation):
 
 - `subject` is the id of the value to act on, or None for a plain `remote`;
-- `action` is the name of a method to call, or FETCH, or APPLY to hand the value to a function;
+- `action` is FETCH, or APPLY to hand the value to a function, or METHOD for the one that the
+  request's label names;
 - `creation` is the fork that the caller holds of a new RRef for the result, or None.
 """
 
@@ -73,7 +74,7 @@ cdef Interceptor asking(RegistryState registry, subject, tuple data):
 
 @cython.final
 cdef class Serving(Interceptor):
-    cdef object action
+    cdef int action
     cdef Slot subject
     cdef Slot result
 
@@ -91,8 +92,8 @@ cdef class Serving(Interceptor):
         if self.subject is None:
             return function
         value = self.subject.future.unwrap()
-        if type(self.action) is str:
-            return getattr(value, self.action)
+        if self.action == METHOD:
+            return getattr(value, info.label)
         return partial(function if self.action == APPLY else _itself, value)
 
     cpdef object started(self, CallInfo info):

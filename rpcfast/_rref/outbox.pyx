@@ -30,10 +30,20 @@ cdef class Outbox:
         for rref, (owner, ref, fork, _) in zip(rrefs, exported):
             self.announce(owner[0], ref, fork, 1, rref._slot)
 
-    def take(self):
-        fresh = []
+    def take(self, list slots not None):
+        """The changes for each owner, in order. The slots that they kept alive go to the list."""
+        cdef list fresh = [], changes
+        cdef dict batches = {}
         changes, self.changes = self.changes, fresh
-        return changes
+        for owner, ref, fork, step, slot in changes:
+            if step < 0:
+                self.held.pop(fork, None)
+            if slot is not None:
+                slots.append(slot)
+            if owner not in batches:
+                batches[owner] = []
+            (<list>batches[owner]).append((ref, fork, step))
+        return batches
 
     def close(self):
         self.changes = self.on_first = None

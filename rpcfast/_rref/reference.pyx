@@ -7,7 +7,7 @@ from rpcfast._rpc.arguments cimport seconds_from
 from rpcfast._rpc.call cimport Call, detach, tie, wait_or_give_up
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.plugins cimport Interceptor, name_of
-from rpcfast._rref.interceptors cimport APPLY, FETCH, RegistryState, asking
+from rpcfast._rref.interceptors cimport APPLY, FETCH, METHOD, RegistryState, asking
 from rpcfast._rref.outbox cimport Claim, claim_of
 from rpcfast._rref.proxy cimport proxy_of
 from rpcfast._rref.slot cimport Slot
@@ -73,17 +73,17 @@ cdef class Reference:
     def _call_sync(self, str method, timeout, args, kwargs):
         check(self)
         return wait_or_give_up(
-            request(self, "rpc_sync", method, method, None, args, kwargs or None, timeout)
+            request(self, "rpc_sync", METHOD, method, None, args, kwargs or None, timeout)
         )
 
     def _call_async(self, str method, timeout, args, kwargs):
         return failed_future(self) or request(
-            self, "rpc_async", method, method, None, args, kwargs or None, timeout
+            self, "rpc_async", METHOD, method, None, args, kwargs or None, timeout
         )
 
     def _call_stream(self, ahead, str method, timeout, args, kwargs):
         check(self)
-        interceptor = asking(self._registry, self, (self._id, method, None))
+        interceptor = asking(self._registry, self, (self._id, METHOD, None))
         return self._registry.caller.stream(
             self._owner, None, args, kwargs or None, timeout, ahead, interceptor, method
         )
@@ -144,7 +144,7 @@ def start_creation(type kind, RegistryState registry not None, Peer owner not No
     number = registry.next_number()
     fork = registry.uid, number, registry.uid
     attach(rref, registry, owner, (registry.uid, number))
-    data = None if subject is None else subject._id, method, fork
+    data = None if subject is None else subject._id, METHOD, fork
     cdef Interceptor interceptor = asking(registry, subject, data)
     rref._claim = claim_of(registry.outbox, owner.uid, rref._id, fork)
     interceptor.on_sent = (<object>rref._claim).hold  # as a C method it has another signature

@@ -74,22 +74,12 @@ class Registry(RegistryState):
         self._let_go()
 
     def _flush(self) -> None:
-        batches: dict[int, list[tuple[RefId, Fork, int]]] = {}
-        for owner, ref, fork, step in self._take_changes():
-            if step < 0:
-                self.outbox.held.pop(fork, None)
+        for owner, batch in self.outbox.take(self._freed).items():
             if owner == self.uid:
-                self._ledger.change(ref, fork, step)
+                self._ledger.apply(batch)
             else:
-                batches.setdefault(owner, []).append((ref, fork, step))
-        for owner, batch in batches.items():
-            self._tell(owner, "changes", batch)
+                self._tell(owner, "changes", batch)
         self._let_go()
-
-    def _take_changes(self) -> list[tuple[int, RefId, Fork, int]]:
-        changes = self.outbox.take()
-        self._freed += [change[4] for change in changes if change[4] is not None]
-        return [change[:4] for change in changes]
 
     def _tell(self, uid: int, *message: Any) -> None:
         if uid in self.agent.peers:
@@ -97,8 +87,7 @@ class Registry(RegistryState):
 
     def notice(self, peer: Peer, kind: str, *details: Any) -> None:
         if kind == "changes":
-            for change in details[0]:
-                self._ledger.change(*change)
+            self._ledger.apply(details[0])
         elif kind == "census":
             self._questions[peer.uid] = details[0], details[1]
             self._answer_questions()

@@ -11,6 +11,7 @@ finalizer and let another thread in.
 
 from cpython.object cimport PyObject
 
+from rpcfast._serialize.short_values cimport SHORT_FORMAT, read_short
 from rpcfast._serialize.tuning cimport PLAIN_ITEMS, PLAIN_LENGTH, SIMPLE_TAGS
 from rpcfast._transport.blocks cimport data_of, size_of, view_of
 
@@ -72,7 +73,12 @@ cdef bytes to_marshal(object value):
 
 
 cdef object from_marshal(object part):
-    return PyMarshal_ReadObjectFromString(data_of(part), size_of(part))
+    """It takes what `write_short` gave too."""
+    cdef const char* data = data_of(part)
+    cdef size_t size = size_of(part)
+    if size and data[0] == SHORT_FORMAT:
+        return read_short(data, size)
+    return PyMarshal_ReadObjectFromString(data, size)
 
 
 cdef inline bint is_scalar(object value) noexcept:

@@ -12,3 +12,7 @@ cdef enum:
     CACHED_REFERENCES = 4096
     # Making a pickler takes about as long as a small call. Few threads pack at the same moment.
     SPARE_PICKLERS = 8
+    # A short value is written on the stack, and a longer one wastes at most this much work.
+    SHORT_BYTES = 512
+    # Each container of a short value is compared with those before it.
+    SHORT_CONTAINERS = 16

@@ -28,57 +28,6 @@ Later = Coroutine[Any, Any, _T] | Future[_T]  # from an `async def`, or from `as
 
 
 @overload
-def rpc_sync(
-    to: To,
-    func: Callable[..., Later[_T]],
-    args: Args = None,
-    kwargs: Kwargs = None,
-    timeout: float = -1,
-) -> _T: ...
-@overload
-def rpc_sync(
-    to: To, func: Callable[..., _T], args: Args = None, kwargs: Kwargs = None, timeout: float = -1
-) -> _T: ...
-def rpc_sync(
-    to: To,
-    func: Callable[..., Any],
-    args: Args = None,
-    kwargs: Kwargs = None,
-    timeout: float = -1,
-) -> Any:
-    """Run `func(*args, **kwargs)` on a worker and return its result.
-
-    `timeout` is in seconds: -1 is `Options.rpc_timeout`, and 0 is no limit.
-    """
-    agent = current_agent()
-    return agent.caller.call_sync(agent.find(to), func, args, kwargs, timeout)
-
-
-@overload
-def rpc_async(
-    to: To,
-    func: Callable[..., Later[_T]],
-    args: Args = None,
-    kwargs: Kwargs = None,
-    timeout: float = -1,
-) -> Future[_T]: ...
-@overload
-def rpc_async(
-    to: To, func: Callable[..., _T], args: Args = None, kwargs: Kwargs = None, timeout: float = -1
-) -> Future[_T]: ...
-def rpc_async(
-    to: To,
-    func: Callable[..., Any],
-    args: Args = None,
-    kwargs: Kwargs = None,
-    timeout: float = -1,
-) -> Future[Any]:
-    """Like `rpc_sync`, but return a future. The arguments are captured before it returns."""
-    agent = current_agent()
-    return agent.caller.call(agent.find(to), "rpc_async", func, args, kwargs, timeout)
-
-
-@overload
 def remote(
     to: To,
     func: Callable[..., Later[_T]],
