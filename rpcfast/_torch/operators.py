@@ -43,6 +43,10 @@ def _wall_to_monotonic() -> int:
     return (before + after) // 2 - wall
 
 
+def _is_origin(record: Any) -> bool:
+    return record.kind() == "mark" and record.name() == "__start_profile"
+
+
 class Reader:
     def __init__(self, thread: int) -> None:
         self.thread = thread
@@ -67,27 +71,34 @@ class Reader:
         """`began` brackets the start of the run, in case torch's clock is not the wall clock."""
         if len(threads) == 1 and len(threads[0]) == 2:  # only the marks of its start and stop
             return []
-        marks = (each for records in threads for each in records if each.kind() == "mark")
-        origin = next(each for each in marks if each.name() == "__start_profile")
-        zero = round(origin.start_us() * 1e3) + _wall_to_monotonic()
-        if began is not None:
-            zero = max(began[0], min(began[1], zero))
+        origin = next(each for records in threads for each in records if _is_origin(each))
+        zero = round(origin.start_us() * 1e3)
+        if began is None:
+            zero += _wall_to_monotonic()
+        else:  # one reading will do, since the bracket bounds its error
+            zero = max(began[0], min(began[1], zero + now() - time.time_ns()))
         operators: list[Any] = []
+        unfinished, elapsed_us, thread = self.unfinished, origin.cpu_elapsed_us, self.thread
         for records in threads:
-            if not records or records[0].thread_id() != origin.thread_id():
+            if len(threads) > 1 and (not records or records[0].thread_id() != origin.thread_id()):
                 continue
             just_pushed = None
             for record in records:
-                kind, at = record.kind(), zero + int(origin.cpu_elapsed_us(record) * 1e3)
-                name = record.name() if kind == "push" else None
-                # An operator that only passes itself on to a kernel is reported twice.
-                if name and not name.startswith(_HIDDEN):
-                    if name != just_pushed or not name.startswith("aten::"):
-                        self.unfinished[record.handle()] = name, at, record.shapes()
-                elif kind == "pop" and record.handle() in self.unfinished:
-                    opened, start, shapes = self.unfinished.pop(record.handle())
-                    operators.append((opened, start, at, self.thread, shapes, None, 0, None, 0))
+                kind, name = record.kind(), None
+                if kind == "push":
+                    name = record.name()
+                    # An operator that only passes itself on to a kernel is reported twice.
+                    is_repeat = name == just_pushed and name.startswith("aten::")
+                    if name and not is_repeat and not name.startswith(_HIDDEN):
+                        at = zero + int(elapsed_us(record) * 1e3)
+                        unfinished[record.handle()] = name, at, record.shapes()
+                elif kind == "pop":
+                    if (pushed := unfinished.pop(record.handle(), None)) is not None:
+                        opened, start, shapes = pushed
+                        at = zero + int(elapsed_us(record) * 1e3)
+                        operators.append((opened, start, at, thread, shapes, None, 0, None, 0))
                 elif kind == "memory_alloc":
+                    at = zero + int(elapsed_us(record) * 1e3)
                     operators.append(self._allocation(at, record.cpu_memory_usage()))
                 just_pushed = name
         return operators

@@ -1,12 +1,13 @@
 """Listens to torch's operators on one thread, for any number of profiles at once.
 
 Torch allows one profiler per thread, and only that thread can start or stop it. So each thread
-has one Tap, which runs torch's legacy profiler while anyone listens, and gives each listener what
-fell within its time. Another thread may only mark a listener closed; the owner acts on that at its
-next use of the tap, when it reads the profile, or when it ends. The main thread is asked at once.
+has one ThreadProfiler, which runs torch's legacy profiler while anyone listens, and gives each
+listener what fell within its time. Another thread may only mark a listener closed; the owner acts
+on that at its next use, when it reads the profile, or when it ends. The main thread is asked at
+once.
 
 Torch's own profilers come first. The functions through which they start and stop are wrapped, so
-that the tap steps aside for them and afterwards takes its operators from their result.
+that ours steps aside for them and afterwards takes its operators from their result.
 """
 
 import atexit
@@ -14,6 +15,7 @@ import ctypes
 import threading
 from bisect import bisect
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from torch.autograd import profiler, profiler_legacy
@@ -53,28 +55,30 @@ class Listener:
         self.shapes, self.memory, self.flops, self.module_path = shapes, memory, flops, module_path
         self.start = now()
         self.end: int | None = None
-        self.tap = _tap_here()
-        self.tap.listeners.append(self)
-        self.tap.settle()
+        self.owner = owner = _thread_profiler()
+        owner.listeners.append(self)
+        if flops or module_path or not owner.start_alone(shapes, memory):
+            owner.settle()
 
     def close(self) -> None:
         if self.end is None:
-            self.end = now()
-            self.on_close(self.tap.thread)
-            if self.tap.thread == threading.get_ident():
-                self.catch_up()
-            elif self.tap.thread == threading.main_thread().ident:
+            self.end, owner = now(), self.owner
+            self.on_close(owner.thread)
+            if owner.thread == get_ident():
+                if not owner.stop_alone(self):
+                    self.catch_up()
+            elif owner.thread == threading.main_thread().ident:
                 ctypes.pythonapi.Py_AddPendingCall(_settle_main_thread, None)
 
     def catch_up(self) -> None:
         """Deliver what has been seen so far, if the calling thread is the one that can."""
-        if self.tap.thread == threading.get_ident() and self in self.tap.listeners:
-            self.tap.settle(drain=True)
+        if self.owner.thread == get_ident() and self in self.owner.listeners:
+            self.owner.settle(drain=True)
 
 
-class Tap:
+class ThreadProfiler:
     def __init__(self) -> None:
-        self.thread = threading.get_ident()
+        self.thread = get_ident()
         self.listeners: list[Listener] = []
         self.running: tuple[bool, bool] | None = None  # (shapes, memory) while torch records for us
         self.busy = self.asked_again = False
@@ -83,6 +87,41 @@ class Tap:
         self.pauses: list[int] = []  # the starts and ends of `paused` blocks
         self.reader = Reader(self.thread)
         self.annotator = Annotator()
+
+    # These two are `settle` for the usual case, which each profiled handler pays for: one listener
+    # that has the thread to itself. They return False if `settle` is still needed.
+
+    def start_alone(self, shapes: bool, memory: bool) -> bool:
+        if self.busy:
+            return False
+        self.busy = True
+        try:
+            if len(self.listeners) != 1 or self.annotator.is_installed or is_profiling():
+                return False
+            config, before = legacy_profiler_config(shapes, memory), now()
+            start_legacy_profiler(config)
+            self.running, self.began = (shapes, memory), (before, now())
+        finally:
+            self.busy = False
+        return not self.asked_again
+
+    def stop_alone(self, listener: Listener) -> bool:
+        if self.busy:
+            return False
+        self.busy = True
+        try:
+            if self.running is None or self.listeners != [listener] or self.annotator.is_installed:
+                return False
+            self.running = None
+            if operators := self.reader.read_legacy(stop_legacy_profiler(), self.began):
+                self.distribute(operators)
+            self.listeners.remove(listener)
+            self.reader.forget()
+        finally:
+            self.busy = False
+        if self.asked_again:
+            self.settle()
+        return True
 
     def settle(self, drain: bool = False, step_aside: bool = False) -> None:
         """Bring torch's profiler into line with the listeners."""
@@ -114,7 +153,7 @@ class Tap:
         closed = [each for each in self.listeners if each not in live]
         if self.running is not None and (drain or closed or wanted != self.running):
             self.running = None
-            self.share(self.reader.read_legacy(stop_legacy_profiler(), self.began))
+            self.distribute(self.reader.read_legacy(stop_legacy_profiler(), self.began))
         taken = self.running is None and is_profiling()
         for each in closed:
             if not (taken and each.patient):
@@ -129,7 +168,7 @@ class Tap:
             self.running, self.began = wanted, (before, now())
 
     def note_exit(self, name: str) -> None:
-        if self.thread == threading.get_ident():
+        if self.thread == get_ident():
             self.deliver(self.reader.finish(name))
 
     def close_all(self) -> None:
@@ -137,7 +176,7 @@ class Tap:
             listener.close()
         self.settle()
 
-    def share(self, operators: list[Any]) -> None:
+    def distribute(self, operators: list[Any]) -> None:
         operators = self.annotator.annotate(operators, any(each.flops for each in self.listeners))
         pauses, self.pauses = self.pauses, self.pauses[-1:] if self.pause_depth else []
         if pauses:
@@ -150,38 +189,38 @@ class Tap:
             listener.deliver([op for op in operators if listener.start <= op[1] and op[2] <= end])
 
 
-class TapHolder:
+class _Holder:
     """Its end, when its thread ends, is the last chance to stop that thread's profiler."""
 
-    def __init__(self, tap: Tap) -> None:
-        self.tap = tap
-        self.is_owner = lambda ident=threading.get_ident: ident() == tap.thread
+    def __init__(self, ours: ThreadProfiler) -> None:
+        self.owner = ours
+        self.is_owner = lambda ident=get_ident: ident() == ours.thread
 
     def __del__(self) -> None:
-        if self.tap.listeners and self.is_owner():
-            self.tap.close_all()
+        if self.owner.listeners and self.is_owner():
+            self.owner.close_all()
 
 
-def _tap_here() -> Tap:
+def _thread_profiler() -> ThreadProfiler:
     try:
-        return _local.holder.tap
+        return _local.holder.owner
     except AttributeError:
-        _local.holder = TapHolder(Tap())
-        return _local.holder.tap
+        _local.holder = _Holder(ThreadProfiler())
+        return _local.holder.owner
 
 
 def _note_pause(change: int) -> None:
-    tap = _tap_here()
-    was_paused, tap.pause_depth = tap.pause_depth > 0, max(0, tap.pause_depth + change)
-    if was_paused != (tap.pause_depth > 0):
-        if not was_paused and not tap.listeners:
-            tap.pauses.clear()
-        tap.pauses.append(now())
+    ours = _thread_profiler()
+    was_paused, ours.pause_depth = ours.pause_depth > 0, max(0, ours.pause_depth + change)
+    if was_paused != (ours.pause_depth > 0):
+        if not was_paused and not ours.listeners:
+            ours.pauses.clear()
+        ours.pauses.append(now())
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 def _settle_main_thread(_unused: object) -> int:
-    _tap_here().settle()
+    _thread_profiler().settle()
     return 0
 
 
@@ -189,35 +228,35 @@ def _give_way(module: Any, start_name: str, stop_name: str, is_legacy: bool) -> 
     start, stop = getattr(module, start_name), getattr(module, stop_name)
 
     def start_theirs(*args: Any, **kwargs: Any) -> Any:
-        tap = _tap_here()
-        tap.settle(step_aside=True)
+        ours = _thread_profiler()
+        ours.settle(step_aside=True)
         try:
             if not is_profiling():
-                end_early(tap.reader.unfinished_names(), tap.note_exit)
+                end_early(ours.reader.unfinished_names(), ours.note_exit)
             return start(*args, **kwargs)
         finally:
-            tap.settle()
+            ours.settle()
 
     def stop_theirs(*args: Any, **kwargs: Any) -> Any:
-        tap = _tap_here()
-        tap.settle(step_aside=True)
+        ours = _thread_profiler()
+        ours.settle(step_aside=True)
         try:
             asked, result = now(), stop(*args, **kwargs)
-            if tap.listeners:
-                operators = (tap.reader.read_legacy if is_legacy else tap.reader.read_kineto)(
+            if ours.listeners:
+                operators = (ours.reader.read_legacy if is_legacy else ours.reader.read_kineto)(
                     result
                 )
                 end_early({name for name, _, end, *_ in operators if name and end >= asked})
-                tap.share(operators)
+                ours.distribute(operators)
             return result
         finally:
-            tap.settle()
+            ours.settle()
 
     setattr(module, start_name, start_theirs)
     setattr(module, stop_name, stop_theirs)
 
 
-atexit.register(lambda: _tap_here().close_all())
+atexit.register(lambda: _thread_profiler().close_all())
 pause_hooks.append(_note_pause)
 _give_way(profiler, *KINETO_SWITCHES, False)
 _give_way(profiler_legacy, *LEGACY_SWITCHES, True)

@@ -3,17 +3,23 @@
 All such handlers share one thread, so only the step says whose operators are running.
 """
 
+import inspect
 import types
 from collections.abc import Callable, Generator
 from typing import Any
 
 from rpcfast.profiler._sinks import Store
 
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
 
 def with_listeners(function: Any, stores: list[Store]) -> Callable[..., Any] | None:
     """Return a stand-in for an `async def` function, or None for any other."""
-    import inspect
-
+    plain = function.__func__ if type(function) is types.MethodType else function
+    # The checks below would take a tenth of a profiled call. They also look for a mark.
+    is_ordinary = type(plain) is types.FunctionType and not plain.__code__.co_flags & _ASYNC
+    if is_ordinary and not plain.__dict__:
+        return None
     if inspect.isasyncgenfunction(function):
         return lambda *args, **kwargs: _Items(function(*args, **kwargs), stores)
     if not inspect.iscoroutinefunction(function):

@@ -411,3 +411,10 @@ def test_a_functions_own_backward_adds_to_a_leaf_that_was_also_sent(workers):
     x = ones(1)
     assert gradient(lambda x: far(torch.mul, x, 2) + Recomputes.apply(ones(1)), x).item() == 7
     assert x.grad is None
+
+
+def test_a_leaf_may_be_a_root(workers):
+    leaf = torch.ones((), requires_grad=True)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [leaf])
+        assert (autograd.get_gradients(context_id)[leaf].item(), leaf.grad) == (1, None)

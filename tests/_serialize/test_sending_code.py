@@ -291,7 +291,7 @@ def test_a_notebooks_class_is_defined_once_and_follows_changes(launch):
             assert there(lambda each: each.extra(), ticket) == kept.rpc_sync().extra() == "extra"
             del Ticket.extra
             assert not there(hasattr, Ticket, "extra")
-            passed_on = rpc.rpc_sync(1, lambda each: rpc.rpc_sync(2, lambda x: x, (each,)), (ticket,))
+            passed_on = rpc.rpc_sync(1, lambda t: rpc.rpc_sync(2, lambda x: x, (t,)), (ticket,))
             assert type(passed_on) is Ticket
             assert rpc.rpc_sync(1, Ticket).number == 5
 
@@ -459,6 +459,16 @@ def test_children_follow_reloads_and_the_path(launch):
                 assert there(extra.get) == 2
                 cloudpickle.unregister_pickle_by_value(extra)
                 assert there(extra.get) == 1
+
+            with rpc.Executor(1) as pool:
+                assert pool.submit(rates.rate).result() == 30
+                pathlib.Path("rates.py").write_text("def rate(): return 400\\n")
+                importlib.reload(rates)
+                os.mkdir("last")
+                pathlib.Path("last/final.py").write_text("def get(): return 5\\n")
+                sys.path.append("last")
+                import final
+                assert [pool.submit(each).result() for each in (rates.rate, final.get)] == [400, 5]
         """,
     )
     assert "stale" not in output

@@ -200,3 +200,11 @@ def test_module_paths():
     assert paths == [impl, impl, f"{impl}.layer1(Sequential)::forward.0(Tanh)::forward"]
     branch = find(prof, "aten::sigmoid").module_hierarchy
     assert branch == "TOP(Net)::forward.heads.0(Sigmoid)::forward"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_python_calls_that_torchs_profiler_records_are_no_operators():
+    with profile() as ours, torch.profiler.profile(with_stack=True):
+        ones(1)
+    assert count(ours, "aten::ones") == 1
+    assert all(each.name.startswith("aten::") for each in ours.events())
