@@ -138,6 +138,7 @@ class Agent:
         for peer in self.live_peers():
             peer.mark_lost("this worker has shut down", by_us=True)
             self.caller.fail_calls_to(peer)
+            self.callee.peer_lost(peer)
         for plugin in self.plugins.values():
             plugin.close()
         if self._coroutines:

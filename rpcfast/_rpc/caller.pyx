@@ -28,7 +28,13 @@ from rpcfast._rpc.plugins cimport (
     call_being_served,
 )
 from rpcfast._rpc.stream cimport StreamCall, reader_of, stream_call
-from rpcfast._rpc.tuning cimport CALL_OVERHEAD, SMALL_CALL_BYTES, VERDICT_MS
+from rpcfast._rpc.tuning cimport (
+    CALL_OVERHEAD,
+    LONGEST_SWEEP_MS,
+    SMALL_CALL_BYTES,
+    SWEEP_SPACING,
+    VERDICT_MS,
+)
 
 
 cdef extern from *:
@@ -323,7 +329,8 @@ cdef class Caller(CallTable):
                     call.deadline = INFINITY
                     call.end_later(None)
             earliest = min(earliest, call.deadline)
-        earliest = max(earliest, now() + 10 * min(now() - start, 0.02))
+        cdef double took = min(now() - start, LONGEST_SWEEP_MS * 1e-3)
+        earliest = max(earliest, now() + SWEEP_SPACING * took)
         if earliest < self.next_sweep:
             self.next_sweep = earliest
             self.control.after(earliest - now(), self._sweep, earliest)

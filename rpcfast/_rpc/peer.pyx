@@ -1,6 +1,6 @@
 """What the caller and the callee keep about one incarnation of another worker."""
 
-from rpcfast._rpc.tuning cimport SMALL_CALL_BYTES
+from rpcfast._rpc.tuning cimport SMALL_CALL_BYTES, SMALL_CALLS_SHARE
 
 from rpcfast.errors import WorkerLost
 
@@ -59,8 +59,8 @@ cdef class Peer:
 
     cdef bint has_room(self, unsigned int depth, size_t size, size_t window) except -1:
         """A call may overshoot the window, so none is too large for it. Small calls have a
-        sixteenth more to themselves, so that they pass large ones."""
+        little more to themselves, so that they pass large ones."""
         cdef Account account = self.nested_accounts.get(depth) if depth else self.outer_account
         if account is None or account.total < window:
             return True
-        return size <= SMALL_CALL_BYTES and account.small < window // 16
+        return size <= SMALL_CALL_BYTES and account.small < window // SMALL_CALLS_SHARE

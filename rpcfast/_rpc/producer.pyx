@@ -18,6 +18,7 @@ from rpcfast._rpc.plugins cimport ITEM, ITEMS, STARTED
 from rpcfast._rpc.targets cimport is_coroutine
 from rpcfast._rpc.tuning cimport ITEMS_BYTES, QUICK_STEP_US, SHORT_ITEM, SLICE_US, START_PAUSE_US
 
+import logging
 import sys
 from functools import partial
 
@@ -27,6 +28,7 @@ from rpcfast._serialize import exceptions
 cdef extern from "Python.h":
     long long PyLong_AsLongLongAndOverflow(object number, int* overflow)
 
+log = logging.getLogger("rpcfast")
 cdef object END = object()
 
 
@@ -181,6 +183,16 @@ cdef class PlainProducer(Producer):
         if self.is_idle:
             self.is_idle = False
             self.schedule()
+        return 0
+
+    cdef int discard(self, object error) except -1:
+        """The worker has shut down, and the generator's `finally` must still run."""
+        source, self.source = self.source, None
+        if hasattr(source, "close"):
+            try:
+                self.steps_context.run(source.close)
+            except Exception:
+                log.exception("Closing the generator of %s raised", self.info.name())
         return 0
 
     cdef int work(self) except -1:

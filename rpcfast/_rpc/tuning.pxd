@@ -3,6 +3,9 @@
 cdef enum:
     CALL_OVERHEAD = 4096  # charged on top of a request's bytes, so that tiny ones are bounded too
     SMALL_CALL_BYTES = 65536  # calls up to this size may pass large ones that fill the window
+    SMALL_CALLS_SHARE = 16  # and have one part in this many of the window to themselves
+    SWEEP_SPACING = 10  # times a sweep's own length, so that timeouts take a tenth of a core
+    LONGEST_SWEEP_MS = 20  # one that took longer was held up, and must not delay the next by more
     VERDICT_MS = 50  # a timeout waits this long, at most, to hear whether the call had started
     CACHED_TARGETS = 4096  # a program that makes functions without end must not fill the memory
     COUNTED_FUNCTIONS = 256  # each is a label of 17 time series, which a metrics server must keep

@@ -5,7 +5,7 @@ A request's data is (subject, action, creation):
 - `subject` is the id of the value to act on, or None for a plain `remote`;
 - `action` is FETCH, or APPLY to hand the value to a function, or METHOD for the one that the
   request's label names;
-- `creation` is the fork that the caller holds of a new RRef for the result, or None.
+- `creation` is the copy that the caller holds of a new RRef for the result, or None.
 """
 
 cimport cython

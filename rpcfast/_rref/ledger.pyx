@@ -1,27 +1,27 @@
 """Decides when an owner may free a value. No sockets, threads or clocks.
 
-Each copy of a reference that travels is a *fork*, with a maker and a holder. The maker tells the
-owner ADD, before it tells DROP for its own fork; the holder tells DROP when it is done. Nobody
+A reference that travels makes a *copy* of itself, with a maker and a holder. The maker tells the
+owner ADD, before it tells DROP for its own copy; the holder tells DROP when it is done. Nobody
 waits for an answer. A DROP may overtake its ADD, and then counts as -1 until that arrives. A value
-is kept while any of its forks has a count other than 0: a fork whose ADD is still on its way is
-covered by the fork it was made from, whose DROP is behind that ADD.
+is kept while any of its copies has a count other than 0: a copy whose ADD is still on its way is
+covered by the copy it was made from, whose DROP is behind that ADD.
 
 A dead worker's ADDs may never come, and what it did announce may never have been delivered. So
-when the ledger names a dead worker, it takes a *census*: each survivor lists the forks it holds
-that dead workers made. That list replaces the ledger's entries for them. The forks that the dead
-held go when all have answered, since until then they cover the forks that were made from them.
+when the ledger names a dead worker, it takes a *census*: each survivor lists the copies it holds
+that dead workers made. That list replaces the ledger's entries for them. The copies that the dead
+held go when all have answered, since until then they cover the copies that were made from them.
 """
 
 cimport cython
 
 RefId = tuple[int, int]  # (creator, number)
-Fork = tuple[int, int, int]  # (maker, number, holder)
+RefCopy = tuple[int, int, int]  # (maker, number, holder)
 MAKER, HOLDER = 0, 2
 
 
 @cython.final
 cdef class Ledger:
-    cdef readonly dict forks
+    cdef readonly dict copies
     cdef object _keep, _free, _ask, _members
     cdef frozenset _dead
     cdef long long _census
@@ -31,41 +31,41 @@ cdef class Ledger:
     def __init__(self, keep, free, ask, members):
         """`ask(member, census, dead)` leads to `answered`, once that member holds them dead."""
         self._keep, self._free, self._ask, self._members = keep, free, ask, members
-        self.forks, self._dead, self._unanswered = {}, frozenset(), set()
+        self.copies, self._dead, self._unanswered = {}, frozenset(), set()
 
     def apply(self, list changes not None):
-        for ref, fork, step in changes:
-            self.change(ref, fork, step)
+        for ref, copy, step in changes:
+            self.change(ref, copy, step)
 
-    cpdef change(self, ref, fork, long step):
+    cpdef change(self, ref, copy, long step):
         """Count an ADD (+1) or a DROP (-1)."""
-        cdef dict forks = self.forks.get(ref)
-        self._set(ref, forks, fork, step if forks is None else forks.get(fork, 0) + step)
-        doubtful = self._dead and (fork[MAKER] in self._dead or fork[HOLDER] in self._dead)
-        if doubtful and fork in self.forks.get(ref, ()):
+        cdef dict copies = self.copies.get(ref)
+        self._set(ref, copies, copy, step if copies is None else copies.get(copy, 0) + step)
+        doubtful = self._dead and (copy[MAKER] in self._dead or copy[HOLDER] in self._dead)
+        if doubtful and copy in self.copies.get(ref, ()):
             if self._unanswered:
                 self._again = True
             else:
                 self._take_census()
 
-    cdef _set(self, ref, dict forks, fork, long count):
+    cdef _set(self, ref, dict copies, copy, long count):
         if count:
-            if forks is None:
-                forks = self.forks[ref] = {}
+            if copies is None:
+                copies = self.copies[ref] = {}
                 self._keep(ref)
-            forks[fork] = count
-        elif forks is not None:
-            forks.pop(fork, None)
-            if not forks:
-                del self.forks[ref]
+            copies[copy] = count
+        elif copies is not None:
+            copies.pop(copy, None)
+            if not copies:
+                del self.copies[ref]
                 self._free(ref)
 
     def _entries(self):
-        return [(ref, fork) for ref, forks in self.forks.items() for fork in forks]
+        return [(ref, copy) for ref, copies in self.copies.items() for copy in copies]
 
     def worker_died(self, uid):
         self._dead |= {uid}
-        named = any(uid in (fork[MAKER], fork[HOLDER]) for _, fork in self._entries())
+        named = any(uid in (copy[MAKER], copy[HOLDER]) for _, copy in self._entries())
         if named or self._unanswered:
             self._take_census()
 
@@ -81,19 +81,19 @@ cdef class Ledger:
         if census != self._census or member not in self._unanswered:
             return
         held = set(held)
-        for ref, fork in held:
-            self._set(ref, self.forks.get(ref), fork, 1)
-        for ref, fork in self._entries():
-            if fork[HOLDER] == member and fork[MAKER] in self._dead and (ref, fork) not in held:
-                self._set(ref, self.forks.get(ref), fork, 0)
+        for ref, copy in held:
+            self._set(ref, self.copies.get(ref), copy, 1)
+        for ref, copy in self._entries():
+            if copy[HOLDER] == member and copy[MAKER] in self._dead and (ref, copy) not in held:
+                self._set(ref, self.copies.get(ref), copy, 0)
         self._unanswered.remove(member)
         self._close_census()
 
     def _close_census(self):
         if self._unanswered:
             return
-        for ref, fork in self._entries():
-            if fork[HOLDER] in self._dead:
-                self._set(ref, self.forks.get(ref), fork, 0)
+        for ref, copy in self._entries():
+            if copy[HOLDER] in self._dead:
+                self._set(ref, self.copies.get(ref), copy, 0)
         if self._again:
             self._take_census()

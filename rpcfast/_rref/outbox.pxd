@@ -7,17 +7,17 @@ cdef class Outbox:
     cdef list changes
     cdef readonly dict held
 
-    cpdef int announce(self, owner, ref, fork, int step, slot=*) except -1
+    cpdef int announce(self, owner, ref, copy, int step, slot=*) except -1
 
 
 cdef class Claim:
     cdef Outbox outbox
     cdef object owner
     cdef object ref
-    cdef object fork
+    cdef object copy
     cdef bint is_held
 
     cpdef object hold(self)
 
 
-cpdef Claim claim_of(Outbox outbox, owner, ref, fork)
+cpdef Claim claim_of(Outbox outbox, owner, ref, copy)

@@ -142,11 +142,11 @@ def start_creation(type kind, RegistryState registry not None, Peer owner not No
     """Start a call whose result stays on the callee, and return a reference of this class."""
     cdef Reference rref = kind.__new__(kind)
     number = registry.next_number()
-    fork = registry.uid, number, registry.uid
+    copy = registry.uid, number, registry.uid
     attach(rref, registry, owner, (registry.uid, number))
-    data = None if subject is None else subject._id, METHOD, fork
+    data = None if subject is None else subject._id, METHOD, copy
     cdef Interceptor interceptor = asking(registry, subject, data)
-    rref._claim = claim_of(registry.outbox, owner.uid, rref._id, fork)
+    rref._claim = claim_of(registry.outbox, owner.uid, rref._id, copy)
     interceptor.on_sent = (<object>rref._claim).hold  # as a C method it has another signature
     rref._creation = registry.caller.call(
         owner, "remote", function, args, kwargs, timeout, interceptor, method

@@ -1,4 +1,4 @@
-"""One worker's registry: the values that it owns, and the forks that it holds.
+"""One worker's registry: the values that it owns, and the copies that it holds.
 
 The control thread alone empties the outbox and touches the ledger, so that ADDs, DROPs and census
 answers reach each owner in the order they were made.
@@ -11,7 +11,7 @@ from rpcfast._rpc.agent import RREF, Agent
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import CallInfo
 from rpcfast._rref.interceptors import RegistryState
-from rpcfast._rref.ledger import MAKER, Fork, Ledger, RefId
+from rpcfast._rref.ledger import MAKER, Ledger, RefCopy, RefId
 from rpcfast._rref.outbox import Outbox
 from rpcfast._rref.slot import Slot
 from rpcfast._rref.tuning import BATCH_SECONDS, BUILDER_SECONDS
@@ -27,7 +27,7 @@ class Registry(RegistryState):
         self._questions: dict[int, tuple[int, frozenset[int]]] = {}
         self._ledger = Ledger(self._keep, self._free, self._ask, self._members)
 
-    def new_fork(self, holder: int) -> Fork:
+    def new_copy(self, holder: int) -> RefCopy:
         return self.uid, self.next_number(), holder
 
     def watch_builder(self, ref: RefId, builder: CallInfo) -> None:
@@ -39,7 +39,7 @@ class Registry(RegistryState):
         return {
             "num_owner_rrefs": len(self.slots),
             "num_user_rrefs": len(self.outbox.held),
-            "num_forks": sum(map(len, list(self._ledger.forks.values()))),
+            "num_forks": sum(map(len, list(self._ledger.copies.values()))),
         }
 
     def owned(self) -> list[tuple[Any, str]]:
@@ -114,9 +114,9 @@ class Registry(RegistryState):
                 del self._questions[owner]
                 self._flush()
                 held = [
-                    (ref, fork)
-                    for fork, (its_owner, ref) in self.outbox.held.copy().items()
-                    if its_owner == owner and fork[MAKER] in dead
+                    (ref, copy)
+                    for copy, (its_owner, ref) in self.outbox.held.copy().items()
+                    if its_owner == owner and copy[MAKER] in dead
                 ]
                 self._tell(owner, "answer", census, held)
 

@@ -143,7 +143,7 @@ create = partial(start_creation, RRef)
 
 
 class RRefPlugin(ServingPlugin):
-    """Carries each RRef in a message as its owner, id, new fork and known timeout."""
+    """Carries each RRef in a message as its owner, id, new copy and known timeout."""
 
     def __init__(self, agent: Agent) -> None:
         super().__init__(Registry(agent))
@@ -160,27 +160,27 @@ class RRefPlugin(ServingPlugin):
     def export(self, peer: Peer, items: list[RRef[Any]]) -> list[tuple[Any, ...]]:
         exported = []
         for rref in items:
-            owner, fork = rref._owner, self.registry.new_fork(peer.uid)
+            owner, copy = rref._owner, self.registry.new_copy(peer.uid)
             # The owner knows of any other failure, but may not have heard of a timeout.
             error = rref._known_failure()
             timeout = str(error) if isinstance(error, CallTimeout) else None
-            exported.append(((owner.uid, owner.name, owner.rank), rref._id, fork, timeout))
+            exported.append(((owner.uid, owner.name, owner.rank), rref._id, copy, timeout))
         return exported
 
     def adopt(self, peer: Peer, exported: list[tuple[Any, ...]]) -> list[RRef[Any]]:
         registry, adopted = self.registry, []
-        for owner, ref, fork, timeout in exported:
+        for owner, ref, copy, timeout in exported:
             rref: RRef[Any] = RRef.__new__(RRef)
             rref._attach(registry, registry.agent.peer_or_lost(*owner), ref)
             if timeout is not None:
                 rref._failure = CallTimeout(timeout)
             if rref._slot is not None:  # the slot itself now keeps the value
-                registry.outbox.announce(registry.uid, ref, fork, -1)
+                registry.outbox.announce(registry.uid, ref, copy, -1)
             else:
-                rref._claim = claim_of(registry.outbox, rref._owner.uid, ref, fork)
+                rref._claim = claim_of(registry.outbox, rref._owner.uid, ref, copy)
                 rref._claim.hold()
             adopted.append(rref)
-        # Tested last: a census either lists these forks, or comes after the sender's loss.
+        # Tested last: a census either lists these copies, or comes after the sender's loss.
         if peer.lost_because is not None:
             raise peer.lost_error("Receiving an RRef")
         return adopted

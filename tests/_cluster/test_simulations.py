@@ -28,7 +28,7 @@ class References:
     def __init__(self, seed):
         self.net = Network(seed, SIZE)
         self.numbers = itertools.count()
-        self.held = {node: {} for node in range(SIZE)}  # fork -> (owner, ref)
+        self.held = {node: {} for node in range(SIZE)}  # copy -> (owner, ref)
         self.pinned = Counter()
         self.questions = {node: {} for node in range(SIZE)}
         self.created, self.kept, self.freed = set(), set(), set()
@@ -60,24 +60,24 @@ class References:
         node, other = chance.choice(net.alive), chance.randrange(SIZE)
         action = chance.choice(["create", "pass", "pass", "pass", "fetch", "drop", "drop"])
         if action == "create":
-            fork = node, next(self.numbers), node
-            self.held[node][fork] = other, fork[:2]
-            net.send(node, other, "create", fork)
+            copy = node, next(self.numbers), node
+            self.held[node][copy] = other, copy[:2]
+            net.send(node, other, "create", copy)
         elif self.held[node]:
-            fork, (owner, ref) = chance.choice(list(self.held[node].items()))
+            copy, (owner, ref) = chance.choice(list(self.held[node].items()))
             if action == "pass":
                 child = node, next(self.numbers), other
                 net.send(node, other, "payload", owner, ref, child)
                 net.send(node, owner, "change", ref, child, +1)
             elif action == "fetch":
-                self.pinned[fork] += 1
-                net.send(node, owner, "fetch", ref, fork)
-            elif not self.pinned[fork]:
-                self.drop(node, fork)
+                self.pinned[copy] += 1
+                net.send(node, owner, "fetch", ref, copy)
+            elif not self.pinned[copy]:
+                self.drop(node, copy)
 
-    def drop(self, node, fork):
-        owner, ref = self.held[node].pop(fork)
-        self.net.send(node, owner, "change", ref, fork, -1)
+    def drop(self, node, copy):
+        owner, ref = self.held[node].pop(copy)
+        self.net.send(node, owner, "change", ref, copy, -1)
 
     def deliver(self, source, node, kind, *details):
         if kind == "create":
@@ -107,8 +107,8 @@ class References:
             if dead <= self.net.known_dead[node]:
                 del self.questions[node][owner]
                 held = self.held[node].items()
-                forks = [(ref, f) for f, (o, ref) in held if o == owner and f[MAKER] in dead]
-                self.net.send(node, owner, "answer", census, forks)
+                copies = [(ref, f) for f, (o, ref) in held if o == owner and f[MAKER] in dead]
+                self.net.send(node, owner, "answer", census, copies)
 
     def step(self):
         moved = self.net.step(self.deliver, self.notice)
@@ -132,8 +132,8 @@ def test_the_ledger_frees_nothing_early_and_leaks_nothing(seeds):
         while world.step():
             pass
         for node in net.alive:
-            for fork in list(world.held[node]):
-                world.drop(node, fork)
+            for copy in list(world.held[node]):
+                world.drop(node, copy)
         while world.step():
             pass
         assert not [key for key in world.kept if key[0] in net.alive], seed

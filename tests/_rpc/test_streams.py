@@ -263,14 +263,16 @@ def test_a_stream_ends_with_either_side_and_never_holds_up_shutdown(launch):
                 for name in "endless", "endless_async":
                     eventually(lambda: rpc.rpc_sync(1, is_set, (name,)))
                 left = [rpc.stream(1, each, ("left",)) for each in (endless, endless_async)]
-                print([next(each) > 0 for each in left])
+                own = [rpc.stream(0, each, (each.__name__,)) for each in (endless, endless_async)]
+                print([next(each) > 0 for each in left + own])
+            assert is_set("endless") and is_set("endless_async")
             try:
                 list(left[0])
             except rpc.RpcError:
                 print("ended")
     """
     output = launch.script(program).finish()
-    assert "lost worker2" in output and "[True, True]" in output and "ended" in output
+    assert "lost worker2" in output and str([True] * 4) in output and "ended" in output
     assert "Traceback" not in output
 
 

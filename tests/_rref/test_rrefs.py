@@ -274,7 +274,7 @@ def test_messages_that_come_to_nothing_leak_nothing(cluster):
     with pytest.raises(rpc.CallTimeout):
         rpc.remote(2, hold, (thing,), timeout=0.01).to_here()
     out_of_band(set_event, "reply", to=2)
-    rpc.rpc_sync(2, int)  # the one place for a handler is free again
+    rpc.rpc_sync(2, int)  # the one permit for a handler is free again
     del thing
     eventually(books_are_empty)
     eventually(lambda: things(1) == things(2) == 0)
