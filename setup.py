@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 import Cython
@@ -18,6 +17,7 @@ from Cython.Build import cythonize
 from Cython.Build.Dependencies import create_dependency_tree
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 CACHE = Path("build", "extensions")
 DIRECTIVES = {"language_level": 3, "auto_pickle": False, "cdivision": True}
@@ -61,20 +61,10 @@ def cores() -> int:
 
 
 class Build(build_ext):
-    running: "Build"  # how the forked processes find it
-
     def build_extensions(self) -> None:
-        stale = sorted(self.find_stale(), key=size_of, reverse=True)
-        if stale:
+        if stale := sorted(self.find_stale(), key=size_of, reverse=True):
             self.gcc_flags = GCC_FLAGS if is_gcc(self.compiler.compiler_so) else []
-            Build.running, jobs = self, min(self.parallel or cores(), len(stale))
-            with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
-                builds = [pool.submit(Build.build_one, each.name) for each in stale]
-                try:
-                    for done, build in enumerate(as_completed(builds), 1):
-                        print(f"[{done}/{len(stale)}] {build.result()}", flush=True)
-                finally:
-                    pool.shutdown(cancel_futures=True)
+            self.build_in_parallel(stale)
         for extension in self.extensions:
             target = Path(self.get_ext_fullpath(extension.name))
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -99,31 +89,53 @@ class Build(build_ext):
 
         return list(filter(is_stale, self.extensions))
 
-    @staticmethod
-    def build_one(name: str) -> str:
+    def build_in_parallel(self, stale: list[Extension]) -> None:
+        """Not in a pool: pip runs this file as no module, so its functions cannot be pickled."""
+        fork = multiprocessing.get_context("fork")
+        started = fork.Value("i", 0)
+
+        def work() -> None:
+            try:
+                while True:
+                    with started.get_lock():
+                        number = started.value = started.value + 1
+                    if number > len(stale):
+                        return
+                    print(f"[{number}/{len(stale)}] {stale[number - 1].name}", flush=True)
+                    self.build_one(stale[number - 1])
+            finally:
+                started.value = len(stale)  # after an error, the others start no more
+
+        jobs = [fork.Process(target=work) for _ in range(min(self.parallel or cores(), len(stale)))]
+        for job in jobs:
+            job.start()
+        for job in jobs:
+            job.join()
+        if any(job.exitcode for job in jobs):
+            raise CompileError("An extension did not build. The cause is above.")
+
+    def build_one(self, source: Extension) -> None:
         """In a forked process, since Cython translates one module at a time."""
-        self = Build.running
         (extension,) = cythonize(
-            [each for each in self.extensions if each.name == name],
+            [source],
             build_dir="build/cython",
             compiler_directives=DIRECTIVES,
             shared_utility_qualified_name=SHARED,
             force=True,
             quiet=True,
         )
-        flags = ["-O1" if name.startswith(NOT_HOT) else "-O2", "-g0", STRICT, *self.gcc_flags]
+        flags = ["-O1" if source.name.startswith(NOT_HOT) else "-O2", "-g0", STRICT]
         self.compiler.force = True
         objects = self.compiler.compile(
             extension.sources,
             self.build_temp,
             include_dirs=extension.include_dirs,
-            extra_postargs=[] if "CFLAGS" in os.environ else flags,
+            extra_postargs=[] if "CFLAGS" in os.environ else flags + self.gcc_flags,
         )
         # Renamed into place, so that an interrupted build leaves nothing that looks finished.
         draft = self.cached(extension).with_suffix(".draft")
         self.compiler.link_shared_object(objects, str(draft))
         draft.replace(self.cached(extension))
-        return name
 
 
 sources = sorted(Path("rpcfast").rglob("*.pyx"))

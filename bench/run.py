@@ -83,7 +83,7 @@ def write(folder, blocks, rows):
 def main():
     arguments, began = parse_arguments(), time.monotonic()
     quick, wanted = arguments.quick, arguments.tables or NAMES
-    clock, rounds = (Clock(0.02, 1), 1) if quick else (Clock(0.25, 5), 3)
+    clock, rounds = (Clock(0.02, 1), 1) if quick else (Clock(0.2, 4), 3)
     compileall.compile_dir(ROOT / "rpcfast", quiet=1)  # as installing it would
     blocks, rows, failures = {}, {}, []
 

@@ -36,7 +36,7 @@ def parameters_of(function):
 
 def entry(name, parameters, text):
     lines = textwrap.wrap(name + parameters, 96, subsequent_indent="    ", break_on_hyphens=False)
-    return [f"### `{name}`", "\n".join(["```py", *lines, "```"]) if parameters else "", text]
+    return [f"### `{name}`", "\n".join(["```text", *lines, "```"]) if parameters else "", text]
 
 
 def describe_class(name, cls):

@@ -16,4 +16,5 @@ def _watch(int parent):
 
 
 def die_with(int parent):
-    threading.Thread(target=_watch, args=(parent,), name="rpcfast-parent-watch", daemon=True).start()
+    name = "rpcfast-parent-watch"
+    threading.Thread(target=_watch, args=(parent,), name=name, daemon=True).start()
