@@ -17,7 +17,9 @@ from typing import Any
 from rpcfast._config.options import Options
 from rpcfast._pools import inheritance, tuning
 from rpcfast._pools.journal import Journal
+from rpcfast._rpc.continuation import Handoff
 from rpcfast._rpc.packing import Payload
+from rpcfast._rpc.targets import DEFERRED_MARK
 from rpcfast._rref.rref import RRef
 from rpcfast._runtime.future import Future
 from rpcfast._serialize import exceptions
@@ -41,7 +43,7 @@ _runner_lock = threading.Lock()
 @async_execution
 def run_tasks(
     function: Any, args: Any, kwargs: Any, template: bytes | None, followers: list[bytes]
-) -> Future[Reply]:
+) -> Handoff | Future[Reply]:
     """Run a task, and then those packed in `followers` until one is recalled."""
     runner = _current_runner()
     if not runner.reserved.acquire(blocking=False):
@@ -51,8 +53,20 @@ def run_tasks(
     return runner.enqueue(runner.run_tasks, function, args, kwargs, template, followers)
 
 
+class NamedRun:
+    """`run_tasks` under a task's name, which the worker's status, profile and spans then show."""
+
+    def __init__(self, name: str) -> None:
+        self.__qualname__ = name
+
+    __call__ = staticmethod(run_tasks)
+
+
+setattr(NamedRun, DEFERRED_MARK, True)
+
+
 @async_execution
-def take_turn(function: Callable[..., object] | None, args: Any) -> Future[Reply]:
+def take_turn(function: Callable[..., object] | None, args: Any) -> Handoff:
     """Wait until the thread is free, and run an initializer on it if there is one."""
     runner = _current_runner()
     return runner.enqueue(runner.initialize, function, args)
@@ -92,10 +106,8 @@ class _Runner:
         self._in_task = False
         worker.group.shutdown.finished.add_done_callback(self.stop)
 
-    def enqueue(self, work: Callable[..., Outcome], *args: Any) -> Future[Reply]:
-        reply: Future[Reply] = Future()
-        self._jobs.put((reply, work, args))
-        return reply
+    def enqueue(self, work: Callable[..., Outcome], *args: Any) -> Handoff:
+        return Handoff(lambda request: self._jobs.put((request, work, args)))
 
     def stop(self, _finished: object = None) -> None:
         self.stopped = True
@@ -106,9 +118,18 @@ class _Runner:
         if self.journal is None and hasattr(torch, "init_num_threads"):
             torch.init_num_threads()  # or a new thread ignores `set_num_threads`
         while job := self._jobs.get():
-            began = time.monotonic()
-            job[0].set_result((job[1](*job[2]), time.monotonic() - began))
+            self._perform(*job)
             del job
+
+    def _perform(self, request: Handoff, work: Callable[..., Outcome], args: Any) -> None:
+        began = time.monotonic()
+        try:
+            # A private group's requests are none of the task's business: it may join a real one.
+            outcome = request.within(work, *args) if self.journal is None else work(*args)
+        except Exception as error:  # an interceptor's, since the work catches its own
+            request.fail(error)
+        else:
+            request.answer((outcome, time.monotonic() - began))
 
     def initialize(self, function: Callable[..., object] | None, args: Any) -> Outcome:
         try:

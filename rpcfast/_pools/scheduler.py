@@ -252,7 +252,8 @@ class Scheduler:
         lane.sent_at = time.monotonic()
         args = first.function, first.args, first.kwargs, template, followers
         label = name_of(first.function)
-        send = partial(self._call, lane, self._answered, runner.run_tasks, args, label)
+        run = runner.NamedRun(label) if lane.journal is None else runner.run_tasks
+        send = partial(self._call, lane, self._answered, run, args, label)
         call = send() if first.context is None else first.context.run(send)
         if lane.peer.leaving and call.done() and isinstance(call.exception(), WorkerLost):
             self._keep_only(lane, 0)  # a worker that is leaving takes no new calls

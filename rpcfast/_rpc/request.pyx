@@ -269,6 +269,10 @@ cdef class Request(Task):
             return self.defer(self.callee.run_coroutine(value))
         if mark is None:
             return value
+        if isinstance(value, Continuation):
+            self.continuation = value
+            self.continuation.attach(self.callee, info)
+            return self.defer(self.continuation.outcome)
         if not is_future(value):
             raise RpcError(
                 f"{info.name()} is marked async_execution, so it must return a future, but it "

@@ -175,3 +175,9 @@ def test_a_method_is_named_and_fetching_a_value_makes_no_span():
     items = rpc.remote(1, list)
     spans = traced(lambda: (items.rpc_sync().append(1), items.to_here()), 2)
     assert ancestry(spans, "SERVER append") == ["CLIENT append"]
+
+
+def test_a_span_follows_into_an_executors_task():
+    with rpc.Executor([1]) as pool:
+        spans = traced(lambda: pool.submit(leaf).result(), 3)
+    assert ancestry(spans, "INTERNAL work") == ["CLIENT leaf", "SERVER leaf"]

@@ -1,6 +1,7 @@
 """Tasks and services for the tests of pools. It imports little, so that workers start quickly."""
 
 import asyncio
+import decimal
 import os
 import random
 import signal
@@ -10,6 +11,7 @@ import weakref
 from pathlib import Path
 
 import rpcfast as rpc
+from rpcfast.profiler import record_function
 
 state = {}
 
@@ -66,6 +68,22 @@ def remember(value):
 
 def recall(_=None):
     return state["value"], state["thread"] == threading.get_ident()
+
+
+def set_precision(digits):
+    decimal.setcontext(decimal.Context(prec=digits))
+
+
+def third():
+    return str(decimal.Decimal(1) / 3)
+
+
+def scoped(seconds):
+    with record_function("inside the task"):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            pass
+    return rpc.current_call().caller.name
 
 
 def worker_name(_=None):

@@ -10,6 +10,7 @@ from groups import Member, form, local_url
 from support import eventually
 
 import rpcfast as rpc
+from rpcfast import monitor
 from rpcfast.profiler import profile
 
 
@@ -17,9 +18,11 @@ class TestOnOneGroup:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
     def group(cls, base_options):
-        options = rpc.Options(**base_options, num_worker_threads=1)
+        options = rpc.Options(
+            **base_options, num_worker_threads=1, init_method=local_url(), secret="of this test"
+        )
         with rpc.LocalCluster(2, options):
-            yield
+            yield options
 
     def test_the_default_is_every_other_worker(self):
         with rpc.Executor(initializer=tasks.remember, initargs=[5]) as pool:
@@ -55,10 +58,29 @@ class TestOnOneGroup:
         calls = [rpc.rpc_async(own, tasks.sum_on, ([3 - own], 10)) for own in (1, 2, 1, 2)]
         assert rpc.futures.wait_all(calls) == [46] * 4
 
-    def test_tasks_show_in_the_submitters_profile(self):
-        with rpc.Executor() as pool, profile(all_threads=False) as prof:
-            list(pool.map(tasks.seeded, range(4)))
-        assert sum("rpc_async#seeded" in event.name for event in prof.events()) == 4
+    def test_a_profile_follows_into_tasks(self, tmp_path):
+        with rpc.Executor([1]) as pool:
+            with profile(all_threads=False, sample_stacks=True) as prof:
+                assert list(pool.map(tasks.scoped, [0.1, 0.1])) == ["worker0"] * 2
+            pool.submit(tasks.scoped, 0).result()
+        scopes = [event for event in prof.events() if event.name.endswith("inside the task")]
+        assert [each.cpu_parent.name for each in scopes] == [
+            "rpc_async#scoped(worker0 -> worker1)"
+        ] * 2
+        prof.export_stacks(tmp_path / "stacks")
+        assert "worker1;scoped " in (tmp_path / "stacks").read_text()
+
+    def test_stacks_name_the_task(self, group, tmp_path):
+        with rpc.Executor([1]) as pool:
+            pool.submit(tasks.wait_for_file, tmp_path / "go", tmp_path / "began")
+            eventually((tmp_path / "began").exists)
+            stacks = monitor.stacks(group.init_method, secret=group.secret, timeout=30)
+            (tmp_path / "go").touch()
+        assert "serving wait_for_file for worker0" in stacks["worker1"]
+
+    def test_context_variables_that_the_initializer_sets_last(self):
+        with rpc.Executor([1], initializer=tasks.set_precision, initargs=[3]) as pool:
+            assert pool.submit(tasks.third).result() == "0.333"
 
     def test_own_processes_run_beside_the_group(self):
         with rpc.Executor(1) as pool:
