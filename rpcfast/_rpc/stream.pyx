@@ -162,7 +162,10 @@ cdef class StreamCall(Call):
                 if self.state == PENDING:
                     return NOTHING_YET
                 self.is_closed = True  # like a generator, it raises its error once
-                self.unwrap()
+                try:
+                    self.unwrap()
+                except (StopIteration, StopAsyncIteration) as error:
+                    raise in_place_of_stop(self, error) from error
                 return END
             arrival = self.arrivals[0]
             if arrival.state == ARRIVED:
@@ -174,6 +177,8 @@ cdef class StreamCall(Call):
             if arrival.error is not None:
                 self.close()
                 self.interrupt()
+                if isinstance(arrival.error, (StopIteration, StopAsyncIteration)):
+                    raise in_place_of_stop(self, arrival.error) from arrival.error
                 raise arrival.error
             if arrival.items is None:
                 self.count_taken()
@@ -202,6 +207,11 @@ cdef class StreamCall(Call):
         self.arrivals.clear()
         self.tell_readers()
         return unread
+
+
+cdef object in_place_of_stop(StreamCall call, object error):
+    """A stray StopIteration would end the reader's loop as if all items had come."""
+    return RuntimeError(f"The stream of {call.info.name()} raised {type(error).__name__}.")
 
 
 cdef object reader_of(StreamCall call, object mailbox):

@@ -201,6 +201,25 @@ def test_each_step_takes_its_turn_on_a_one_at_a_time_object(worker):
     assert all(wait_all(calls))
 
 
+def test_a_stray_stop_iteration_is_an_error_and_not_the_end(worker):
+    class Unloadable:
+        def __reduce__(self):
+            return next, (iter([]),)
+
+    def stops_async():
+        yield 1
+        raise StopAsyncIteration
+
+    async def read(source):
+        return [item async for item in rpc.stream(worker, source)]
+
+    for source in lambda: next(iter([])), lambda: iter([1, Unloadable(), 3]):
+        with pytest.raises(RuntimeError, match="raised StopIteration"):
+            list(rpc.stream(worker, source))
+    with pytest.raises(RuntimeError, match="raised StopAsyncIteration"):
+        asyncio.run(read(stops_async))
+
+
 def test_mistakes_are_named(worker):
     for source in give, give_async:
         with pytest.raises(TypeError, match=r"rpcfast\.stream"):
