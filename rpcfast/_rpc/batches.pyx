@@ -64,7 +64,11 @@ cdef bint is_defined_here(object function) except -1:
 
 def check_results(str name, results, Py_ssize_t count):
     """The results of a batch, as a list."""
-    if not hasattr(type(results), "__len__") or isinstance(results, (str, bytes, Mapping, Set)):
+    if (
+        not hasattr(type(results), "__len__")
+        or isinstance(results, (str, bytes, Mapping, Set))
+        or hasattr(type(results), "columns")  # a data frame counts rows, but iterates over columns
+    ):
         raise TypeError(
             f"{name} is batched, so it must return a list of results, not {type(results).__name__}."
         )
@@ -123,7 +127,7 @@ cdef class Item(Continuation):
     cdef int stop(self) except -1:
         cdef Batch batch = self.batch
         if self.has_started or self.outcome.state != PENDING:
-            return 0
+            return 0 if batch is None else batch.stop()
         if batch is not None:
             batch.items.remove(self)
             self.batch = None
@@ -184,6 +188,17 @@ cdef class Batch(Continuation):
     cdef int close(self) except -1:
         if self.callee.open_batches.get(self.key) is self:
             del self.callee.open_batches[self.key]
+        return 0
+
+    cdef int stop(self) except -1:
+        """Interrupt a running batch, once each of its callers has asked for that."""
+        cdef Item item
+        for item in self.items:
+            if not item.info.is_stopping or item.info.peer.lost_because is not None:
+                return 0
+        self.info.is_stopping = True
+        if self.info.task is not None:
+            self.callee.loop.spawn(self.callee.cancel_coroutine, (self.info,))
         return 0
 
     def become_due(self):

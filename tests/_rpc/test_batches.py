@@ -130,6 +130,14 @@ def test_the_profile_has_each_item_and_the_batch_once(worker):
     assert sum(name.endswith(": batch") for name in names) == 1
 
 
+def test_the_columns_of_a_data_frame_are_not_taken_for_results():
+    class Frame(list):
+        columns = ("score",)
+
+    with pytest.raises(TypeError, match="list of results, not Frame"):
+        batched(2, NEVER)(lambda items: Frame(Frame.columns))(1)
+
+
 def test_a_local_call_is_a_batch_of_one():
     assert company(1) == asyncio.run(company_async(1)) == (1, [1])
     assert Model(2).scale(3) == (6, 3)
