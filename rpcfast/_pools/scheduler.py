@@ -35,6 +35,8 @@ from rpcfast._runtime.future import Future
 from rpcfast._serialize import exceptions
 from rpcfast.errors import WorkerLost
 
+_WAIT_LABEL = "wait_for_other_executor"
+
 
 class _Lane:
     """One worker, as the scheduler sees it."""
@@ -140,8 +142,11 @@ class Scheduler:
         ):
             lane = _Lane(peer, journal, self._tasks_per_worker)
             self._lanes.add(lane)
-            self._initializing.add(lane)
-            self._call(lane, self._initialized, runner.take_turn, self._initializer, "initializer")
+            if journal is None:
+                # Another Executor's task may have a group's worker, and may wait for our end.
+                self._call(lane, self._initialize, runner.take_turn, (None, ()), _WAIT_LABEL)
+            else:
+                self._initialize(lane)
         if self.queue and not self._lanes and (error := self._workers.none_left()):
             self._fail_queued(error)
         if self.closing and not self._initializing and not self.has_tasks():
@@ -187,6 +192,13 @@ class Scheduler:
     def _post_reply(self, handler: Callable[..., None], lane: _Lane, call: Future[Any]) -> None:
         call.exception()  # the manager may have stopped, and then a failure is no news
         self._events.put(partial(handler, lane, call))
+
+    def _initialize(self, lane: _Lane, turn: Future[Any] | None = None) -> None:
+        self._initializing.add(lane)
+        if turn is not None and (self._initializer[0] is None or turn.exception() is not None):
+            self._initialized(lane, turn)
+        else:
+            self._call(lane, self._initialized, runner.take_turn, self._initializer, "initializer")
 
     def _initialized(self, lane: _Lane, call: Future[Any]) -> None:
         self._initializing.remove(lane)
@@ -330,7 +342,7 @@ class Scheduler:
         kind, value, _ = outcome
         if kind == runner.BUSY:
             self._keep_only(lane, 0)
-            self._call(lane, self._freed, runner.take_turn, (None, ()), "wait_for_other_executor")
+            self._call(lane, self._freed, runner.take_turn, (None, ()), _WAIT_LABEL)
             return
         if lane.batch:
             if kind == runner.RETURNED:
