@@ -69,6 +69,9 @@ cdef class ChunkSender:
                         self.transfers.append(transfer)
                 if not transfer.left:
                     transfer.pieces = None
+        except MemoryError as error:  # part of a message has gone, so its sender cannot try again
+            self.transfers.clear()
+            self.link.fault(f"a message to it could not be sent ({error!r})")
         finally:
             self.is_at_work = False
         return 0
@@ -102,6 +105,7 @@ cdef int send_sealed(ChunkSender self, Transfer transfer, size_t size) except -1
     cdef Session session = self.link.sealed_session
     cdef SealedHeader header = SealedHeader(session.sent + 1, transfer.id, transfer.last_frame)
     cdef zmq_msg frame
+    cipher = self.cipher  # the link may close during the copy
     cdef list pieces = transfer.pieces  # they must outlast an abort on another thread
     cdef char* source = transfer.contiguous(size)
     cdef Block plain = allocate(size) if source == NULL else window(pieces, source, size)
@@ -111,7 +115,7 @@ cdef int send_sealed(ChunkSender self, Transfer transfer, size_t size) except -1
     try:
         transfer.move(plain.data if source == NULL else NULL, size, False)
         sealed = window(self, data + sizeof(header), size + TAG_BYTES)
-        self.cipher.encrypt_into(nonce_of(&header), plain, data[:sizeof(header)], sealed)
+        cipher.encrypt_into(nonce_of(&header), plain, data[:sizeof(header)], sealed)
         self.link.sent_bytes += zmq.msg_size(&frame)
         self.sealed_channel.send(&frame, session.number(), now())
     finally:

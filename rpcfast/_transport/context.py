@@ -125,8 +125,9 @@ def configure(target: zmq.Socket[bytes], options: Iterable[tuple[int, int | byte
         target.setsockopt(option, value)
 
 
-def monitor_events(reader: zmq.Socket[bytes]) -> Iterator[tuple[int, bytes]]:
-    """The (event, endpoint) pairs that are waiting."""
+def monitor_events(reader: zmq.Socket[bytes]) -> Iterator[tuple[int, int, bytes]]:
+    """Each (event, value, endpoint) that is waiting. Most values are descriptors."""
     while reader.poll(0):
         head, endpoint = reader.recv_multipart()
-        yield struct.unpack_from("=H", head)[0], endpoint
+        event, value = struct.unpack("=HI", head)
+        yield event, value, endpoint

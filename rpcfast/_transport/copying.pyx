@@ -1,5 +1,10 @@
-"""Large copies: without the GIL, and on several cores, since one core cannot fill the bus."""
+"""Large copies: without the GIL, and on several cores, since one core cannot fill the bus.
 
+They are the one place where a thread that reads frames lets go of the GIL, so its pause of the
+cycle collector is kept here: other threads must never find the collector paused.
+"""
+
+from cpython.version cimport PY_VERSION_HEX
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
@@ -21,6 +26,10 @@ cdef extern from "<pthread.h>" nogil:
                        void* argument)
     int pthread_join(pthread_t thread, void** result)
 
+cdef extern from "Python.h":
+    bint PyGC_Disable()
+    bint PyGC_Enable()
+
 cdef struct Piece:
     char* target
     const char* source
@@ -28,6 +37,7 @@ cdef struct Piece:
 
 cdef size_t cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
 cdef double keep_gil_until = 0
+cdef bint has_paused_collector = False
 cdef bint heap_is_warm = False
 cdef void* (*allocate)(size_t) noexcept nogil
 
@@ -54,13 +64,36 @@ cdef void copy_in_parallel(char* target, const char* source, size_t size) noexce
         pthread_join(threads[i], NULL)
 
 
+cdef bint pause_collector() noexcept:
+    """Python 3.11 collects garbage inside any allocation, and a finalizer that waited for a reply
+    there would stop the loop for good. Later versions collect only while Python code runs."""
+    global has_paused_collector
+    if PY_VERSION_HEX >= 0x030C0000 or not PyGC_Disable():
+        return False
+    has_paused_collector = True
+    return True
+
+
+cdef bint resume_collector() noexcept:
+    global has_paused_collector
+    if not has_paused_collector:
+        return False
+    has_paused_collector = False
+    PyGC_Enable()
+    return True
+
+
 cdef void copy(char* target, const char* source, size_t size) noexcept:
     global keep_gil_until
     cdef double copied
+    cdef bint was_paused
     if size >= COPY_WITHOUT_GIL_BYTES and (size > COPY_THREAD_BYTES or now() > keep_gil_until):
+        was_paused = resume_collector()
         with nogil:
             copy_in_parallel(target, source, size)
             copied = now()
+        if was_paused:
+            pause_collector()
         if now() - copied > GIL_TURN_TIME / 2e6:
             # Busy Python code kept the GIL for a whole turn. Paying that for each chunk would
             # starve the transfer, so take a turn of our own.

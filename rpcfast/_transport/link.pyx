@@ -9,14 +9,13 @@ Python code meanwhile, since it may be a user's thread that takes signals.
 """
 
 cimport cython
-from cpython.version cimport PY_VERSION_HEX
 from libc.string cimport memcpy
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport NO_WAIT
 from rpcfast._transport.blocks cimport Block, allocate, data_of, form_of, size_of, window
 from rpcfast._transport.channel cimport Channel
-from rpcfast._transport.copying cimport copy
+from rpcfast._transport.copying cimport copy, pause_collector, resume_collector
 from rpcfast._transport.message cimport decode, padded, transfer_of
 from rpcfast._transport.reader cimport Reader
 from rpcfast._transport.segments cimport SegmentPool
@@ -38,11 +37,6 @@ from rpcfast._wire.frames cimport (
 )
 
 from rpcfast.errors import CallCancelled, MessageTooLarge, WorkerLost
-
-
-cdef extern from "Python.h":
-    bint PyGC_Disable()
-    bint PyGC_Enable()
 
 FRAME_LIMIT = MAX_FRAME_BYTES
 
@@ -89,12 +83,6 @@ cdef list snapshot(list pieces):
             cursor += size_of(piece)
         copies.append(piece)
     return copies
-
-
-cdef inline bint pause_collector() noexcept:
-    """Python 3.11 collects garbage inside any allocation, and a finalizer that waited for a reply
-    there would stop the loop for good. Later versions collect only while Python code runs."""
-    return PY_VERSION_HEX < 0x030C0000 and PyGC_Disable()
 
 
 @cython.final
@@ -234,14 +222,7 @@ cdef class Link(ChunkSink):
         if error is not None:
             message.error = error
             message.parts = None
-        cdef bint was_collecting = pause_collector()
-        try:
-            if self.inbox is not None:
-                self.inbox.completed(message)
-        finally:
-            if was_collecting:
-                PyGC_Enable()
-        return 0
+        return 0 if self.inbox is None else self.inbox.completed(message)
 
 
 cdef uint64_t send_frame(Link link, Header* header, bytes meta, bytes target, list parts,
@@ -267,29 +248,21 @@ cdef uint64_t send_frame(Link link, Header* header, bytes meta, bytes target, li
     if segment is None:
         return link.commit(&draft, 0)
     put(cursor, &segment.ref, sizeof(SegmentRef))
-    cdef bint was_collecting = pause_collector()  # a finalizer could let the answer be read
+    cdef bint is_paused = pause_collector()  # a finalizer could let the answer be read
     try:
         link.sharing.sent(segment, link.commit(&draft, 0))
     finally:
-        if was_collecting:
-            PyGC_Enable()
+        if is_paused:
+            resume_collector()
     return 0
 
 
 cdef int receive_message(Link link, const char* data, size_t size) except -1:
-    cdef bint was_collecting = pause_collector()
-    cdef Message message
-    try:
-        message = decode(data, size)
-        if message.shared and link.sharing.map(message):
-            link.received_bytes += message.size
-        elif message.outside is not None:
-            message.expect_chunks()
-            if message.transfer is not None:
-                link.incoming[message.header.sequence] = message
-        if link.inbox is not None:
-            link.inbox.arrived(message)
-    finally:
-        if was_collecting:
-            PyGC_Enable()
-    return 0
+    cdef Message message = decode(data, size)
+    if message.shared and link.sharing.map(message):
+        link.received_bytes += message.size
+    elif message.outside is not None:
+        message.expect_chunks()
+        if message.transfer is not None:
+            link.incoming[message.header.sequence] = message
+    return 0 if link.inbox is None else link.inbox.arrived(message)

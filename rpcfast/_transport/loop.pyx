@@ -28,6 +28,7 @@ from posix.unistd cimport close, read, write
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport NO_WAIT, PENDING, Latch, Waiter
+from rpcfast._transport.copying cimport pause_collector, resume_collector
 from rpcfast._transport.spinner cimport POOL_THREAD, SOCKET_READABLE, TIMED_OUT, WAITING_THREAD
 from rpcfast._transport.system cimport POLLIN, is_readable, poll, pollfd, sched_yield
 from rpcfast._transport.tuning cimport (
@@ -189,6 +190,7 @@ cdef class Loop(Pool):
         self.pumping_thread = PyThread_get_thread_ident()
         self.pumped_at = began
         reader.refresh(began)
+        pause_collector()
         try:
             while count < BATCH_FRAMES and reader.read_one():
                 count += 1
@@ -202,6 +204,7 @@ cdef class Loop(Pool):
                     break
         finally:
             self.pumping, self.pumping_for = False, None
+            resume_collector()
             if self.trash:
                 self.trash = []  # a finalizer may wait for a reply, so it must not run sooner
         return count

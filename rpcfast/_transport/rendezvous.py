@@ -187,7 +187,7 @@ class RendezvousClient:
             poller.poll(int(min(left, 0.1) * 1000) + 1)
 
     def _read_monitor(self) -> None:
-        for event, _ in monitor_events(self._monitor):
+        for event, _, _ in monitor_events(self._monitor):
             if event == zmq.EVENT_CONNECTED:
                 self._connected_at = time.monotonic()
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:

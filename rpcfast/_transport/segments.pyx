@@ -300,6 +300,8 @@ def _make_mappings_private():
         if MAP_FAILED == mmap(mapping.data, mapping.size, PROT_READ | PROT_WRITE,
                               MAP_PRIVATE | MAP_FIXED, mapping.descriptor, 0):
             raise MemoryError("A received array could not be made private to the forked child")
+        mapping.close_descriptor()
+    mappings.clear()  # mapping them afresh in a grandchild would undo this child's writes
 
 
 os.register_at_fork(before=_count_fork, after_in_child=_make_mappings_private)

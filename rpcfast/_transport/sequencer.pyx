@@ -218,6 +218,8 @@ cdef bytes receive_from_socket(Sequencer self, uint32_t epoch, const char* data,
         return (<char*>&progress)[:sizeof(Progress)]
     while self.session.classify(header.sequence) == EARLY and self.read_ring():
         pass
+    if self.is_faulty:
+        return None
     if self.session.classify(header.sequence) == EARLY:
         return self.ask_to_reconnect(epoch)
     if self.session.classify(header.sequence) == NEXT and self.closed_because is None:

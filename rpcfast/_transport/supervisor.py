@@ -48,17 +48,20 @@ class Supervisor:
         self._ticked_at: float | None = None
         self._connections = self._connecting = connections
         self._abandoned = 0  # attempts to connect that we ended, which libzmq reports as closed
+        self._heartbeat_descriptor = -1
         self._has_ended = False
 
     def is_repairing(self) -> bool:
         return not self._has_ended and self._recovery.state is not State.UP
 
-    def take_event(self, event: int) -> None:
+    def take_event(self, event: int, descriptor: int) -> None:
         recovery = self._recovery
         if self._has_ended:
             return
         if event == zmq.EVENT_CONNECTED:
             self._connecting -= 1
+            if self._connections > 1 and not self._connecting:  # they are made in order
+                self._heartbeat_descriptor = descriptor
             recovery.connected()
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             recovery.authenticated()
@@ -69,7 +72,7 @@ class Supervisor:
         elif event == zmq.EVENT_DISCONNECTED:
             self.tick()  # so that the time before the break does not count as part of it
             if not self._has_ended:
-                recovery.closed()
+                recovery.closed(descriptor == self._heartbeat_descriptor)
         elif self._abandoned:
             self._abandoned -= 1
         else:

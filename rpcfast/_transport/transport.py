@@ -239,10 +239,10 @@ class Transport:
             self._keep_repairing()
 
     def _read_monitor(self) -> None:
-        for event, endpoint in monitor_events(self._monitor):
+        for event, descriptor, endpoint in monitor_events(self._monitor):
             supervisor = self._supervisors.get(endpoint)
             if supervisor and supervisor.channel.connected:
-                supervisor.take_event(event)
+                supervisor.take_event(event, descriptor)
                 self._keep_repairing()
 
     def _read_answers(self) -> None:

@@ -94,10 +94,10 @@ class Recovery:
             self._closed = self._refusals = 0
             self._silence = self._stalled = 0.0
 
-    def closed(self) -> None:
+    def closed(self, is_heartbeat: bool) -> None:
         self._closed += 1
         # Silence closes the heartbeat connection alone. Anything else was done to us just now.
-        by_silence = self._closed == 1 and self.state is State.UP and self._connections > 1
+        by_silence = is_heartbeat and self._closed == 1 and self.state is State.UP
         self._silence = _SILENCE_BEFORE_CLOSE * self._timeout if by_silence else 0.0
         self.failed("its connection closed or its heartbeat stopped")
 

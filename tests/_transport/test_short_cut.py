@@ -208,3 +208,21 @@ def test_across_pid_namespaces_no_other_file_is_opened(launch, tmp_path):
         [sys.executable, "-c", LOCK_IS_HELD, tmp_path / "locked"], stderr=subprocess.PIPE
     )
     assert b"BlockingIOError" in taken.stderr
+
+
+@pytest.mark.unsanitized
+def test_a_grandchild_sees_what_its_parent_wrote_to_a_received_array(launch):
+    pytest.importorskip("numpy")
+    script = """
+        import os, numpy, rpcfast as rpc
+
+        with rpc.LocalCluster(1):
+            array = rpc.rpc_sync(1, numpy.zeros, (1 << 20,))
+            if os.fork() == 0:
+                array[0] = 7
+                if os.fork() == 0:
+                    os._exit(int(array[0]))
+                os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
+            print(os.waitstatus_to_exitcode(os.wait()[1]), array[0])
+    """
+    assert launch.script(script, env={"PYTHONWARNINGS": "ignore"}).finish() == "7 0.0\n"

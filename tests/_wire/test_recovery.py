@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from functools import partial
 
 import pytest
 
@@ -42,7 +43,8 @@ class Path:
             self.is_cut, self.is_probed = True, False
             for _ in range(self.chance.randint(0, len(self.connections[-1]))):
                 self.connections[-1].pop()
-            self.events.extend([self.recovery.closed] * self.chance.randint(1, 2))
+            for is_heartbeat in self.chance.sample([True, False], self.chance.randint(1, 2)):
+                self.events.append(partial(self.recovery.closed, is_heartbeat))
 
     def step(self):
         self.time += STEP
@@ -154,8 +156,7 @@ def test_another_incarnation_is_proof():
 def test_an_outage_is_a_loss_only_after_the_timeout():
     path = Path().run(1)
     path.is_down = True
-    path.recovery.closed()
-    path.recovery.closed()
+    path.recovery.closed(is_heartbeat=False)
     assert path.run(TIMEOUT - 0.5).loss is None
     assert "cannot be reached for 30 s" in path.run(1).loss
 
