@@ -10,6 +10,7 @@ Any failure or loss ends one of the leader's calls. It then calls the pass off e
 raises that first error without waiting for the others to stop.
 
 The thread that called backward owns the LeaderPass. Any thread may abort it.
+This module and `local_pass` are compiled since a small training step takes a tenth longer without.
 """
 
 cimport cython

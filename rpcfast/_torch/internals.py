@@ -107,6 +107,8 @@ stop_legacy_profiler = _find("autograd._disable_profiler_legacy")
 push_function_mode = _find("_C._push_on_torch_function_stack")
 pop_function_mode = _find("_C._pop_torch_function_stack")
 count_function_modes = _find("_C._len_torch_function_stack")
+# Whether its profiler is known to report the scopes that are open when it stops. 2.8 does not.
+REPORTS_OPEN_SCOPES = VERSION >= (2, 13)
 # Where torch's own profilers find the functions that start and stop them.
 KINETO_SWITCHES = "_enable_profiler", "_disable_profiler"
 LEGACY_SWITCHES = "_enable_profiler_legacy", "_disable_profiler_legacy"

@@ -24,6 +24,7 @@ from rpcfast._observe.observer import pause_hooks
 from rpcfast._torch.internals import (
     KINETO_SWITCHES,
     LEGACY_SWITCHES,
+    REPORTS_OPEN_SCOPES,
     is_profiling,
     legacy_profiler_config,
     start_legacy_profiler,
@@ -246,7 +247,8 @@ def _give_way(module: Any, start_name: str, stop_name: str, is_legacy: bool) -> 
                 operators = (ours.reader.read_legacy if is_legacy else ours.reader.read_kineto)(
                     result
                 )
-                end_early({name for name, _, end, *_ in operators if name and end >= asked})
+                names = {name for name, _, end, *_ in operators if name and end >= asked}
+                end_early(names if is_legacy or REPORTS_OPEN_SCOPES else None)
                 ours.distribute(operators)
             return result
         finally:

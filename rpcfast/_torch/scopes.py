@@ -28,13 +28,14 @@ class _ExitWatch:
         return True
 
 
-def end_early(names: Collection[str], on_exit: Callable[[str], None] | None = None) -> None:
-    """End the scopes with these names. No profiler may be running on this thread."""
-    if not names:
+def end_early(names: Collection[str] | None, on_exit: Callable[[str], None] | None = None) -> None:
+    """End the scopes with these names, or all. No profiler may be running on this thread."""
+    if names is not None and not names:
         return
     # Torch keeps no list of them. This search is slow, but far quicker than starting its profiler.
     for scope in gc.get_referrers(record_function):
-        if type(scope) is record_function and scope.name in names and scope.record is not None:
+        is_started = type(scope) is record_function and scope.record is not None
+        if is_started and (names is None or scope.name in names):
             end_scope(scope)
             if on_exit is not None and scope.run_callbacks_on_exit is True:
                 scope.run_callbacks_on_exit = _ExitWatch(scope.name, on_exit)

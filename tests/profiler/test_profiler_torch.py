@@ -129,7 +129,9 @@ def test_torchs_scopes_may_span_the_start_and_stop_of_its_profiler(capfd):
             assert torch.autograd._profiler_enabled()
             torch.zeros(1)
     assert find(ours, "aten::ones").cpu_parent.name == "over the start"
-    assert (count(ours, scope.name), count(ours, "aten::zeros")) == (1, 1)
+    # Old versions of torch leave out a scope that is open when their profiler stops.
+    reported = sum(each.name == scope.name for each in theirs.events())
+    assert (count(ours, scope.name), count(ours, "aten::zeros")) == (reported, 1)
     assert "Exception" not in capfd.readouterr().err
 
 
