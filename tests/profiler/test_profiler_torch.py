@@ -103,6 +103,8 @@ def test_a_suspended_generator_gets_no_operators():
 @pytest.mark.parametrize("ours_first", [True, False])
 @pytest.mark.parametrize("legacy", [True, False])
 def test_beside_torchs_own_profiler(ours_first, legacy):
+    with torch.profiler.profile():  # its first start imports modules, which may run operators
+        pass
     ours = profile()
     theirs = (torch.autograd.profiler_legacy if legacy else torch.profiler).profile()
     outer, inner = (ours, theirs) if ours_first else (theirs, ours)
