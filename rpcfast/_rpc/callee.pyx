@@ -87,6 +87,9 @@ cdef class Callee(RequestTable):
         request.lane = SERVICE if info.is_system else NESTED if header.depth else OUTER
         info.peer, info.label = peer, request.target.label
         info.arrived, info.request_bytes = message.arrived, message.size
+        if message.meta is None or message.meta != self.last_meta:
+            self.last_meta, self.last_home = message.meta, None
+        request.home = self.last_home
         request.obstacles = 1
         request.set_state(QUEUED)
         peer.messages_received += 1

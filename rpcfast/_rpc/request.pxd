@@ -14,6 +14,9 @@ cdef class RequestTable(CalleeState):
     cdef public tuple plugins
     cdef StartOrder start_order
     cdef Counters counts
+    # Requests with the same meta are about the same object, and so need the same thread.
+    cdef bytes last_meta
+    cdef PoolThread last_home
     cdef readonly unsigned long long served
     cdef readonly unsigned long long failed
 
@@ -46,6 +49,7 @@ cdef class Request(Task):
     cdef int perform(self, bint dismissed) except -1
     cdef int open(self) except -1
     cdef bint admit(self) except -1
+    cdef int note_home(self) except -1
     cdef bint must_move(self, PoolThread thread) except -1
     cdef object call(self)
     cdef object defer(self, object future)

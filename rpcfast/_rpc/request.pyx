@@ -189,6 +189,17 @@ cdef class Request(Task):
                         return False
         return True
 
+    cdef int note_home(self) except -1:
+        """Let this pinned thread take the next requests for the object without a hand-over."""
+        cdef bytes meta = self.message.meta
+        cdef Request successor = self.successor
+        if meta == self.callee.last_meta:
+            self.callee.last_home = current_pool_thread()
+        if successor is not None and successor.message is not None:
+            if meta == successor.message.meta:
+                successor.home = current_pool_thread()
+        return 0
+
     cdef bint must_move(self, PoolThread thread) except -1:
         if thread is None or thread is current_pool_thread():
             return False
@@ -210,6 +221,8 @@ cdef class Request(Task):
                 info.turns = None  # its interceptor passes the turn on at the start
             elif self.must_move(info.turns.pin.thread_in(pool)):
                 return None
+            else:
+                self.note_home()
         if interceptors is not None:
             info.began = now()
             for interceptor in interceptors:

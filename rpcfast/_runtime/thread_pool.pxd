@@ -2,6 +2,7 @@ from rpcfast._runtime.future cimport Future, Latch
 from rpcfast._runtime.permits cimport CALLBACK, LANES, NESTED, OUTER, SERVICE, Permits
 
 cdef class Pool
+cdef class PoolThread
 
 
 cdef class TaskTiming:
@@ -12,6 +13,7 @@ cdef class TaskTiming:
 cdef class Task:
     cdef Task next
     cdef TaskTiming timing
+    cdef PoolThread home  # a pinned thread that may take it from the common queue
     cdef int lane
     cdef unsigned int depth
     cdef unsigned long long ticket
@@ -31,6 +33,7 @@ cdef class PoolThread:
     cdef int cpu_clock
     cdef bint has_cpu_clock
     cdef bint is_waiting
+    cdef bint is_reading
 
     cdef int pin(self) except -1
     cdef int submit(self, Task task) except -1
@@ -60,6 +63,7 @@ cdef class Pool(Permits):
     cdef int add_thread(self) except -1
     cdef int before_task(self, Task task) except -1
     cdef bint attend(self) except -1
+    cdef int take_over_reading(self) except -1
     cdef PoolThread thread_to_pin(self)
 
 

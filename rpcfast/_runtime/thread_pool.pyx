@@ -1,7 +1,7 @@
 """A thread pool that cannot be deadlocked by waiting on futures.
 
 A thread that blocks on a future returns its permit, and another is started if there is work.
-A thread to which objects are *pinned* leaves the common queue, and runs only the tasks given to it.
+A thread to which objects are *pinned* runs only their tasks.
 
 All state is guarded by the GIL: nothing between a test and its update runs Python code.
 """
@@ -146,6 +146,8 @@ cdef class PoolThread:
         self.tasks.append(task)
         if self.latch is not None:
             self.latch.open()
+        elif self.is_reading:
+            self.pool.summon()  # which ends the reading
         return 0
 
     cdef bint is_free(self) except -1:
@@ -322,6 +324,10 @@ cdef class Pool:
         """Take up a duty other than running tasks. False if there is none."""
         return False
 
+    cdef int take_over_reading(self) except -1:
+        """Read messages in place of another pool thread, until there is a task or a summons."""
+        return 0
+
     cdef int will_block(self) except -1:
         if self.blocked >= BLOCKED_LIMIT:
             raise RpcError(
@@ -459,15 +465,33 @@ cdef int run_first(Pool pool, PoolThread thread, int lane) except -1:
 
 
 cdef int serve_pins(PoolThread thread) except -1:
-    """Run only this thread's own tasks, until nothing is pinned to it."""
+    """Run only this thread's own tasks, until nothing is pinned to it.
+
+    During a run of calls to its objects it also reads the messages, which saves a wake-up each.
+    """
     cdef Pool pool = thread.pool
     cdef Latch latch = Latch.__new__(Latch)
-    pool.summon()  # another thread must take over whatever this one would have done next
+    cdef bint is_in_a_run = False, needs_relief = True
+    cdef int lane
     while (thread.pins or thread.tasks) and not pool.closed:
-        if thread.tasks:
+        lane = -1 if thread.tasks else pool.next_lane()
+        if lane >= 0 and (<Task>pool.firsts[lane]).home is thread:
+            is_in_a_run = needs_relief = True
+            run_first(pool, thread, lane)
+        elif is_in_a_run and lane < 0 and not thread.tasks:
+            is_in_a_run, needs_relief, thread.is_reading = False, True, True
+            try:
+                pool.take_over_reading()
+            finally:
+                thread.is_reading = False
+        elif needs_relief:
+            needs_relief = False
+            pool.summon()  # another thread must take over whatever this one would have done next
+        elif thread.tasks:
+            is_in_a_run = (<Task>thread.tasks[0]).home is thread
             run_pinned(thread, [thread.tasks.popleft()])
         else:
-            thread.latch = latch
+            is_in_a_run, thread.latch = False, latch
             latch.pass_through(3600)
             thread.latch = None
     thread.is_pinned = False

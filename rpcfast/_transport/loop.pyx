@@ -234,6 +234,12 @@ cdef class Loop(Pool):
             return False
         return True
 
+    cdef int take_over_reading(self) except -1:
+        if self.driver != NOBODY and self.driver & 1 == WAITING_THREAD:
+            return 0
+        self.depose()
+        return self.drive()
+
     cdef int drive(self) except -1:
         self.tokens += 2
         cdef Token token = self.tokens + POOL_THREAD

@@ -5,7 +5,7 @@ import threading
 import time
 
 import pytest
-from support import PATIENCE, eventually
+from support import PATIENCE, eventually, set_event, wait_event
 
 import rpcfast as rpc
 from rpcfast.futures import wait_all
@@ -73,6 +73,22 @@ def test_hundreds_share_a_few_threads_and_still_call_each_other(workers, way):
     pairs = list(zip(actors[:60], actors[-60:], strict=True))
     assert all(wait_all([first.rpc_async().ask(second) for first, second in pairs]))
     assert all(wait_all([first.rpc_async().ask_through(2, second) for first, second in pairs]))
+
+
+def test_a_run_of_calls_to_one_object_keeps_no_other_call_out(workers):
+    class Blocking(Actor):
+        def wait(self):
+            wait_event("go")
+
+    actor = rpc.remote(2, Blocking)
+    home = rpc.rpc_sync(2, lambda: actor.local_value().thread)
+    for _ in range(50):
+        assert all([actor.rpc_sync().is_at_home() for _ in range(4)])
+        assert all(wait_all([actor.rpc_async().is_at_home() for _ in range(4)]))
+        assert rpc.rpc_sync(2, threading.get_ident) != home
+    calls = [actor.rpc_async().wait() for _ in range(3)]
+    rpc.rpc_sync(2, set_event, ("go",))
+    wait_all(calls)
 
 
 def test_a_handler_that_never_returns_does_not_keep_its_object_from_calls(workers):
