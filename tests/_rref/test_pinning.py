@@ -83,7 +83,7 @@ def test_a_run_of_calls_to_one_object_keeps_no_other_call_out(workers):
     actor = rpc.remote(2, Blocking)
     home = rpc.rpc_sync(2, lambda: actor.local_value().thread)
     for _ in range(50):
-        assert all([actor.rpc_sync().is_at_home() for _ in range(4)])
+        assert all(actor.rpc_sync().is_at_home() for _ in range(4))
         assert all(wait_all([actor.rpc_async().is_at_home() for _ in range(4)]))
         assert rpc.rpc_sync(2, threading.get_ident) != home
     calls = [actor.rpc_async().wait() for _ in range(3)]
