@@ -21,6 +21,7 @@ from rpcfast._transport.reader cimport Reader
 from rpcfast._transport.segments cimport SegmentPool
 from rpcfast._transport.sequencer cimport Draft
 from rpcfast._transport.tuning cimport INLINE_BYTES
+from rpcfast._wire.tuning cimport ACKNOWLEDGE_BYTES
 from rpcfast._wire.frames cimport (
     CHUNK,
     FIRST_UPPER_KIND,
@@ -103,6 +104,7 @@ cdef class Link(ChunkSink):
         return bool(
             self.chunks.transfers
             or self.sealed_session.retained_bytes
+            or self.session.retained_bytes > ACKNOWLEDGE_BYTES  # less may get no answer for a while
             or (self.channel.is_down and self.session.retained_bytes)
             or (self.sharing.pool is not None and self.sharing.pool.awaits(self))
         )
