@@ -6,7 +6,7 @@ thread or for its object. Until then an item may also leave. The GIL guards all 
 
 cimport cython
 
-from rpcfast._runtime.future cimport PENDING, Future, Waiter, adopt
+from rpcfast._runtime.future cimport PENDING, Future, PyContext_CopyCurrent, Waiter, adopt
 from rpcfast._rpc.grad_modes cimport is_recording
 from rpcfast._rpc.plugins cimport served_call
 from rpcfast._rpc.targets cimport deferred_mark_of, is_coroutine
@@ -95,6 +95,7 @@ cdef class Item(Continuation):
     cdef int begin(self) except -1:
         cdef CallInfo info = self.info
         try:
+            self.context = PyContext_CopyCurrent()  # the batch's, if those before it leave
             self.join()
         finally:
             if info.turns is not None:  # the batch takes a turn of its own
@@ -133,6 +134,8 @@ cdef class Item(Continuation):
             self.batch = None
             if not batch.items:
                 batch.close()
+            else:
+                batch.run_as(batch.items[0])
         error = CallCancelled("The call was cancelled before its batch started.")
         return self.callee.loop.settle(self.outcome, None, error)
 
@@ -153,9 +156,9 @@ cdef class Item(Continuation):
 cdef Batch batch_for(Item first):
     cdef Batch batch = Batch.__new__(Batch)
     cdef CallInfo info = CallInfo.__new__(CallInfo), call = first.info
-    info.peer, info.id, info.depth, info.label = call.peer, call.id, call.depth, call.name()
-    info.turns, info.interceptors = call.turns, call.interceptors
+    info.depth, info.label, info.turns = call.depth, call.name(), call.turns
     batch.attach(first.callee, info)
+    batch.run_as(first)
     batch.modes.records = first.records
     batch.key, batch.items = first.key, []
     cdef Failing failing = Failing.__new__(Failing)
@@ -184,6 +187,12 @@ cdef class Batch(Continuation):
     cdef tuple key
     cdef list items
     cdef bint is_due
+
+    cdef int run_as(self, Item first) except -1:
+        """The work belongs to the first item's call: its caller, its profile and its span."""
+        self.info.peer, self.info.id = first.info.peer, first.info.id
+        self.info.interceptors, self.context = first.info.interceptors, first.context
+        return 0
 
     cdef int close(self) except -1:
         if self.callee.open_batches.get(self.key) is self:

@@ -130,6 +130,16 @@ def test_the_profile_has_each_item_and_the_batch_once(worker):
     assert sum(name.endswith(": batch") for name in names) == 1
 
 
+def test_the_profile_has_a_batch_whose_first_item_has_left(worker):
+    (unprofiled,) = call_each(worker, company, "a")
+    with profile() as prof:
+        calls = call_each(worker, company, "b")
+        eventually(lambda: rpc.rpc_sync(worker, batching) == 2)
+        assert unprofiled.cancel()
+        wait_all(calls + call_each(worker, company, "cde"))
+    assert sum(event.name.endswith(": batch") for event in prof.events()) == 1
+
+
 def test_the_columns_of_a_data_frame_are_not_taken_for_results():
     class Frame(list):
         columns = ("score",)
