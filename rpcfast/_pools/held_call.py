@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Generator
 from typing import Any
 
+from rpcfast._rpc.plugins import call_being_served
 from rpcfast._rref.rref import RRef
 from rpcfast._runtime.future import Future, try_set_exception, try_set_result
 
@@ -74,8 +75,13 @@ class HeldCall(Future[Any]):
         # The call itself is awaited, since it knows what a cancelled awaiter means for it.
         try:
             call = yield from self._call.__await__()
-        finally:
-            self._withdraw()
+        except BaseException:
+            served = call_being_served()
+            if served is not None and served.is_stopping:
+                self.interrupt()  # it may have been sent since the task last ran
+            else:
+                self._withdraw()
+            raise
         with contextlib.suppress(Exception):  # this future gets the error too
             yield from call.__await__()
         return (yield from super().__await__())

@@ -52,6 +52,23 @@ class TestOnOneGroup:
         for service in services:
             service.stop()
 
+    def test_an_interrupt_reaches_a_first_call_that_has_only_just_been_sent(self, tmp_path):
+        async def relay(service):
+            call = service.rpc_async().sleep(tmp_path / "began")
+            call.add_done_callback(lambda _: (tmp_path / "ended").touch())
+            # The loop is held up, so this task hears of the sending and the interrupt at once.
+            loop = asyncio.get_running_loop()
+            loop.call_soon(eventually, lambda: "_cancel" in repr(loop._ready))
+            await call
+
+        service = rpc.start_service("relayed", tasks.Counter, on=1)
+        outer = rpc.rpc_async(2, relay, (service,))
+        eventually((tmp_path / "began").exists)
+        outer.interrupt()
+        assert isinstance(outer.exception(), rpc.CallCancelled)
+        eventually((tmp_path / "ended").exists)
+        service.stop()
+
     def test_stopping_releases_the_object(self, tmp_path):
         service = rpc.start_service("s", tasks.Counter, on=1, restarts=1)
         service.rpc_async().on_release(tmp_path / "released").wait()
