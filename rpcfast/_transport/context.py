@@ -1,5 +1,6 @@
 """A ZeroMQ context whose listening sockets admit only holders of the secret."""
 
+import contextlib
 import errno
 import os
 import socket
@@ -7,6 +8,8 @@ import stat
 import struct
 import threading
 from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
 
 import zmq
 
@@ -16,16 +19,33 @@ from rpcfast._transport.keys import Keys
 
 SocketOptions = list[tuple[int, int | bytes]]
 
+_THREAD_PREFIXES = 10**6  # Linux keeps 15 characters of a thread's name
+
 
 class SecureContext:
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
         self.uid = int.from_bytes(os.urandom(8)) >> 2
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context.set(zmq.THREAD_NAME_PREFIX, self.uid % _THREAD_PREFIXES)
         self._sockets: set[zmq.Socket[bytes]] = set()
         self._ports: set[int] = set()
         self._paths: set[str] = set()
         self._authenticator: threading.Thread | None = None
+
+    @cached_property
+    def io_thread(self) -> int:
+        """The id of libzmq's I/O thread, which names itself before it moves its first message.
+
+        It is 0 where threads cannot be listed, and if the user has chosen a scheduling policy.
+        """
+        prefix = f"{self.uid % _THREAD_PREFIXES}/ZMQbg/IO".encode()
+        for task in Path("/proc/self/task").glob("*"):
+            with contextlib.suppress(OSError):  # another thread has just ended
+                if (task / "comm").read_bytes().startswith(prefix):
+                    thread = int(task.name)
+                    return thread if os.sched_getscheduler(thread) == os.SCHED_OTHER else 0
+        return 0
 
     def socket(self, kind: int, options: Iterable[tuple[int, int | bytes]] = ()) -> zmq.Socket:
         made = self._context.socket(kind)

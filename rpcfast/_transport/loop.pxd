@@ -9,7 +9,7 @@ from rpcfast._transport.spinner cimport Spinner, Token
 @cython.final
 cdef class Loop(Pool):
     cdef Reader reader
-    cdef Spinner spinner
+    cdef readonly Spinner spinner
     cdef int kick_fds[2]
     cdef bint pumping
     cdef unsigned long pumping_thread

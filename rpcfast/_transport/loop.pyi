@@ -2,9 +2,11 @@ from typing import final
 
 from rpcfast._runtime.thread_pool import Pool
 from rpcfast._transport.reader import Reader
+from rpcfast._transport.spinner import Spinner
 
 @final
 class Loop(Pool):
+    spinner: Spinner
     def __init__(
         self, reader: Reader, handler_limit: int, polls: bool, has_quota: bool
     ) -> None: ...

@@ -153,6 +153,7 @@ cdef class Loop(Pool):
         """In a forked child: forget the socket and the threads, which are the parent's."""
         self.reader.detach()
         self.closed = True
+        self.spinner.placement.io_thread = 0
         self.driver = self.sleeper = NOBODY
         self.close_kick_pipe()
 
@@ -172,6 +173,7 @@ cdef class Loop(Pool):
         while self.in_poll or self.pumping:
             with nogil:
                 sched_yield()
+        self.spinner.placement.io_thread = 0
         self.close_kick_pipe()
 
     cdef int pump(self, Future until) except -1:
@@ -323,6 +325,7 @@ cdef class Loop(Pool):
         if self.reader.doorbell.begin_sleep():
             self.in_poll += 1
             with nogil:
+                self.spinner.placement.end_burst()
                 if replace(&self.sleeper, NOBODY, token):
                     # `depose` writes `driver` and then reads `sleeper`: one of us sees the other.
                     if load(&self.driver) == token:
@@ -457,6 +460,7 @@ cdef class Loop(Pool):
             if PyThread_acquire_lock_timed(self.bell, wait, 0) == PY_LOCK_ACQUIRED:
                 swap(&self.rung, 0)
                 continue
+            self.spinner.placement.check_burst(now())
             still = in_microseconds(now()) - <long long>load(&self.moved_at)
             if load(&self.driver) != NOBODY or still < STALL_TIME:
                 continue

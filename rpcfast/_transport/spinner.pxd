@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport uint64_t
 
+from rpcfast._transport.placement cimport Placement
 from rpcfast._wire.ring cimport Doorbell
 
 # Names one turn at the loop's role.
@@ -26,6 +27,7 @@ cdef struct Patience:
 cdef class Spinner:
     cdef int signal_fd
     cdef Doorbell doorbell
+    cdef readonly Placement placement
     cdef bint is_enabled
     cdef bint has_quota
     cdef bint shares_core

@@ -30,6 +30,7 @@ cdef class Spinner:
     def __init__(self, int signal_fd, Doorbell doorbell not None, bint is_enabled, bint has_quota):
         self.signal_fd, self.doorbell = signal_fd, doorbell
         self.is_enabled, self.has_quota = is_enabled, has_quota
+        self.placement = Placement()
         self.patience[0] = self.patience[1] = Patience(POLL_CREDIT, 0)
 
     cdef bint may_spin(self, Token token, double time, bint by_ring) noexcept:
@@ -51,6 +52,8 @@ cdef class Spinner:
         cdef bint is_calm = self.has_quota or after < self.calm_until
         cdef double until = after + (BRIEF_POLL_TIME if is_calm else POLL_TIME) / 1e6
         cdef int outcome = TIMED_OUT
+        if not by_ring:
+            self.placement.note_poll(after, token & 1 == POOL_THREAD)
         while outcome == TIMED_OUT and after < until:
             if is_calm or (by_ring and not self.shares_core):
                 if rings_soon(self.doorbell, after + HOT_POLL_TIME / 1e6):

@@ -148,6 +148,7 @@ class Transport:
         link = Link(channel, self._reader, peer.uid, segments, encrypts, self.loop)
         self._links[link] = _LinkState(peer, encrypts)
         if peer.uid != own:
+            self.loop.spinner.placement.io_thread = self._context.io_thread
             self._supervise(link, channel, path or (peer.address, peer.port), len(connections))
         self._reader.route(self._name("data", peer.uid, own), link)
         reserve_descriptors(len(self._links))

@@ -51,3 +51,12 @@ cdef enum:
     LONGEST_CALM_TIME = 1000000
     POLL_CREDIT = 8  # misses in a row after which polling stops
     POLL_RETRY = 8  # it is then tried once in this many times
+
+    # Bursts of calls through ZeroMQ. One lasts from when its score is full until it is empty.
+    BURST_SCORE = 12  # a quick poll scores one
+    SLOW_POLL_PENALTY = 4
+    QUICK_POLL_TIME = 400  # from the start of one poll to the next
+    STALLED_BURST_TIME = 4000  # one that ends this soon was stalled by pinning the I/O thread
+    SETTLE_TIME = 2000  # between moves, since every core may be as full
+    POLLS_PER_COUNT = 8  # counting displacements is a system call
+    DISPLACEMENTS_PER_POLL = 4  # one round trip's I/O threads cause no more

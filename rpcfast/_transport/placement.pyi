@@ -1,0 +1,5 @@
+from typing import final
+
+@final
+class Placement:
+    io_thread: int
