@@ -34,7 +34,7 @@ from functools import update_wrapper
 from types import MethodType
 from weakref import WeakSet
 
-from rpcfast._observe.generators import code_of, wrap_in_function, wrap_resumable
+from rpcfast._observe.lazy_wrappers import code_of, wrap_in_function, wrap_resumable
 from rpcfast.errors import RpcError
 
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
-from rpcfast._torch.required import torch  # isort: skip
+from rpcfast._torch.torch_or_error import torch  # isort: skip
 
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.agent import current_agent

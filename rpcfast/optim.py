@@ -6,7 +6,7 @@ Each owner runs an ordinary optimizer over its own parameters, as a `Shard`.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from rpcfast._torch.required import torch  # isort: skip
+from rpcfast._torch.torch_or_error import torch  # isort: skip
 
 from rpcfast._autograd.contexts import current_contexts
 from rpcfast._autograd.optimizer_shard import Shard, on_host

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import rpcfast as rpc
-from rpcfast._cluster.locations import port_beside
+from rpcfast._cluster.rendezvous_location import port_beside
 from rpcfast._rpc.agent import current_agent
 
 TESTS = Path(__file__).parent

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from rpcfast._cluster import tuning
 from rpcfast._cluster.bootstrap import Redirected
 from rpcfast._cluster.group import PYTHON, GroupState
-from rpcfast._cluster.locations import Endpoint, FileLocation, Location
 from rpcfast._cluster.membership import PROTOCOL, Member
 from rpcfast._cluster.rendezvous_host import RendezvousHost
+from rpcfast._cluster.rendezvous_location import Endpoint, FileLocation, Location
 from rpcfast._config.options import Options
 from rpcfast._serialize import definitions
 from rpcfast._transport import addresses

@@ -9,7 +9,8 @@ from typing import Any
 from rpcfast._cluster import launchers
 from rpcfast._cluster.join import wrong_secret
 from rpcfast._cluster.launchers import Job
-from rpcfast._cluster.locations import (
+from rpcfast._cluster.membership import PROTOCOL
+from rpcfast._cluster.rendezvous_location import (
     Endpoint,
     Location,
     TcpLocation,
@@ -17,7 +18,6 @@ from rpcfast._cluster.locations import (
     host_and_port,
     location_of,
 )
-from rpcfast._cluster.membership import PROTOCOL
 from rpcfast._config.options import Options
 from rpcfast._serialize import exceptions
 from rpcfast._transport.context import SecureContext

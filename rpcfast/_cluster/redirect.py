@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 
-from rpcfast._cluster.locations import Endpoint, Location
+from rpcfast._cluster.rendezvous_location import Endpoint, Location
 from rpcfast._transport.context import SecureContext
 from rpcfast._transport.rendezvous import (
     Disconnected,

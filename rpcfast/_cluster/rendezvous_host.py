@@ -12,11 +12,11 @@ from rpcfast._cluster import rank_assignment, tuning
 from rpcfast._cluster.admission import Admission
 from rpcfast._cluster.bootstrap import Bootstrap, Redirected
 from rpcfast._cluster.group import Group
-from rpcfast._cluster.locations import Endpoint, FileLocation, Location
 from rpcfast._cluster.membership import PROTOCOL, Member
 from rpcfast._cluster.monitor_server import serve_query
 from rpcfast._cluster.rank_assignment import Refusal
 from rpcfast._cluster.redirect import Redirect
+from rpcfast._cluster.rendezvous_location import Endpoint, FileLocation, Location
 from rpcfast._config.options import Options
 from rpcfast._rpc.agent import Agent
 from rpcfast._transport.context import SecureContext

@@ -12,18 +12,9 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
 
+from rpcfast._wire.atomics cimport load_acquire, replace, store_release
+
 import mmap
-
-
-cdef extern from *:
-    """
-    #define load_word(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
-    #define store_word(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
-    #define replace_word(word, old, new) __sync_bool_compare_and_swap(word, old, new)
-    """
-    uint64_t load_word(uint64_t* word)
-    void store_word(uint64_t* word, uint64_t value)
-    bint replace_word(uint64_t* word, uint64_t old, uint64_t new)
 
 ctypedef struct Head:
     uint64_t progress  # how many tasks may start, in the high half; how many have, in the low
@@ -47,26 +38,26 @@ cdef class Journal:
     def open(self, uint32_t count):
         """Begin a batch. The worker must have none."""
         self.read_to = 0
-        store_word(&self.head.written, 0)
-        store_word(&self.head.progress, <uint64_t>count << 32)
+        store_release(&self.head.written, 0)
+        store_release(&self.head.progress, <uint64_t>count << 32)
 
     def started(self):
-        return <uint32_t>load_word(&self.head.progress)
+        return <uint32_t>load_acquire(&self.head.progress)
 
     def recall(self, uint32_t keep):
         """Forbid all tasks but the first `keep` and those started. Returns how many that leaves."""
         cdef uint64_t word
         cdef uint32_t started, limit
         while True:
-            word = load_word(&self.head.progress)
+            word = load_acquire(&self.head.progress)
             started = <uint32_t>word
             limit = min(<uint32_t>(word >> 32), max(keep, started))
-            if replace_word(&self.head.progress, word, <uint64_t>limit << 32 | started):
+            if replace(&self.head.progress, word, <uint64_t>limit << 32 | started):
                 return limit
 
     def read(self):
         """The results that have been appended since the last time."""
-        cdef uint64_t written = min(load_word(&self.head.written), self.capacity)
+        cdef uint64_t written = min(load_acquire(&self.head.written), self.capacity)
         cdef uint32_t size
         cdef list found = []
         while self.read_to < written:
@@ -81,19 +72,19 @@ cdef class Journal:
         """Take the next task, unless there is none or it has been recalled."""
         cdef uint64_t word
         while True:
-            word = load_word(&self.head.progress)
+            word = load_acquire(&self.head.progress)
             if <uint32_t>word >= word >> 32:
                 return False
-            if replace_word(&self.head.progress, word, word + 1):
+            if replace(&self.head.progress, word, word + 1):
                 return True
 
     def append(self, bytes result not None):
         """False if there is no room."""
-        cdef uint64_t at = load_word(&self.head.written)
+        cdef uint64_t at = load_acquire(&self.head.written)
         cdef uint32_t size = len(result)
         if at + sizeof(size) + len(result) > self.capacity:
             return False
         memcpy(self.results + at, &size, sizeof(size))
         memcpy(self.results + at + sizeof(size), <char*>result, size)
-        store_word(&self.head.written, at + sizeof(size) + size)
+        store_release(&self.head.written, at + sizeof(size) + size)
         return True

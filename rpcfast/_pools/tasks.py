@@ -87,7 +87,7 @@ class Future(concurrent.futures.Future[Any]):
         return super().exception(0)
 
     def _wait(self, timeout: float | None) -> None:
-        """The standard wait can miss a Ctrl-C, and keeps a handler's place from the task."""
+        """The standard wait can miss a Ctrl-C, and keeps a handler's permit from the task."""
         if timeout is not None and timeout <= 0:
             return
         waiter: Any = _Waiter()

@@ -21,9 +21,9 @@ from rpcfast._rpc.peer import Peer
 from rpcfast._serialize.main_module import describe_main
 from rpcfast._transport.socket_folder import sweep
 from rpcfast._worker import lifecycle, processes
+from rpcfast._worker.ended_ranks import anonymous_file
 from rpcfast._worker.local_cluster import ranks_coming_back
 from rpcfast._worker.processes import Child, describe_exit
-from rpcfast._worker.run_state import anonymous_file
 from rpcfast._worker.worker import Worker
 from rpcfast.errors import WorkerLost
 

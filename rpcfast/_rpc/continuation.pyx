@@ -77,9 +77,13 @@ cdef class Continuation(Task):
                 if info.thread == <unsigned long>PyThread_get_thread_ident():
                     info.thread = 0
                 PyContext_Exit(context)
-        return 0
+        return self.after_work()
 
     cdef int work(self) except -1:
+        return 0
+
+    cdef int after_work(self) except -1:
+        """The interceptors are done with that piece, so the next, and the reply, may follow."""
         return 0
 
     cdef int begin(self) except -1:

@@ -207,7 +207,15 @@ cdef class PlainProducer(Producer):
             return self.outcome.succeed(None)
         if info.turns is not None:
             info.turns.leave(info)
-        if self.credit > 0 or info.is_stopping:
+        return 0
+
+    cdef int begin(self) except -1:
+        return self.after_work()
+
+    cdef int after_work(self) except -1:
+        if self.source is None:
+            return 0
+        if self.credit > 0 or self.info.is_stopping:
             return self.schedule()
         self.is_idle = True
         return 0

@@ -9,7 +9,7 @@ from rpcfast._rpc.turns cimport is_one_at_a_time, pin_for
 
 import traceback
 
-from rpcfast._torch.finder import finish_device_work
+from rpcfast._torch.lazy_codec import finish_device_work
 
 cdef object CREATION = object()
 

@@ -243,7 +243,7 @@ def _new_arguments(member: Any) -> tuple[Any, ...]:
 
 
 def _new_enum(metaclass: Any, name: str, bases: Any, mixin: Any, values: dict[str, Any]) -> type:
-    """Make the members without the enum's own `__new__` and `__init__`, whose arguments are lost."""
+    """Make the members without the enum's `__new__` and `__init__`, whose arguments are lost."""
 
     def new_member(cls: type, key: Any) -> Any:
         value, arguments = values[key[0] if mixin is tuple else key]

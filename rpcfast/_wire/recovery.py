@@ -96,6 +96,7 @@ class Recovery:
 
     def closed(self, is_heartbeat: bool) -> None:
         self._closed += 1
+        self._was_up |= self._authenticated > 0  # it may have carried frames before all were up
         # Silence closes the heartbeat connection alone. Anything else was done to us just now.
         by_silence = is_heartbeat and self._closed == 1 and self.state is State.UP
         self._silence = _SILENCE_BEFORE_CLOSE * self._timeout if by_silence else 0.0

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from functools import partial
 
 from rpcfast._cluster import launchers
-from rpcfast._cluster.locations import query_of
+from rpcfast._cluster.rendezvous_location import query_of
 from rpcfast._config.options import BackendType, Options
 from rpcfast._config.worker_info import check_name
 from rpcfast._rpc.agent import current_agent, set_current_agent
 from rpcfast._rpc.arguments import seconds_from
 from rpcfast._worker import tuning
-from rpcfast._worker.run_state import unfinished_ranks
+from rpcfast._worker.ended_ranks import unfinished_ranks
 from rpcfast._worker.worker import Worker
 from rpcfast.errors import CallTimeout, RpcError, StartupError
 

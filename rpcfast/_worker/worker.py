@@ -12,8 +12,8 @@ from rpcfast._cluster import tuning
 from rpcfast._cluster.barrier import BarrierPlugin
 from rpcfast._cluster.group import Group, GroupState
 from rpcfast._cluster.join import Joiner
-from rpcfast._cluster.locations import location_of
 from rpcfast._cluster.rendezvous_host import RendezvousHost
+from rpcfast._cluster.rendezvous_location import location_of
 from rpcfast._cluster.unfinished_work import describe
 from rpcfast._config.options import Options
 from rpcfast._config.worker_info import WorkerInfo
@@ -21,7 +21,7 @@ from rpcfast._rpc.agent import Agent, set_current_agent
 from rpcfast._rpc.plugins import Plugin
 from rpcfast._rref.rref import RRefPlugin
 from rpcfast._runtime.future import Future
-from rpcfast._torch.finder import tensor_reducer_finder
+from rpcfast._torch.lazy_codec import tensor_reducer_finder
 from rpcfast._transport.context import SecureContext
 from rpcfast._transport.control_thread import ControlThread
 from rpcfast._transport.keys import Keys, find_secret

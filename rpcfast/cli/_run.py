@@ -19,12 +19,12 @@ from typing import IO, TextIO
 from rich.console import Console
 
 from rpcfast._cluster import launchers
-from rpcfast._cluster.locations import port_beside
+from rpcfast._cluster.rendezvous_location import port_beside
 from rpcfast._transport.socket_folder import sweep
 from rpcfast._transport.transport import reserve_descriptors
 from rpcfast._worker import tuning
+from rpcfast._worker.ended_ranks import RunState
 from rpcfast._worker.processes import describe_exit, restart_delay
-from rpcfast._worker.run_state import RunState
 
 _STOP_SECONDS = 3  # between asking the workers to stop and killing them
 _CAUSE_SECONDS = 2  # a worker that failed because it lost another may end before that one

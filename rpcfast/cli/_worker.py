@@ -10,8 +10,8 @@ import time
 from types import FrameType
 
 from rpcfast._cluster.launchers import Job
-from rpcfast._cluster.locations import beside, host_and_port
 from rpcfast._cluster.monitor_client import NoGroup, query_locations
+from rpcfast._cluster.rendezvous_location import beside, host_and_port
 from rpcfast._config.options import Options
 from rpcfast._monitor import inspection
 from rpcfast._worker import api, lifecycle

@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from rpcfast._core import decorated_code
-from rpcfast._observe.generators import code_of
+from rpcfast._observe.lazy_wrappers import code_of
 
 
 def describe_inputs(

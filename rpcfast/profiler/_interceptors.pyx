@@ -257,7 +257,7 @@ cdef class Inbound(Span):
     cdef Collector collector
     cdef Audience audience
     cdef list torch_stores  # those that listen to torch while a thread runs the handler
-    cdef dict listeners  # by thread: a stream's next steps may begin before the last have left
+    cdef dict listeners  # by thread, since a deferred request may go on in another
     cdef unsigned long thread
 
     cpdef object target(self, CallInfo info, object function):

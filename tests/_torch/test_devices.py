@@ -54,7 +54,7 @@ def test_a_map_may_name_the_cpu(cluster):
 
 def test_only_devices_in_use_are_waited_for_and_no_allocator_is_asked(monkeypatch):
     from rpcfast._torch import internals
-    from rpcfast._torch.finder import finish_device_work
+    from rpcfast._torch.lazy_codec import finish_device_work
 
     waited = []
     cuda = SimpleNamespace(is_initialized=lambda: True, device_count=lambda: 3)
