@@ -4,8 +4,10 @@ One process for each core translates and compiles an extension at a time, larges
 are kept in build/extensions, since pip builds an editable install in a fresh folder each time.
 """
 
+import gc
 import multiprocessing
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -23,25 +25,32 @@ CACHE = Path("build", "extensions")
 DIRECTIVES = {"language_level": 3, "auto_pickle": False, "cdivision": True}
 # Cython's own support code, which each extension would otherwise repeat.
 SHARED = "rpcfast._runtime._cython_support"
-# Time in these goes to torch or to the kernel. -O1 builds in half the time of -O2.
-NOT_HOT = (
-    "rpcfast._autograd.",
-    "rpcfast._transport.authenticator",
-    "rpcfast._transport.copying",
-    "rpcfast._transport.segments",
-    "rpcfast._worker.",
+# Each operator, or each small call, runs through these: -O2 gains it 7%.
+HOTTEST = re.compile(
+    r"rpcfast\.(_core|_observe\.(observer|record)|_runtime\.(future|thread_pool)|_wire\.ring"
+    r"|_rpc\.(call|caller|packing|request)|_serialize\.short_values|_transport\.(link|sequencer))"
+)
+# Time in these goes to the kernel or to a user's function. -O0 builds twice as fast.
+COOLEST = re.compile(
+    r"rpcfast\.(_pools\..*|_worker\..*|_rpc\.batches|_runtime\.collector"
+    r"|_transport\.(authenticator|chunks|copying|mailbox|placement|segments|sharing))"
 )
 STRICT = "-Werror=incompatible-pointer-types"  # as in gcc 14, so that older ones catch it too
-# Together these cut gcc's time by a third, and a future's work takes no more instructions.
+# Together these cut gcc's time by over a third, and a small call takes no longer.
 GCC_FLAGS = [
     '-DCYTHON_SMALL_CODE=__attribute__((cold,optimize("O0")))',  # what runs once, at import
     "--param=ggc-min-heapsize=400000",  # KB that gcc may use before it collects garbage
+    "-fno-dse",
     "-fno-expensive-optimizations",
     "-fno-gcse",
     "-fno-plt",
     "-fno-rerun-cse-after-loop",
     "-fno-schedule-insns2",
+    "-fno-tree-dse",
+    "-fno-tree-loop-optimize",
     "-fno-tree-pta",
+    "-fno-tree-reassoc",
+    "-fno-tree-slsr",
     "-fno-tree-vectorize",
     "-fno-tree-vrp",
 ]
@@ -95,6 +104,7 @@ class Build(build_ext):
         started = fork.Value("i", 0)
 
         def work() -> None:
+            gc.disable()  # it would take half of Cython's time; once for each module will do
             try:
                 while True:
                     with started.get_lock():
@@ -103,6 +113,7 @@ class Build(build_ext):
                         return
                     print(f"[{number}/{len(stale)}] {stale[number - 1].name}", flush=True)
                     self.build_one(stale[number - 1])
+                    gc.collect(0)
             finally:
                 started.value = len(stale)  # after an error, the others start no more
 
@@ -124,7 +135,8 @@ class Build(build_ext):
             force=True,
             quiet=True,
         )
-        flags = ["-O1" if source.name.startswith(NOT_HOT) else "-O2", "-g0", STRICT]
+        level = 2 if HOTTEST.fullmatch(source.name) else 0 if COOLEST.fullmatch(source.name) else 1
+        flags = [f"-O{level}", "-g0", STRICT]
         self.compiler.force = True
         objects = self.compiler.compile(
             extension.sources,
