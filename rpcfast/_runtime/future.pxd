@@ -20,6 +20,7 @@ cdef class Waiter:
     cdef Waiter next
     cdef bint blocks  # whether a thread sleeps until this is woken
     cdef int wake(self, Future future) except -1
+    cdef bint feeds(self, Future other) noexcept
 
 
 cdef class Latch(Waiter):

@@ -90,6 +90,10 @@ cdef class Waiter:
     cdef int wake(self, Future future) except -1:
         return 0
 
+    cdef bint feeds(self, Future other) noexcept:
+        """Whether `other` waits for our future, among others."""
+        return False
+
 
 cdef class Latch(Waiter):
     """Wakes one sleeping thread, and resets as that thread goes on."""

@@ -25,6 +25,9 @@ cdef class AllDoneWaiter(Waiter):
             self.all_done.publish(SUCCEEDED, None)
         return 0
 
+    cdef bint feeds(self, Future other) noexcept:
+        return other is self.all_done
+
 
 def wait_all(futures):
     """Return the values of all the futures, or raise the first error as soon as it is known."""

@@ -52,6 +52,7 @@ cdef class Loop(Pool):
     cdef void depose(self) noexcept
     cdef bint spin(self, Token token, int* state) noexcept
     cdef void sleep(self, Token token, int milliseconds) noexcept
+    cdef bint take_turn(self, Future future, double deadline) except -1
     cdef Task drive_for(self, Future future, Token token, double until)
     cdef int sleep_for(self, Future future, Token token, double until) except -1
     cdef int stand_by(self) except -1

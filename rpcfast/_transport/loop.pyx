@@ -65,6 +65,10 @@ cdef inline bint must_read(Loop loop) noexcept:
     return loop.pumping or loop.reader.has_input()
 
 
+cdef inline bint is_part_of(Future future, Future awaited) noexcept:
+    return future is awaited or (future.waiters is not None and future.waiters.feeds(awaited))
+
+
 @cython.final
 cdef class Kick(Waiter):
     """Wakes a thread that sleeps as the driver, when its future is completed some other way."""
@@ -218,7 +222,7 @@ cdef class Loop(Pool):
 
     cdef int hand_over(self, Future future, Task task) except -1:
         """Queue the task that will complete a future, or keep it if this thread waits for that."""
-        if future is self.pumping_for and self.reply_task is None:
+        if self.reply_task is None and is_part_of(future, self.pumping_for):
             self.reply_task = task
             return 0
         self.note_sleeper(future)
@@ -342,8 +346,19 @@ cdef class Loop(Pool):
     # Waiting threads
 
     cdef int wait_for(self, Future future, double deadline) except -1:
-        if deadline == NO_WAIT or self.closed or self.awaited is not None:
+        if deadline == NO_WAIT:
             return self.expect_traffic()
+        deadline = min(deadline, now() + LONGEST_DRIVE_TIME / 1e6)
+        while self.take_turn(future, deadline) and future.state == PENDING:
+            if now() > deadline:  # it waits for more replies than the one just loaded
+                return self.expect_traffic()
+        return 0
+
+    cdef bint take_turn(self, Future future, double deadline) except -1:
+        """Drive for a future, and say whether that ended in loading a reply."""
+        if self.closed or self.awaited is not None:
+            self.expect_traffic()
+            return False
         cdef Task reply_task = None
         self.depose()
         self.tokens += 2
@@ -351,7 +366,6 @@ cdef class Loop(Pool):
         self.driver, self.driver_thread = token, PyThread_get_thread_ident()
         try:
             self.keep_standby()
-            deadline = min(deadline, now() + LONGEST_DRIVE_TIME / 1e6)
             reply_task = self.drive_for(future, token, deadline)
         finally:
             if self.driver == token:
@@ -366,7 +380,7 @@ cdef class Loop(Pool):
                 reply_task.run(self)
             finally:
                 self.dispatch_queued()
-        return 0
+        return reply_task is not None
 
     cdef Task drive_for(self, Future future, Token token, double until):
         """Read until the future is done, or return the task that will complete it."""

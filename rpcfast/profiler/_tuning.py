@@ -12,8 +12,9 @@ CAPTURE_GRACE_SECONDS = 300.0
 # The quickest of these round trips bounds the offset between two clocks.
 CLOCK_PROBES = 5
 
-# A sample takes the GIL from a running thread twice, and 50 a second keep that under 2%.
-SAMPLE_SECONDS = 0.02
+# A sample takes the GIL from a running thread twice, which can cost it 0.5 ms on a virtual core.
+# 33 a second keep that under 2%.
+SAMPLE_SECONDS = 0.03
 # With many threads or deep stacks, samples are spaced out to take this part of a core at most.
 SAMPLING_LOAD = 0.01
 # The sampler outlives a profiled call by this long, so that a run of calls starts one thread.
