@@ -8,7 +8,7 @@ cimport cython
 
 from rpcfast._runtime.future cimport PENDING, Future, PyContext_CopyCurrent, Waiter, adopt
 from rpcfast._rpc.grad_modes cimport is_recording
-from rpcfast._rpc.plugins cimport served_call
+from rpcfast._rpc.plugins cimport Interceptor, served_call
 from rpcfast._rpc.targets cimport deferred_mark_of, is_coroutine
 
 import logging
@@ -187,6 +187,8 @@ cdef class Batch(Continuation):
     cdef tuple key
     cdef list items
     cdef bint is_due
+    cdef object results  # or a future for them
+    cdef object error
 
     cdef int run_as(self, Item first) except -1:
         """The work belongs to the first item's call: its caller, its profile and its span."""
@@ -221,22 +223,30 @@ cdef class Batch(Continuation):
         for item in self.items:
             item.has_started = True
         if not self.items:
-            return self.answer(None, None)
+            return 0
         self.callee.batches += 1
         self.info.members = [item.info for item in self.items]
         served_call.set(self.info)
         try:
-            results = self.modes.run_isolated(self.call)
+            self.results = self.modes.run_isolated(self.call)
         except BaseException as error:
-            return self.answer(None, error)
+            self.error = error
+        return 0
+
+    cdef int after_work(self) except -1:
+        results, error, self.results, self.error = self.results, self.error, None, None
         if type(results) is not Future:
-            return self.answer(results, None)
+            return self.answer(results, error)
         results.add_done_callback(self.coroutine_ended)
         return 0
 
     def call(self):
         cdef Item first = self.items[0], item
-        results = first.function(*first.owner, [item.value for item in self.items])
+        cdef Interceptor interceptor
+        function = first.function
+        for interceptor in self.info.interceptors or ():
+            function = interceptor.batch_target(function)
+        results = function(*first.owner, [item.value for item in self.items])
         if is_coroutine(results):
             return adopt(self.callee.run_coroutine(results))
         return check_results(self.info.label, results, len(self.items))

@@ -31,6 +31,7 @@ cdef class Continuation(Task):
 
     cdef int attach(self, CalleeState callee, CallInfo info) except -1
     cdef int schedule(self) except -1
+    cdef int work_in_context(self) except -1
     cdef int work(self) except -1
     cdef int after_work(self) except -1
     cdef int begin(self) except -1

@@ -51,11 +51,21 @@ cdef class Continuation(Task):
 
     cdef int run(self, Pool pool) except -1:
         cdef CallInfo info = self.info
-        cdef Interceptor interceptor
-        cdef list interceptors = info.interceptors or []
         if info.turns is not None and info.turns.pin.thread_in(pool) is not current_pool_thread():
             self.resume()
             return 0
+        try:
+            self.work_in_context()
+            self.after_work()
+        except BaseException as error:
+            if not self.outcome.fail(error):
+                raise
+        return 0
+
+    cdef int work_in_context(self) except -1:
+        cdef CallInfo info = self.info
+        cdef Interceptor interceptor
+        cdef list interceptors = info.interceptors or []
         context = self.context.copy()  # the last piece of work may not have left its own yet
         PyContext_Enter(context)
         self.context = context
@@ -66,9 +76,6 @@ cdef class Continuation(Task):
             if not (self.is_pinned and current_pool_thread().nesting):
                 reset_for_handler()
             self.work()
-        except BaseException as error:
-            if not self.outcome.fail(error):
-                raise
         finally:
             try:
                 for interceptor in reversed(interceptors):
@@ -77,7 +84,7 @@ cdef class Continuation(Task):
                 if info.thread == <unsigned long>PyThread_get_thread_ident():
                     info.thread = 0
                 PyContext_Exit(context)
-        return self.after_work()
+        return 0
 
     cdef int work(self) except -1:
         return 0

@@ -77,6 +77,7 @@ cdef class Interceptor:
     cpdef object target(self, CallInfo info, object function)
     cpdef object started(self, CallInfo info)
     cpdef object leave(self, CallInfo info)
+    cpdef object batch_target(self, object function)
     cpdef object resumed(self, CallInfo info)
     cpdef object suspended(self, CallInfo info)
     cpdef object conclude(self, CallInfo info)

@@ -110,6 +110,10 @@ cdef class Interceptor:
     cpdef object leave(self, CallInfo info):
         """On the handler's thread if `enter` ran, once the function has returned or raised."""
 
+    cpdef object batch_target(self, object function):
+        """Return the function to call for the batch that this call leads."""
+        return function
+
     cpdef object resumed(self, CallInfo info):
         """A thread takes up a plain generator again, or runs a plain batch that this call leads."""
 

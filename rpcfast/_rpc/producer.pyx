@@ -169,6 +169,8 @@ cdef class Producer(Continuation):
 @cython.final
 cdef class PlainProducer(Producer):
     cdef object steps_context  # the same one for each step, or a token could not be reset
+    cdef bint has_ended
+    cdef object error  # what it ended with
 
     cdef int start(self) except -1:
         self.steps_context = self.context.copy()
@@ -198,14 +200,13 @@ cdef class PlainProducer(Producer):
     cdef int work(self) except -1:
         cdef CallInfo info = self.info
         try:
-            has_ended = self.modes.run_isolated(partial(self.steps_context.run, self.take_steps))
+            steps = partial(self.steps_context.run, self.take_steps)
+            self.has_ended = self.modes.run_isolated(steps)
         except BaseException as error:
+            self.has_ended, self.error = True, error
+        if self.has_ended:
             self.source = None
-            return self.outcome.fail(error)
-        if has_ended:
-            self.source = None
-            return self.outcome.succeed(None)
-        if info.turns is not None:
+        elif info.turns is not None:
             info.turns.leave(info)
         return 0
 
@@ -213,6 +214,9 @@ cdef class PlainProducer(Producer):
         return self.after_work()
 
     cdef int after_work(self) except -1:
+        if self.has_ended:
+            error, self.error = self.error, None
+            return self.outcome.succeed(None) if error is None else self.outcome.fail(error)
         if self.source is None:
             return 0
         if self.credit > 0 or self.info.is_stopping:

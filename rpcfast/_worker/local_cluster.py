@@ -207,7 +207,7 @@ class _Supervisor:
         agent = self.worker.agent
         while True:
             # Joining takes one more step after we have heard of it, so only a reply will do.
-            if child.find_in(self.worker) and (peer := agent.find(child.rank)).uid == child.uid:
+            if child.find_in(self.worker) and (peer := agent.peers.get(child.uid or 0)):
                 with contextlib.suppress(WorkerLost):  # its exit says more
                     agent.caller.call(peer, None, os.getpid, (), None, 0).wait()
                     return peer.info

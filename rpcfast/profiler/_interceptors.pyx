@@ -256,8 +256,8 @@ cdef class Inbound(Span):
     cdef ProfilePlugin plugin
     cdef Collector collector
     cdef Audience audience
-    cdef list torch_stores  # those that listen to torch while a thread runs the handler
-    cdef dict listeners  # by thread, since a deferred request may go on in another
+    cdef list torch_stores  # those that listen to torch while the handler runs
+    cdef dict listeners  # by thread, as a deferred request may go on in another; None if async
     cdef unsigned long thread
 
     cpdef object target(self, CallInfo info, object function):
@@ -274,19 +274,25 @@ cdef class Inbound(Span):
             stores = [self.collector, *(stores or ())]
         if stores is None or "torch" not in sys.modules:
             return function
+        self.torch_stores = stores
         stepped = with_listeners(function, stores)
         if stepped is not None:
             return stepped
-        self.torch_stores, self.listeners = stores, {}
+        self.listeners = {}
         self.resumed(info)
         return function
+
+    cpdef object batch_target(self, object function):
+        if self.torch_stores is None:
+            return function
+        return with_listeners(function, self.torch_stores) or function
 
     cpdef object leave(self, CallInfo info):
         if self.listeners:
             self.suspended(info)
 
     cpdef object resumed(self, CallInfo info):
-        if self.torch_stores is not None:
+        if self.listeners is not None:
             listeners = [store.listen() for store in self.torch_stores]
             self.listeners[PyThread_get_thread_ident()] = listeners
 

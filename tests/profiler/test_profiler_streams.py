@@ -1,6 +1,7 @@
 """Streams, batches and broadcasts in a profile."""
 
 import asyncio
+import contextlib
 import json
 
 import pytest
@@ -89,3 +90,39 @@ def test_torch_operators_of_every_step(generator):
     with profile(torch_ops=True) as prof:
         list(rpc.stream(1, generator, ahead=2))
     assert sum(name.endswith("#remote_op: aten::sin") for name in names(prof)) == STEPS
+
+
+def sines_and_cosine(fails):
+    yield from sines()
+    next(sines()).cos()
+    if fails:
+        raise ValueError("at the end")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_torch_operators_of_the_step_that_ends_a_stream(fails):
+    pytest.importorskip("torch")
+    list(rpc.stream(1, sines))
+    with profile(torch_ops=True) as prof, contextlib.suppress(ValueError):
+        list(rpc.stream(1, sines_and_cosine, (fails,), ahead=2))
+    assert sum(name.endswith("#remote_op: aten::cos") for name in names(prof)) == 1
+
+
+@rpc.functions.batched(2, 60)
+def sine_of_each(items):
+    return [next(sines()) for _ in items]
+
+
+@rpc.functions.batched(2, 60)
+async def async_sine_of_each(items):
+    await asyncio.sleep(0)
+    return [next(sines()) for _ in items]
+
+
+@pytest.mark.parametrize("function", [sine_of_each, async_sine_of_each])
+def test_torch_operators_of_a_batch(function):
+    pytest.importorskip("torch")
+    list(rpc.stream(1, sines))
+    with profile(torch_ops=True) as prof:
+        rpc.futures.wait_all(rpc.broadcast([1, 1], function, args=(0,)))
+    assert sum(name.endswith("#remote_op: aten::sin") for name in names(prof)) == 2
