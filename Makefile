@@ -7,8 +7,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := $(shell find rpcfast -name '*.pyx' -o -name '*.pxd')
 
-# Two test files at a time, since most tests wait more than they compute. JOBS=0 runs them in turn.
-JOBS ?= 2
+# Three test files at a time, since tests wait as much as they compute. JOBS=0 runs them in turn.
+JOBS ?= 3
 PYTEST := $(abspath $(BIN))/python -m pytest --numprocesses=$(JOBS) --dist=loadfile
 # The tests whose messages take another path when there is no shared memory.
 BOTH_PATHS := tests/_rpc tests/_rref tests/_serialize/test_arrays.py tests/_cluster/test_faults.py \

@@ -157,11 +157,13 @@ def test_a_death_is_noticed_though_a_forked_child_lives_on(single, tmp_path):
 def test_in_a_notebook_prints_and_the_bar_reach_the_cell(launch):
     pytest.importorskip("ipykernel")
     notebook = """
-        import sys
+        import io, sys
         from jupyter_client.manager import start_new_kernel
 
+        shown = io.StringIO()  # the kernel cuts output into messages at any point
+
         def show(message):
-            print("cell:", ascii(message["content"].get("text") or message["content"]))
+            print(message["content"].get("text", ""), end="", file=shown)
 
         manager, client = start_new_kernel()
         try:
@@ -170,6 +172,7 @@ def test_in_a_notebook_prints_and_the_bar_reach_the_cell(launch):
         finally:
             client.stop_channels()
             manager.shutdown_kernel(now=True)
+        print("cells:", ascii(shown.getvalue()))
     """
     cells = [
         "import rpcfast as rpc\npool = rpc.Executor(1)\ndef f(n): return n + 1",
@@ -178,7 +181,7 @@ def test_in_a_notebook_prints_and_the_bar_reach_the_cell(launch):
     ]
     env = {"IPYTHONDIR": launch.folder, "JUPYTER_DATA_DIR": launch.folder}
     output = launch.script(notebook, *cells, env=env).finish(seconds=90)
-    shown = "".join(line for line in output.splitlines() if line.startswith("cell:"))
+    shown = output.partition("cells:")[2].splitlines()[0]
     assert all(text in shown for text in ("3/3", "first 6", "-7\\n"))
     assert "ipywidgets" not in output
 
