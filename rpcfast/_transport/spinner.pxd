@@ -31,6 +31,7 @@ cdef class Spinner:
     cdef bint is_enabled
     cdef bint has_quota
     cdef bint shares_core
+    cdef int crowded_time
     cdef Patience patience[2]  # by kind of thread
     cdef double calm_until
     cdef double calm_seconds

@@ -15,6 +15,7 @@ from rpcfast._transport.system cimport is_readable, sched_yield
 from rpcfast._transport.tuning cimport (
     BRIEF_POLL_TIME,
     CROWDED_TIME,
+    CROWDED_TIME_ON_ONE_CORE,
     HOT_POLL_TIME,
     LONGEST_CALM_TIME,
     POLL_CREDIT,
@@ -24,12 +25,15 @@ from rpcfast._transport.tuning cimport (
 )
 from rpcfast._wire.atomics cimport load, pause
 
+import os
+
 
 @cython.final
 cdef class Spinner:
     def __init__(self, int signal_fd, Doorbell doorbell not None, bint is_enabled, bint has_quota):
         self.signal_fd, self.doorbell = signal_fd, doorbell
         self.is_enabled, self.has_quota = is_enabled, has_quota
+        self.crowded_time = CROWDED_TIME_ON_ONE_CORE if os.cpu_count() == 1 else CROWDED_TIME
         self.placement = Placement()
         self.patience[0] = self.patience[1] = Patience(POLL_CREDIT, 0)
 
@@ -65,7 +69,7 @@ cdef class Spinner:
                 sched_yield()
                 after = now()
                 self.shares_core = after - before > SWITCH_TIME / 1e6
-                if after - before > CROWDED_TIME / 1e6:
+                if after - before > self.crowded_time / 1e6:
                     calm_down(self, after)
             if self.doorbell.has_rung():
                 outcome = WOKEN

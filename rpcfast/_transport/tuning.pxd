@@ -47,7 +47,10 @@ cdef enum:
     BRIEF_POLL_TIME = 40  # on a busy host, or under a quota: covers one through a ring
     HOT_POLL_TIME = 4  # between yields, while frames come by ring and the core is ours alone
     SWITCH_TIME = 2  # a yield that takes longer ran another thread
-    CROWDED_TIME = 1500  # and one that takes this long went to someone's real work
+    # One that takes this long went to someone's real work. It must be less than a time slice, which
+    # Linux makes as short as 1400 on two cores, and 700 on one.
+    CROWDED_TIME = 1200
+    CROWDED_TIME_ON_ONE_CORE = 600
     LONGEST_CALM_TIME = 1000000
     POLL_CREDIT = 8  # misses in a row after which polling stops
     POLL_RETRY = 8  # it is then tried once in this many times
