@@ -14,7 +14,7 @@ from rpcfast._rpc.agent import Agent
 from rpcfast._rpc.plugins import CallInfo
 from rpcfast.profiler._frames import call_served_in, line_of, outermost_first, program_frames
 from rpcfast.profiler._output import printable
-from rpcfast.profiler._sinks import thread_contexts
+from rpcfast.profiler._samples import thread_contexts
 
 _NAMED = 3  # of the threads or tasks that have one stack
 _RESUMABLE = types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType

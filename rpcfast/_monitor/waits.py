@@ -10,7 +10,7 @@ from typing import Any
 from rpcfast._monitor.tuning import BLOCKED_LOOP_SECONDS, LONGEST_CALLS, WAITS_PER_PEER
 from rpcfast._rpc.agent import Agent
 from rpcfast.profiler._frames import call_served_in, outermost_first
-from rpcfast.profiler._sinks import thread_contexts
+from rpcfast.profiler._samples import thread_contexts
 
 Requests = dict[tuple[str, int], dict[str, Any]]  # by the caller's name and its id for the call
 _seconds = itemgetter("seconds")

@@ -42,7 +42,9 @@ import sys
 from types import FunctionType
 
 from rpcfast._rpc.agent import PROFILE
-from rpcfast.profiler import _sampler, _tuning
+from rpcfast.profiler import _tuning
+from rpcfast.profiler._sampler import start_sampler
+from rpcfast.profiler._samples import Samples
 from rpcfast.profiler._sinks import update_identity
 from rpcfast.profiler._stepping import with_listeners
 
@@ -432,8 +434,9 @@ cdef class ProfilePlugin(Plugin):
                 due = [*audience.callbacks, *others]
                 interceptor.audience = audience_of(due) if due else None
             if collector.wants & STACKS:
-                collector.samples = _sampler.Samples(collector.reports_to)
+                collector.samples = Samples(collector.reports_to)
                 collector.samples.follow_context()
+                start_sampler()
             open_collector(collector, current_collector)
         return interceptor
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 from rpcfast.errors import RpcError
 from rpcfast.profiler._interceptors import close_with_unfinished
 from rpcfast.profiler._report import Report
-from rpcfast.profiler._sampler import Samples
+from rpcfast.profiler._sampler import start_sampler
+from rpcfast.profiler._samples import Samples
 from rpcfast.profiler._sinks import WANTS, Recorder, Totals, update_identity
 from rpcfast.profiler._tuning import AGGREGATE_NAMES
 
@@ -115,6 +116,7 @@ class profile(Report):
                 recorder.samples.follow_all_threads(recorder)
             else:
                 recorder.samples.follow_context()
+            start_sampler()
         if self._wants & WANTS["torch"] and self._listens_on_starting_thread:
             self._listener = recorder.listen(awaits_torch=True)
 

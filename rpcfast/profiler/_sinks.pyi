@@ -1,11 +1,10 @@
 from collections.abc import Callable, Hashable
-from contextvars import Context
 from typing import Any, final
 
 from rpcfast._observe.observer import Observer
 from rpcfast._torch.profiler_bridge import Listener
 from rpcfast.profiler._buffer import Buffer
-from rpcfast.profiler._sampler import Samples
+from rpcfast.profiler._samples import Samples
 
 WANTS: dict[str, int]
 OTHER_NAMES: str
@@ -52,5 +51,4 @@ class Recorder(Store):
     ) -> None: ...
     def open(self, all_threads: bool, probability: float, seed: int | None) -> None: ...
 
-def thread_contexts() -> dict[int, Context]: ...
 def update_identity() -> None: ...

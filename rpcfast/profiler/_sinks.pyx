@@ -6,7 +6,6 @@ all that could reach user code (shapes, declared FLOPs, module paths) is done in
 
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
-from cpython.object cimport PyObject
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.math cimport ceil
 from libc.string cimport memcpy
@@ -48,14 +47,6 @@ from rpcfast.errors import RpcError
 from rpcfast.profiler._describe import describe_inputs, module_path
 
 
-cdef extern from "Python.h":
-    ctypedef struct ThreadState "PyThreadState":
-        unsigned long thread_id
-        PyObject* context
-    void* PyInterpreterState_Get()
-    ThreadState* PyInterpreterState_ThreadHead(void* interpreter)
-    ThreadState* PyThreadState_Next(ThreadState* state)
-
 cdef extern from *:
     int leading_zeros "__builtin_clzll"(unsigned long long value)
 
@@ -95,18 +86,6 @@ def update_identity():
         for recorder in list(recorders):
             if recorder.enabled:
                 recorder.node, recorder.worker = identity
-
-
-def thread_contexts():
-    """The `contextvars` context that each thread is in, by its ident. Python has no such call."""
-    cdef dict contexts = {}
-    # A state is removed only under the GIL, which nothing in the loop gives up.
-    cdef ThreadState* state = PyInterpreterState_ThreadHead(PyInterpreterState_Get())
-    while state != NULL:
-        if state.context != NULL:
-            contexts[state.thread_id] = <object>state.context
-        state = PyThreadState_Next(state)
-    return contexts
 
 
 cdef tuple detail_of(Record record):

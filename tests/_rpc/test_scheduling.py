@@ -226,6 +226,12 @@ def test_interrupts_at_random_moments_leave_the_runtime_whole(launch):
         def interrupt(*_):
             raise Interrupt
 
+        # Written inside the `try`, Python 3.14 lets a signal at the loop's jump escape it.
+        def call_for_ever(value):
+            while True:
+                assert rpc.rpc_sync(1, echo, (value,)) == value
+                assert rpc.rpc_async(1, echo, (value,)).wait() == value
+
         signal.signal(signal.SIGALRM, interrupt)
         chance = random.Random(1)
         values = [1, {2}, bytes(300_000)]
@@ -233,10 +239,7 @@ def test_interrupts_at_random_moments_leave_the_runtime_whole(launch):
             for i in range(1500):
                 try:
                     signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 6e-4))
-                    while True:
-                        value = values[i % 3]
-                        assert rpc.rpc_sync(1, echo, (value,)) == value
-                        assert rpc.rpc_async(1, echo, (value,)).wait() == value
+                    call_for_ever(values[i % 3])
                 except Interrupt:
                     pass
         print("whole")

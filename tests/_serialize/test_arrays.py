@@ -5,6 +5,7 @@ import gc
 import itertools
 import os
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -189,7 +190,7 @@ def test_segments_are_reused_and_have_no_name(transport):
     for _ in range(10):
         rpc.rpc_sync(1, len, (array,))
     assert shared_bytes() <= before
-    assert (before >= array.nbytes) == (transport == "auto" and hasattr(os, "memfd_create"))
+    assert (before >= array.nbytes) == (transport == "auto" and sys.platform == "linux")
     assert not [path for path in set(Path("/dev/shm").glob("*")) - names if "rpc" in path.name]
 
 

@@ -20,9 +20,10 @@ profile = partial(rpcfast.profiler.profile, torch_ops=False)
 
 def until_sampled():
     """Stay until the sampler has seen this frame."""
-    from rpcfast.profiler._sampler import _open
+    from rpcfast.profiler._samples import followed, of_all_threads
 
-    eventually(lambda: any("until_sampled" in str(each.counts) for each in list(_open)))
+    takers = [*followed.get(), *of_all_threads]
+    eventually(lambda: any("until_sampled" in str(each.counts) for each in takers))
 
 
 def outer():

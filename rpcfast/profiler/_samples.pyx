@@ -1,0 +1,106 @@
+"""Who takes the samples of each thread's stack. Every request under such a profile opens a taker.
+
+A sample goes to the profiles that the sampled thread's `contextvars` context names. So it follows
+a request through its callbacks, tasks and nested handlers, at no cost to any of them. It also goes
+to the profiles of all threads, unless it will reach them in a reply.
+
+The GIL guards the state here. Only the sampler's thread adds to the counts.
+"""
+
+cimport cython
+from cpython.object cimport PyObject
+
+from contextvars import ContextVar
+from time import monotonic
+
+
+cdef extern from "Python.h":
+    ctypedef struct ThreadState "PyThreadState":
+        unsigned long thread_id
+        PyObject* context
+    void* PyInterpreterState_Get()
+    ThreadState* PyInterpreterState_ThreadHead(void* interpreter)
+    ThreadState* PyThreadState_Next(ThreadState* state)
+
+followed = ContextVar("rpcfast.samples", default=())
+of_all_threads = {}  # each Samples with its profile's sink
+
+cdef Py_ssize_t open_count = 0
+cdef double last_opened = 0
+cdef bint has_sampler = False
+
+
+@cython.final
+cdef class Samples:
+    """The counts of one profile or one request. `reports_to(sink)` is a request's."""
+
+    cdef readonly dict counts
+    cdef readonly object reports_to
+    cdef readonly double opened
+    cdef readonly bint is_open
+
+    def __cinit__(self, reports_to=None):
+        global open_count, last_opened
+        self.counts, self.reports_to = {}, reports_to
+        self.opened = last_opened = monotonic()
+        self.is_open = True
+        open_count += 1
+
+    def __dealloc__(self):
+        global open_count
+        open_count -= self.is_open  # a request that is never answered must not keep the sampler
+
+    def follow_context(self):
+        cdef Samples other
+        cdef tuple takers = (self,)
+        for other in <tuple>followed.get():
+            if other.is_open:
+                takers += (other,)
+        followed.set(takers)
+
+    def follow_all_threads(self, sink):
+        of_all_threads[self] = sink
+
+    def close(self):
+        """Return whether there is any sample."""
+        global open_count
+        open_count -= self.is_open
+        self.is_open, self.reports_to = False, None
+        of_all_threads.pop(self, None)
+        return bool(self.counts)
+
+
+def any_open():
+    return open_count > 0
+
+
+def claim_sampler():
+    """Whether the caller must start the sampler's thread."""
+    global has_sampler
+    had_sampler, has_sampler = has_sampler, True
+    return not had_sampler
+
+
+def release_sampler():
+    global has_sampler
+    has_sampler = False
+
+
+def keep_sampler(double idle_seconds):
+    """Whether the sampler's thread is still wanted. If not, the next to claim it starts another."""
+    global has_sampler
+    cdef double time = monotonic()
+    has_sampler = open_count > 0 or time < last_opened + idle_seconds
+    return has_sampler
+
+
+def thread_contexts():
+    """The `contextvars` context that each thread is in, by its ident. Python has no such call."""
+    cdef dict contexts = {}
+    # A state is removed only under the GIL, which nothing in the loop gives up.
+    cdef ThreadState* state = PyInterpreterState_ThreadHead(PyInterpreterState_Get())
+    while state != NULL:
+        if state.context != NULL:
+            contexts[state.thread_id] = <object>state.context
+        state = PyThreadState_Next(state)
+    return contexts
