@@ -54,12 +54,15 @@ def test_slurm(launch, tmp_path):
     with network(1) as hosts:
         for daemon in "slurmctld", "slurmd":
             launch.command(*hosts.on(0), daemon, "-D", env=env).expect("started")
-        states = *hosts.on(0), "env", f"SLURM_CONF={config}", "sinfo", "-ho", "%t"
-        eventually(lambda: run(*states).strip() == "idle")
+        slurm = *hosts.on(0), "env", f"SLURM_CONF={config}"
+        eventually(lambda: run(*slurm, "sinfo", "-ho", "%t").strip() == "idle")
         job = "--nodes=1", f"--chdir={EXAMPLES}", f"--output={log}", EXAMPLES / "job.sbatch"
         alone = "--ntasks=2", f"--output={lone_log}", f"--wrap=python {PROGRAM}"
-        launch.command(*hosts.on(0), "sbatch", *alone, env=env).finish()
-        launch.command(*hosts.on(0), "sbatch", "--wait", *job, env=env).finish()
+        for arguments in alone, job:
+            launch.command(*hosts.on(0), "sbatch", *arguments, env=env).finish()
+        # `sbatch --wait` backs off, and can notice the end half a minute late.
+        states = *slurm, "squeue", "--states=all", "-ho", "%T"
+        eventually(lambda: run(*states).split() == ["COMPLETED"] * 2, seconds=90)
     assert called(log.read_text()) == ["0", "1"]
     assert called(lone_log.read_text()) == ["0"] and "put srun before" in lone_log.read_text()
 
