@@ -174,9 +174,12 @@ class Group(Plugin):
         if by_coordinator and self.membership.may_expel_us(link.uid):
             accuser = self._agent.peers[link.uid].name
             self.membership.remove(self.membership.own, f"{accuser!r} could not reach it")
-        elif by_coordinator and may_wait:
-            # Either it hears nobody, or those senior to it have gone and we are about to notice.
-            self._agent.control.after(tuning.CATCH_UP_SECONDS, self._rejected, link, True, False)
+        elif may_wait:
+            # Unless it hears nobody, the group is about to agree with it, or we are about to notice
+            # that those senior to it have gone. To accuse it now would cost the group both of us.
+            self._agent.control.after(
+                tuning.CATCH_UP_SECONDS, self._rejected, link, by_coordinator, False
+            )
         else:
             self.membership.remove(link.uid, f"it could not reach {self._agent.own.name!r}")
 

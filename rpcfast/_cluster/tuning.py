@@ -15,7 +15,7 @@ REVIEW_SECONDS = 0.25  # between attempts to take over the rendezvous port, and 
 # The first worker of an elastic group listens this long for a redirect to one that is running:
 LOCAL_REDIRECT_SECONDS = REVIEW_SECONDS
 REMOTE_REDIRECT_SECONDS = 3 * REVIEW_SECONDS  # with time for a name lookup and a slow network
-CATCH_UP_SECONDS = 0.3  # to notice that a coordinator has died, before we judge its successor
+CATCH_UP_SECONDS = 0.3  # for the group's verdict, before we accuse a peer that holds us lost
 DEPARTED_MEMBERS = 64  # remembered by name, for `rpcfast status` and for their old ranks
 DEPARTURE_UPDATES = 1024  # kept for members that missed them because the coordinator died
 MONITORED_STEPS = 16  # how many of a Slurm job's steps a monitor tries, each on its own port

@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from groups import Member, form, local_url
+from groups import Member, everyone, form, local_url
 from support import echo, eventually, is_running, is_set, out_of_band, set_event, wait_event
 
 import rpcfast as rpc
@@ -122,6 +122,30 @@ def test_survivors_agree_and_shut_down_and_a_sleeper_learns_its_fate(launch, vic
         process.tell()
     for process in processes:
         process.finish()
+
+
+@pytest.mark.logs_errors("has declared this worker")
+def test_a_coordinator_that_is_given_up_on_does_not_take_its_accuser_with_it(launch):
+    """As when it wakes from a freeze just after the first of its peers has timed it out."""
+    members = form([Member(launch) for _ in range(4)], local_url())
+    accused, successor, _, accuser = members
+    everyone(members, "[rpc.rpc_sync(rank, int) for rank in range(4)]")
+    everyone(members, "worker = rpc._worker.lifecycle.current_worker() ;; None")
+    accused("rpc._cluster.tuning.CATCH_UP_SECONDS = 60 ;; None")  # for a busy machine
+    accused(
+        "heard, react = [], worker.transport.on_rejected ;; "
+        "worker.transport.on_rejected = lambda *why: heard.append(react(*why)) ;; None"
+    )
+    successor.process.signal(signal.SIGSTOP)  # holds up the group's verdict
+    accuser(
+        "membership = worker.group.membership ;; "
+        "worker._control.post(membership.remove, membership.coordinator, 'it timed out')"
+    )
+    eventually(lambda: accused("len(heard)"))
+    successor.process.signal(signal.SIGCONT)
+    accused.sees()
+    for member in members[1:]:
+        member.sees("w1", "w2", "w3")
 
 
 def test_the_coordinator_may_die_while_the_others_are_in_shutdown(launch):
