@@ -212,15 +212,26 @@ def scopes(library, clock, private=False):
     if private and lib.name == "torch":
         scope = lib.torch._C._profiler._RecordFunctionFast
     statement = "with scope('step'): pass"
-    figures = {"`record_function`, idle": _each_loop(clock, statement, scope=scope)}
+    idle = _each_loop(clock, statement, scope=scope)
     timer = timeit.Timer(statement, globals={"scope": scope})
-    with lib.profiler.profile(**({} if lib.name == "torch" else {"torch_ops": False})) as profile:
-        figures["`record_function`, recording"] = statistics.median(timer.repeat(10, 500)) / 500
-        start = time.perf_counter()
-    counts = {row.key: row.count for row in profile.key_averages()}
-    figures["Ending a profile of 5,000 scopes, and `key_averages`"] = time.perf_counter() - start
-    assert counts["step"] == 5000
-    return figures
+    options = {} if lib.name == "torch" else {"torch_ops": False}
+    recording, ending = [], []
+
+    def one_profile():
+        with lib.profiler.profile(**options) as profile:
+            recording.append(statistics.median(timer.repeat(10, 500)) / 500)
+            start = time.perf_counter()
+        counts = {row.key: row.count for row in profile.key_averages()}
+        ending.append(time.perf_counter() - start)
+        return counts["step"]
+
+    # One profile records for 2 ms, which a single slow spell of the host can cover.
+    clock.times(one_profile, 5000)
+    return {
+        "`record_function`, idle": idle,
+        "`record_function`, recording": statistics.median(recording),
+        "Ending a profile of 5,000 scopes, and `key_averages`": statistics.median(ending),
+    }
 
 
 def private_scopes(library, clock):
