@@ -10,7 +10,7 @@ import slow_links
 import torch_scenarios
 from libraries import RPCFAST, RPCFAST_ENCRYPTED, RPCFAST_PLAIN, TORCH, TORCH_PLAIN
 
-# A row fails below this share of its floor, since ratios on a shared host vary by a quarter.
+# A row fails below this share of its floor, since ratios on a shared host vary between runs.
 MARGIN = 0.7
 
 
