@@ -14,11 +14,11 @@ from rpcfast import functions
 from rpcfast._config import released_paths
 from rpcfast._config.options import BackendType, Options
 from rpcfast._config.worker_info import WorkerInfo
-from rpcfast._pools.services import lookup, start_service
 from rpcfast._rpc.callee import current_call
 from rpcfast._rpc.entry_points import rpc_async, rpc_sync
 from rpcfast._rpc.stream import Stream
 from rpcfast._rref.rref import RRef
+from rpcfast._services.api import lookup, start_service
 from rpcfast._torch.compiler_watch import watch_for_compiler
 from rpcfast._worker.api import (
     all_gather,
@@ -46,13 +46,13 @@ from rpcfast.errors import (
 
 # These load on first use, since they need modules that are slow to import.
 _LAZY = {
-    "Executor": "rpcfast._pools.executor",
+    "Executor": "rpcfast._executor.executor",
     "forward_logs": "rpcfast._monitor.logs",
 }
 
 if TYPE_CHECKING:
+    from rpcfast._executor.executor import Executor
     from rpcfast._monitor.logs import forward_logs
-    from rpcfast._pools.executor import Executor
 else:  # hidden from type checkers, which would take any misspelt name for a lazy one
 
     def __getattr__(name: str) -> object:

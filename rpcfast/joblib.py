@@ -14,8 +14,8 @@ except ModuleNotFoundError as error:
         'rpcfast.joblib needs the joblib extra. In the checkout, run: pip install ".[joblib]"'
     ) from error
 
-from rpcfast._pools import cores
-from rpcfast._pools.executor import Executor, default_group
+from rpcfast._executor import cores
+from rpcfast._executor.executor import Executor, default_group
 
 __all__ = ["register"]
 

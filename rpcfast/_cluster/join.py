@@ -20,9 +20,7 @@ from rpcfast._cluster.rendezvous_location import Endpoint, FileLocation, Locatio
 from rpcfast._config.options import Options
 from rpcfast._serialize import definitions
 from rpcfast._transport import addresses
-from rpcfast._transport.context import SecureContext
 from rpcfast._transport.control_thread import ControlThread
-from rpcfast._transport.keys import secret_source
 from rpcfast._transport.rendezvous import (
     Disconnected,
     HandshakeFailed,
@@ -31,6 +29,8 @@ from rpcfast._transport.rendezvous import (
     RendezvousClient,
     speaks_zeromq,
 )
+from rpcfast._transport.security.context import SecureContext
+from rpcfast._transport.security.keys import secret_source
 from rpcfast._transport.transport import Contact, Transport, reserve_descriptors
 from rpcfast.errors import CallTimeout, StartupError, StartupTimeout
 

@@ -20,8 +20,6 @@ from rpcfast._cluster.rendezvous_location import (
 )
 from rpcfast._config.options import Options
 from rpcfast._serialize import exceptions
-from rpcfast._transport.context import SecureContext
-from rpcfast._transport.keys import Keys, find_secret
 from rpcfast._transport.rendezvous import (
     Disconnected,
     HandshakeFailed,
@@ -29,6 +27,8 @@ from rpcfast._transport.rendezvous import (
     RendezvousClient,
     speaks_zeromq,
 )
+from rpcfast._transport.security.context import SecureContext
+from rpcfast._transport.security.keys import Keys, find_secret
 from rpcfast.errors import CallTimeout, NoGroup, StartupError, WorkerLost
 
 

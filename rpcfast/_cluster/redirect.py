@@ -9,7 +9,6 @@ import threading
 import time
 
 from rpcfast._cluster.rendezvous_location import Endpoint, Location
-from rpcfast._transport.context import SecureContext
 from rpcfast._transport.rendezvous import (
     Disconnected,
     HandshakeFailed,
@@ -17,6 +16,7 @@ from rpcfast._transport.rendezvous import (
     NotListening,
     RendezvousClient,
 )
+from rpcfast._transport.security.context import SecureContext
 from rpcfast.errors import StartupError
 
 log = logging.getLogger("rpcfast")

@@ -19,8 +19,8 @@ from rpcfast._cluster.redirect import Redirect
 from rpcfast._cluster.rendezvous_location import Endpoint, FileLocation, Location
 from rpcfast._config.options import Options
 from rpcfast._rpc.agent import Agent
-from rpcfast._transport.context import SecureContext
 from rpcfast._transport.rendezvous import RendezvousServer, Request
+from rpcfast._transport.security.context import SecureContext
 from rpcfast.errors import StartupError
 
 log = logging.getLogger("rpcfast")

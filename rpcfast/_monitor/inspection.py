@@ -13,9 +13,9 @@ from typing import Any
 
 from rpcfast._cluster.membership import Member
 from rpcfast._observe.observer import paused
-from rpcfast._pools.services import list_services
 from rpcfast._rpc.agent import current_agent
 from rpcfast._runtime.future import Future
+from rpcfast._services.api import list_services
 from rpcfast._worker.lifecycle import current_worker
 from rpcfast.errors import RpcError, WorkerLost
 from rpcfast.profiler import _group as captures

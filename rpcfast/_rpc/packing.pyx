@@ -21,7 +21,7 @@ from rpcfast._serialize.pickling cimport (
 )
 from rpcfast._serialize.plain cimport from_marshal, to_marshal
 from rpcfast._serialize.short_values cimport write_short
-from rpcfast._transport.blocks cimport data_of, form_of, new_part, size_of
+from rpcfast._transport.shared_memory.blocks cimport data_of, form_of, new_part, size_of
 from rpcfast._rpc.plugins cimport ATTACHMENTS, HAS_ATTACHMENTS, HOLLOW, PICKLED, Plugin
 
 import importlib

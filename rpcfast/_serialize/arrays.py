@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 
 from rpcfast._serialize.plain import plain_loader
-from rpcfast._transport.blocks import Block, view_of
+from rpcfast._transport.shared_memory.blocks import Block, view_of
 
 _HOOKS = "__reduce__", "__reduce_ex__", "__setstate__"  # a subclass with its own keeps them
 

@@ -30,7 +30,7 @@ from rpcfast._serialize.tuning cimport (
     SPARE_PICKLERS,
     UNFRAMED_BYTES,
 )
-from rpcfast._transport.blocks cimport view_of
+from rpcfast._transport.shared_memory.blocks cimport view_of
 
 import copyreg
 import pickle
@@ -48,7 +48,7 @@ from rpcfast._serialize import (
     names,
 )
 from rpcfast._serialize.plain import plain_loader
-from rpcfast._transport.blocks import pin
+from rpcfast._transport.shared_memory.blocks import pin
 from rpcfast.errors import RpcError
 
 

@@ -13,7 +13,7 @@ from cpython.object cimport PyObject
 
 from rpcfast._serialize.short_values cimport SHORT_FORMAT, read_short
 from rpcfast._serialize.tuning cimport PLAIN_ITEMS, PLAIN_LENGTH, SIMPLE_TAGS
-from rpcfast._transport.blocks cimport data_of, size_of, view_of
+from rpcfast._transport.shared_memory.blocks cimport data_of, size_of, view_of
 
 import copyreg
 import importlib

@@ -33,7 +33,7 @@ cdef class Channel:
     cdef readonly bint connected
     cdef readonly bint closed
     cdef readonly bint is_cut  # libzmq has refused a frame, so these connections have gone
-    cdef public bint is_down  # as its supervisor sees it
+    cdef public bint is_down  # as its reconnector sees it
 
     cpdef int connect(self) except -1
     cdef int disconnect(self) except -1

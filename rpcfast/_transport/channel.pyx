@@ -2,7 +2,7 @@
 
 All channels share one socket. The GIL is its mutex: no code between a message's two parts can
 release it. libzmq's own reconnection is off, because it loses and repeats messages unseen. A frame
-that cannot be sent is no error here: it is retained, and the channel's supervisor sees to the rest.
+that cannot be sent is no error here: it is retained, and the channel's reconnector sees to the rest.
 """
 
 cimport cython
@@ -194,7 +194,7 @@ cdef int open_connections(Channel channel) except -1:
         status = zmq.setsockopt(socket, routing_id_option, &name, sizeof(name))
         for option in <list>channel.connections[index]:
             status = status or set_option(socket, option[0], option[1])
-        # A failure here looks to the supervisor like a connection that never comes up.
+        # A failure here looks to the reconnector like a connection that never comes up.
         if not status and not set_option(socket, route_option, route):
             zmq.connect(socket, channel.endpoint)
     return 0

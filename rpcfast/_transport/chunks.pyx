@@ -10,7 +10,7 @@ cimport cython
 from libc.string cimport memcpy, memset
 
 from rpcfast._runtime.clock cimport now
-from rpcfast._transport.blocks cimport Block, allocate, window
+from rpcfast._transport.shared_memory.blocks cimport Block, allocate, window
 from rpcfast._transport.libzmq cimport zmq, zmq_msg
 from rpcfast._transport.sequencer cimport Draft
 from rpcfast._transport.tuning cimport SEAL_AFTER_BYTES

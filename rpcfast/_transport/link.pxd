@@ -4,8 +4,8 @@ from libc.stdint cimport uint64_t
 from rpcfast._runtime.future cimport Scheduler
 from rpcfast._transport.chunks cimport ChunkSender, ChunkSink
 from rpcfast._transport.message cimport Message, Transfer
-from rpcfast._transport.segments cimport Segment
-from rpcfast._transport.sharing cimport Sharing
+from rpcfast._transport.shared_memory.segments cimport Segment
+from rpcfast._transport.shared_memory.sharing cimport Sharing
 from rpcfast._wire.frames cimport Header
 
 

@@ -3,7 +3,7 @@ from typing import final
 from rpcfast._transport.channel import Channel
 from rpcfast._transport.chunks import ChunkSender, ChunkSink
 from rpcfast._transport.reader import Reader
-from rpcfast._transport.segments import SegmentPool
+from rpcfast._transport.shared_memory.segments import SegmentPool
 
 FRAME_LIMIT: int
 

@@ -13,12 +13,14 @@ from libc.string cimport memcpy
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport NO_WAIT
-from rpcfast._transport.blocks cimport Block, allocate, data_of, form_of, size_of, window
+from rpcfast._transport.shared_memory.blocks cimport (
+    Block, allocate, data_of, form_of, size_of, window
+)
 from rpcfast._transport.channel cimport Channel
-from rpcfast._transport.copying cimport copy, pause_collector, resume_collector
+from rpcfast._transport.shared_memory.copying cimport copy, pause_collector, resume_collector
 from rpcfast._transport.message cimport decode, padded, transfer_of
 from rpcfast._transport.reader cimport Reader
-from rpcfast._transport.segments cimport SegmentPool
+from rpcfast._transport.shared_memory.segments cimport SegmentPool
 from rpcfast._transport.sequencer cimport Draft
 from rpcfast._transport.tuning cimport INLINE_BYTES
 from rpcfast._wire.tuning cimport ACKNOWLEDGE_BYTES

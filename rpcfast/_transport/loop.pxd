@@ -3,7 +3,7 @@ cimport cython
 from rpcfast._runtime.future cimport Future
 from rpcfast._runtime.thread_pool cimport Pool, Task, TaskTiming
 from rpcfast._transport.reader cimport Reader
-from rpcfast._transport.spinner cimport Spinner, Token
+from rpcfast._transport.polling.spinner cimport Spinner, Token
 
 
 @cython.final

@@ -1,8 +1,8 @@
 from typing import final
 
 from rpcfast._runtime.thread_pool import Pool
+from rpcfast._transport.polling.spinner import Spinner
 from rpcfast._transport.reader import Reader
-from rpcfast._transport.spinner import Spinner
 
 @final
 class Loop(Pool):

@@ -28,9 +28,11 @@ from posix.unistd cimport close, read, write
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport NO_WAIT, PENDING, Latch, Waiter
-from rpcfast._transport.copying cimport pause_collector, resume_collector
-from rpcfast._transport.spinner cimport POOL_THREAD, SOCKET_READABLE, TIMED_OUT, WAITING_THREAD
-from rpcfast._transport.system cimport POLLIN, is_readable, poll, pollfd, sched_yield
+from rpcfast._transport.shared_memory.copying cimport pause_collector, resume_collector
+from rpcfast._transport.polling.spinner cimport (
+    POOL_THREAD, SOCKET_READABLE, TIMED_OUT, WAITING_THREAD
+)
+from rpcfast._transport.polling.system cimport POLLIN, is_readable, poll, pollfd, sched_yield
 from rpcfast._transport.tuning cimport (
     BATCH_FRAMES,
     BATCH_TIME,

@@ -1,4 +1,4 @@
-from rpcfast._transport.segments cimport Mapping
+from rpcfast._transport.shared_memory.segments cimport Mapping
 from rpcfast._transport.sequencer cimport Sequencer
 from rpcfast._wire.frames cimport Header, SegmentRef
 

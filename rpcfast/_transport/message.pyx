@@ -6,7 +6,7 @@ from cpython.ref cimport _Py_REFCNT
 from libc.string cimport memcpy
 
 from rpcfast._runtime.clock cimport now
-from rpcfast._transport.blocks cimport (
+from rpcfast._transport.shared_memory.blocks cimport (
     ALIGNMENT,
     AS_BLOCK,
     AS_BYTEARRAY,
@@ -15,8 +15,8 @@ from rpcfast._transport.blocks cimport (
     size_of,
     window,
 )
-from rpcfast._transport.copying cimport copy, keep_heap_warm
-from rpcfast._transport.segments cimport fork_count
+from rpcfast._transport.shared_memory.copying cimport copy, keep_heap_warm
+from rpcfast._transport.shared_memory.segments cimport fork_count
 from rpcfast._transport.tuning cimport SMALL_PART_BYTES
 from rpcfast._wire.frames cimport IN_SEGMENT, INLINE, SEGMENT_KEPT, SEGMENT_RELEASED, Part
 

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
-from rpcfast._transport.segments cimport Segment
+from rpcfast._transport.shared_memory.segments cimport Segment
 from rpcfast._wire.frames cimport RingOffer
 from rpcfast._wire.ring cimport Doorbell, Ring
 

@@ -16,7 +16,7 @@ from rpcfast._transport.libzmq cimport (
     zmq,
     zmq_msg,
 )
-from rpcfast._transport.segments cimport new_segment
+from rpcfast._transport.shared_memory.segments cimport new_segment
 from rpcfast._transport.tuning cimport (
     LARGE_RING_BYTES,
     LARGE_RINGS,

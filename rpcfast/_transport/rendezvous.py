@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import zmq
 
 from rpcfast._transport import addresses
-from rpcfast._transport.context import SecureContext, monitor_events
 from rpcfast._transport.control_thread import ControlThread
+from rpcfast._transport.security.context import SecureContext, monitor_events
 
 log = logging.getLogger("rpcfast")
 Header = dict[str, Any]

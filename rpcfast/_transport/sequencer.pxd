@@ -3,7 +3,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from rpcfast._transport.channel cimport Channel
 from rpcfast._transport.libzmq cimport zmq_msg
 from rpcfast._transport.reader cimport Reader, Recipient
-from rpcfast._transport.segments cimport Segment
+from rpcfast._transport.shared_memory.segments cimport Segment
 from rpcfast._wire.frames cimport Header
 from rpcfast._wire.ring cimport Doorbell, Ring
 from rpcfast._wire.session cimport Session

@@ -12,7 +12,7 @@ from libc.string cimport memcpy, memset
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._transport.libzmq cimport zmq
-from rpcfast._transport.segments cimport Mapping, map_segment
+from rpcfast._transport.shared_memory.segments cimport Mapping, map_segment
 from rpcfast._transport.tuning cimport RING_AFTER_FRAMES
 from rpcfast._wire.frames cimport (
     ACKNOWLEDGE,

@@ -18,18 +18,20 @@ from typing import NamedTuple
 import zmq
 
 from rpcfast._config.options import Options, split_address
-from rpcfast._transport import addresses, cgroup, sealing, tuning
-from rpcfast._transport.blocks import keep_spares
+from rpcfast._runtime import cgroup
+from rpcfast._transport import addresses, tuning
 from rpcfast._transport.channel import Channel, OutSocket
-from rpcfast._transport.context import SecureContext, SocketOptions, monitor_events
 from rpcfast._transport.control_thread import ControlThread
 from rpcfast._transport.link import FRAME_LIMIT, Link
 from rpcfast._transport.loop import Loop
 from rpcfast._transport.reader import Reader, Rejection
-from rpcfast._transport.segments import SegmentPool
-from rpcfast._transport.sharing import drop_idle_segments
+from rpcfast._transport.reconnector import EVENTS, Reconnector
+from rpcfast._transport.security import sealing
+from rpcfast._transport.security.context import SecureContext, SocketOptions, monitor_events
+from rpcfast._transport.shared_memory.blocks import keep_spares
+from rpcfast._transport.shared_memory.segments import SegmentPool
+from rpcfast._transport.shared_memory.sharing import drop_idle_segments
 from rpcfast._transport.socket_folder import SocketFolder, remove_if_abandoned
-from rpcfast._transport.supervisor import EVENTS, Supervisor
 from rpcfast._wire.recovery import HEARTBEAT_INTERVAL, HEARTBEAT_PATIENCE
 from rpcfast._wire.session import Session
 from rpcfast.errors import RpcError
@@ -53,7 +55,7 @@ class _LinkState:
     peer: Contact
     is_encrypted: bool
     notices: set[bool] = field(default_factory=set)  # a request for a key, an offer of one
-    supervisors: list[Supervisor] = field(default_factory=list)
+    reconnectors: list[Reconnector] = field(default_factory=list)
     warned_at: float = -math.inf
 
 
@@ -69,7 +71,7 @@ class Transport:
         self._encrypt, self._timeout = options.encrypt, options.heartbeat_timeout
         self._machine = addresses.machine_id()
         self._links: dict[Link, _LinkState] = {}
-        self._supervisors: dict[bytes, Supervisor] = {}  # by endpoint
+        self._reconnectors: dict[bytes, Reconnector] = {}  # by endpoint
         self._is_repairing = False
         self._rejected: dict[int, None] = {}  # uids, oldest first
         self._folder = SocketFolder.create() if options.transport == "auto" else None
@@ -156,17 +158,17 @@ class Transport:
 
     def _supervise(
         self, link: Link, channel: Channel, address: str | tuple[str, int], connections: int
-    ) -> Supervisor:
+    ) -> Reconnector:
         self._read_monitor()  # old events must not be taken for this channel's
-        if previous := self._supervisors.get(channel.endpoint):
+        if previous := self._reconnectors.get(channel.endpoint):
             previous.on_lost(previous.link, "another worker has its address")
             previous.close()
-        supervisor = Supervisor(
+        reconnector = Reconnector(
             link, channel, address, connections, self._timeout, self._restored, self._give_up
         )
-        self._supervisors[channel.endpoint] = supervisor
-        self._links[link].supervisors.append(supervisor)
-        return supervisor
+        self._reconnectors[channel.endpoint] = reconnector
+        self._links[link].reconnectors.append(reconnector)
+        return reconnector
 
     def close_link(self, link: Link, reason: str) -> None:
         link.close(reason)
@@ -174,10 +176,10 @@ class Transport:
             return
         for purpose in "data", "sealed":
             self._reader.route(self._name(purpose, link.uid, self._context.uid), None)
-        for supervisor in state.supervisors:
-            supervisor.close()
-            if self._supervisors.get(supervisor.channel.endpoint) is supervisor:
-                del self._supervisors[supervisor.channel.endpoint]
+        for reconnector in state.reconnectors:
+            reconnector.close()
+            if self._reconnectors.get(reconnector.channel.endpoint) is reconnector:
+                del self._reconnectors[reconnector.channel.endpoint]
         if state.peer.ipc_path and link.channel.endpoint.startswith(b"ipc://"):
             remove_if_abandoned(state.peer.ipc_path)
 
@@ -221,7 +223,7 @@ class Transport:
             self.loop.drain()  # binding may have swallowed the socket's signal
         return bool(self._sealed_port)
 
-    def _open_sealed_channel(self, link: Link, port: int) -> Supervisor:
+    def _open_sealed_channel(self, link: Link, port: int) -> Reconnector:
         peer = self._links[link].peer
         channel = Channel(
             self._outgoing,
@@ -235,31 +237,31 @@ class Transport:
     # Supervision
 
     def _connecting(self, channel: Channel) -> None:
-        if supervisor := self._supervisors.get(channel.endpoint):
-            supervisor.tick()
+        if reconnector := self._reconnectors.get(channel.endpoint):
+            reconnector.tick()
             self._keep_repairing()
 
     def _read_monitor(self) -> None:
         for event, descriptor, endpoint in monitor_events(self._monitor):
-            supervisor = self._supervisors.get(endpoint)
-            if supervisor and supervisor.channel.connected:
-                supervisor.take_event(event, descriptor)
+            reconnector = self._reconnectors.get(endpoint)
+            if reconnector and reconnector.channel.connected:
+                reconnector.take_event(event, descriptor)
                 self._keep_repairing()
 
     def _read_answers(self) -> None:
         """Read what peers have sent against the flow of our connections."""
         rejections = []
         for channel, frame in self._outgoing.read():
-            supervisor = self._supervisors.get(channel.endpoint)
-            if supervisor is None or supervisor.channel is not channel:
+            reconnector = self._reconnectors.get(channel.endpoint)
+            if reconnector is None or reconnector.channel is not channel:
                 continue
-            link = supervisor.link
+            link = reconnector.link
             if not frame:
-                supervisor.asked_to_reconnect()
+                reconnector.asked_to_reconnect()
             elif channel is not link.channel:  # nothing else on a sealed channel can be trusted
                 continue
             elif link.take_progress(frame):
-                for each in self._links[link].supervisors:
+                for each in self._links[link].reconnectors:
                     each.answered()
             else:
                 for by_coordinator in True, False:
@@ -293,18 +295,18 @@ class Transport:
     def _repair(self) -> None:
         self._is_repairing = False
         self._read_monitor()
-        for supervisor in list(self._supervisors.values()):
-            if supervisor.channel.connected and supervisor.is_repairing():
-                supervisor.tick()
+        for reconnector in list(self._reconnectors.values()):
+            if reconnector.channel.connected and reconnector.is_repairing():
+                reconnector.tick()
                 self._keep_repairing()
 
     def _tick(self) -> None:
         self._read_monitor()
         self._read_answers()
-        for supervisor in list(self._supervisors.values()):
-            if supervisor.channel.connected:
-                supervisor.tick()
-                if supervisor.is_repairing():
+        for reconnector in list(self._reconnectors.values()):
+            if reconnector.channel.connected:
+                reconnector.tick()
+                if reconnector.is_repairing():
                     self._keep_repairing()
         self.loop.read_unannounced()
         drop_idle_segments(self.segments)

@@ -22,9 +22,9 @@ from rpcfast._rpc.plugins import Plugin
 from rpcfast._rref.rref import RRefPlugin
 from rpcfast._runtime.future import Future
 from rpcfast._torch.lazy_codec import tensor_reducer_finder
-from rpcfast._transport.context import SecureContext
 from rpcfast._transport.control_thread import ControlThread
-from rpcfast._transport.keys import Keys, find_secret
+from rpcfast._transport.security.context import SecureContext
+from rpcfast._transport.security.keys import Keys, find_secret
 from rpcfast._transport.transport import Transport
 from rpcfast.errors import CallTimeout, RpcError
 from rpcfast.profiler._interceptors import ProfilePlugin

@@ -6,7 +6,7 @@ import pytest
 from groups import Member, local_url
 
 import rpcfast as rpc
-from rpcfast._transport.keys import find_secret
+from rpcfast._transport.security.keys import find_secret
 
 
 @pytest.fixture

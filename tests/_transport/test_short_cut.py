@@ -17,7 +17,7 @@ from support import echo, eventually
 
 import rpcfast as rpc
 from rpcfast._rpc.agent import current_agent
-from rpcfast._transport import cgroup
+from rpcfast._runtime import cgroup
 from rpcfast.futures import wait_all
 
 pytestmark = pytest.mark.needs_shared_memory

@@ -13,10 +13,10 @@ import zmq
 from groups import Member, form, local_url
 
 import rpcfast as rpc
-from rpcfast._transport.context import SecureContext
 from rpcfast._transport.control_thread import ControlThread
-from rpcfast._transport.keys import Keys
 from rpcfast._transport.message import inspect_frame
+from rpcfast._transport.security.context import SecureContext
+from rpcfast._transport.security.keys import Keys
 from rpcfast._transport.transport import Transport
 from rpcfast._worker.lifecycle import current_worker
 

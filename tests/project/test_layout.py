@@ -19,11 +19,13 @@ ROWS = [
     "_wire",
     "_transport",
     "_serialize",
+    "_code",
     "_rpc",
     "_torch",
     "profiler _rref _cluster _autograd",
     "_worker functions",
-    "_pools _monitor",
+    "_processes",
+    "_executor _services _monitor",
     "autograd optim nn __init__",
     "monitor joblib otel",
     "cli compat __main__",
@@ -97,7 +99,7 @@ def test_imports_go_down_the_rows_and_have_no_cycle():
 
 def test_only_the_transport_knows_zeromq():
     users = {p for p in SOURCES if re.search(r"^ *(import|from) zmq", p.read_text(), re.MULTILINE)}
-    assert {path.parent.name for path in users} == {"_transport"}
+    assert {path.relative_to(PACKAGE).parts[0] for path in users} == {"_transport"}
 
 
 def test_each_extension_has_a_stub():

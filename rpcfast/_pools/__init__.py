@@ -1,1 +1,0 @@
-"""Executor and services: work that outlives the workers that do it."""

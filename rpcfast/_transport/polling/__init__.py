@@ -1,0 +1,1 @@
+"""How a thread waits for the next frame, and on which core."""

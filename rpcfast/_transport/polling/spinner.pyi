@@ -1,0 +1,11 @@
+from typing import final
+
+from rpcfast._transport.polling.placement import Placement
+from rpcfast._wire.ring import Doorbell
+
+@final
+class Spinner:
+    placement: Placement
+    def __init__(
+        self, signal_fd: int, doorbell: Doorbell, is_enabled: bool, has_quota: bool
+    ) -> None: ...

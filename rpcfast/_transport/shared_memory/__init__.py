@@ -1,0 +1,1 @@
+"""The short cut for large parts between workers on one host."""
