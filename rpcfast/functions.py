@@ -2,12 +2,10 @@
 
 import functools
 import inspect
-import math
-import numbers
-import sys
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+from rpcfast._config.checks import check_count, check_seconds
 from rpcfast._rpc.batches import check_results
 from rpcfast._rpc.plugins import name_of
 from rpcfast._rpc.targets import DEFERRED_MARK
@@ -66,20 +64,13 @@ def batched(max_size: int, max_wait: float) -> _Batching:
     Remote calls to it are gathered, and run together once there are `max_size` of them, or
     `max_wait` seconds after the first. A local call is a batch of one.
     """
-    if not isinstance(max_size, numbers.Integral) or isinstance(max_size, bool):
-        raise TypeError(f"max_size must be a whole number of items, not {max_size!r}")
-    if not isinstance(max_wait, numbers.Real):
-        raise TypeError(f"max_wait must be a number of seconds, not {max_wait!r}")
-    if not 1 <= max_size <= sys.maxsize:
-        raise ValueError(f"max_size must be at least 1, and fit a list, not {max_size}")
-    if not 0 <= float(max_wait) < math.inf:
-        raise ValueError(f"max_wait must be a finite number of seconds from 0, not {max_wait}")
+    max_size, max_wait = check_count("max_size", max_size, 1), check_seconds("max_wait", max_wait)
 
     def decorate(fn: Any, /) -> Any:
         arity = _batched_arity(fn)
         single = (_single_async if inspect.iscoroutinefunction(fn) else _single)(fn, arity)
         functools.update_wrapper(single, fn)
-        setattr(single, DEFERRED_MARK, (fn, int(max_size), float(max_wait), arity))
+        setattr(single, DEFERRED_MARK, (fn, max_size, max_wait, arity))
         return single
 
     return decorate

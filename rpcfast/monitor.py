@@ -1,14 +1,13 @@
 """Looks into a running group from outside: with its secret, without a rank."""
 
 import logging
-import math
-import numbers
 import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 from rpcfast._cluster.monitor_client import query_group
+from rpcfast._config.checks import check_seconds
 from rpcfast._monitor import inspection, py_spy
 from rpcfast._monitor.status import answers_in, make_report
 from rpcfast._monitor.tuning import COLLECT_SECONDS, QUERY_SECONDS, RATE_SECONDS
@@ -20,13 +19,6 @@ from rpcfast.profiler._tuning import CAPTURE_GRACE_SECONDS
 __all__ = ["metrics", "profile", "stacks", "status"]
 
 log = logging.getLogger("rpcfast")
-
-
-def _check_seconds(name: str, value: object) -> None:
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be finite and above 0, not {value}")
 
 
 def _ask(
@@ -45,7 +37,7 @@ def status(url: str, *, secret: str | bytes | None = None, timeout: float = 2) -
     Rates are measured over half a second. A worker that gives no answer within `timeout` seconds
     has the state "not answering", and None for its counts.
     """
-    _check_seconds("timeout", timeout)
+    check_seconds("timeout", timeout, positive=True)
     due = time.monotonic() + RATE_SECONDS
     first = _ask(url, secret, timeout, inspection.survey, RATE_SECONDS, inspection.own_facts)
     time.sleep(max(RATE_SECONDS / 2, due - time.monotonic()))
@@ -68,7 +60,7 @@ def stacks(
     Equal stacks are shown once, and rpcfast's own frames only with `library_frames`. The text of a
     worker that gives no answer within `timeout` seconds says so.
     """
-    _check_seconds("timeout", timeout)
+    check_seconds("timeout", timeout, positive=True)
     question = inspection.own_stacks, bool(library_frames)
     texts = {}
     for row in _ask(url, secret, timeout, inspection.survey, timeout, *question)["workers"]:
@@ -86,7 +78,7 @@ def metrics(url: str, *, secret: str | bytes | None = None, timeout: float = 2) 
     """Every worker's counters and gauges, as Prometheus text. It needs the extra `prometheus`."""
     from rpcfast._monitor import prometheus
 
-    _check_seconds("timeout", timeout)
+    check_seconds("timeout", timeout, positive=True)
     return prometheus.as_text(_survey_for_metrics(url, secret, timeout))
 
 
@@ -107,8 +99,8 @@ def profile(
     `settings` are those of `rpcfast.profiler.profile`, and the result is read like one. Workers
     that did not begin within `timeout` seconds, or were lost, are in its `missing`.
     """
-    _check_seconds("seconds", seconds)
-    _check_seconds("timeout", timeout)
+    check_seconds("seconds", seconds, positive=True)
+    check_seconds("timeout", timeout, positive=True)
     captures.WorkerProfile(**settings)  # a bad setting is reported here, once
     token = os.urandom(8).hex()
 

@@ -1,40 +1,19 @@
 """The settings of a worker, and the environment variables that give their defaults."""
 
 import enum
-import math
-import numbers
 import os
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
+
+from rpcfast._config.checks import as_count, as_seconds
 
 
 class BackendType(enum.Enum):
     """There is one backend. It goes by the name that programs written for torch ask for."""
 
     TENSORPIPE = "TENSORPIPE"
-
-
-def _whole(minimum: int) -> Callable[[Any], int]:
-    def check(value: Any) -> int:
-        if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-            raise TypeError("must be an int")
-        if not minimum <= int(value) < 2**62:
-            raise ValueError(f"must be at least {minimum}, and below 2**62")
-        return int(value)
-
-    return check
-
-
-def _seconds(minimum: float) -> Callable[[Any], float]:
-    def check(value: Any) -> float:
-        if not isinstance(value, numbers.Real) or isinstance(value, bool):
-            raise TypeError("must be a number of seconds")
-        if not minimum <= float(value) < math.inf:
-            raise ValueError(f"must be finite and at least {minimum}")
-        return float(value)
-
-    return check
 
 
 def _optional(check: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -112,7 +91,7 @@ def _port_range(value: Any) -> tuple[int, int]:
         value = value[0], value[-1]
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError("must be a pair (first, last)")
-    first, last = map(_whole(1), value)
+    first, last = (as_count(port, 1) for port in value)
     if not first <= last < 65536:
         raise ValueError("must run upward, and end at 65535 or below")
     return first, last
@@ -151,19 +130,19 @@ def _parse_seconds(text: str) -> float:
 
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {
-    "num_worker_threads": _whole(1),
-    "rpc_timeout": _seconds(0),
+    "num_worker_threads": partial(as_count, minimum=1),
+    "rpc_timeout": as_seconds,
     "init_method": _init_method,
-    "init_timeout": _optional(_seconds(0)),
+    "init_timeout": _optional(as_seconds),
     "device_maps": _device_maps,
     "devices": lambda value: [_device(each) for each in value or ()],
     "transport": _transport,
     "secret": _optional(_secret),
     "encrypt": _flag,
-    "heartbeat_timeout": _seconds(0.1),
-    "max_message_bytes": _whole(1024),
-    "max_pending_bytes": _whole(1),
-    "shared_memory_bytes": _whole(0),
+    "heartbeat_timeout": partial(as_seconds, minimum=0.1),
+    "max_message_bytes": partial(as_count, minimum=1024),
+    "max_pending_bytes": partial(as_count, minimum=1),
+    "shared_memory_bytes": as_count,
     "polling": _flag,
     "bind_address": _optional(_bound),
     "advertise_address": _optional(_advertised),

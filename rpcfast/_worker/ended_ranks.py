@@ -5,20 +5,10 @@ byte for each rank in a file that they all inherit.
 """
 
 import os
-import tempfile
+
+from rpcfast._runtime.files import anonymous_file
 
 _VARIABLE = "RPCFAST_RUN_STATE"
-
-
-def anonymous_file(name: str, size: int) -> int:
-    """The descriptor of a new file of zeros, which has no path."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create(name)
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size)
-    return descriptor
 
 
 class RunState:

@@ -3,7 +3,6 @@
 import atexit
 import copy
 import logging
-import numbers
 import os
 import sys
 import threading
@@ -13,6 +12,7 @@ from functools import partial
 
 from rpcfast._cluster import launchers
 from rpcfast._cluster.rendezvous_location import query_of
+from rpcfast._config.checks import check_count
 from rpcfast._config.options import BackendType, Options
 from rpcfast._config.worker_info import check_name
 from rpcfast._rpc.agent import current_agent, set_current_agent
@@ -107,11 +107,7 @@ def _count(argument: str, value: object, minimum: int, query: dict[str, str]) ->
         if text is None:
             return None
         value = int(text) if text.isdecimal() else text
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"{argument} must be an int, not {value!r}")
-    if not minimum <= int(value) < 2**31:
-        raise ValueError(f"{argument} must be at least {minimum} and below 2**31, not {value}")
-    return int(value)
+    return check_count(argument, value, minimum, bits=31)
 
 
 def start_worker(

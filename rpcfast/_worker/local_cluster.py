@@ -8,13 +8,13 @@ import contextlib
 import copy
 import logging
 import math
-import numbers
 import os
 import threading
 import time
 from collections import Counter
 from types import TracebackType
 
+from rpcfast._config.checks import check_count
 from rpcfast._config.options import Options
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._serialize.main_module import is_importing_main
@@ -26,15 +26,6 @@ from rpcfast.errors import RpcError, StartupError, WorkerLost
 
 log = logging.getLogger("rpcfast")
 _running: set["_Supervisor"] = set()
-
-
-def check_count(argument: str, value: object, minimum: int = 0) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"{argument} must be an int, not {value!r}")
-    if int(value) < minimum:
-        rule = f"be at least {minimum}" if minimum else "not be negative"
-        raise ValueError(f"{argument} must {rule}, but is {value}")
-    return int(value)
 
 
 def ranks_coming_back(worker: Worker) -> set[int]:

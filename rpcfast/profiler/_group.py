@@ -6,13 +6,13 @@ that can make such a call, so it also serves a process that is no member.
 """
 
 import logging
-import math
 import os
 import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rpcfast._config.checks import check_seconds
 from rpcfast._observe.observer import paused
 from rpcfast._rpc.agent import current_agent
 from rpcfast._runtime.future import Future
@@ -150,10 +150,7 @@ def capture_group(
     **settings: Any,
 ) -> GroupProfile:
     """Profile the named workers through `call(worker, function, args)`, which returns a future."""
-    if not isinstance(seconds, int | float):
-        raise TypeError(f"seconds must be a number, not {seconds!r}")
-    if not 0 <= seconds < math.inf:
-        raise ValueError(f"seconds must be finite and at least 0, not {seconds}")
+    check_seconds("seconds", seconds)
     WorkerProfile(**settings)  # a bad setting is reported here, once
     token = os.urandom(8).hex()
     missing: dict[str, BaseException] = {}

@@ -5,6 +5,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any, Self
 
+from rpcfast._config.checks import check_count
 from rpcfast.errors import RpcError
 from rpcfast.profiler._interceptors import close_with_unfinished
 from rpcfast.profiler._report import Report
@@ -48,10 +49,7 @@ class profile(Report):
         seed: int | None = None,
         sample_stacks: bool = False,
     ) -> None:
-        if not isinstance(max_events, int):
-            raise TypeError(f"max_events must be an int, not {max_events!r}")
-        if max_events < 0:
-            raise ValueError(f"max_events must be at least 0, not {max_events}")
+        max_events = check_count("max_events", max_events, bits=63)
         if not hasattr(sampling_prob, "__float__"):
             raise TypeError(f"sampling_prob must be a number, not {sampling_prob!r}")
         if not 0 < sampling_prob <= 1:
