@@ -1,6 +1,6 @@
 """The work that the always-on counters add to each call that is served."""
 
-from rpcfast._rpc.counters cimport Counters, FunctionCounter
+from rpcfast._rpc.targets cimport Counters, FunctionCounter
 from rpcfast._runtime.clock cimport now
 
 

@@ -9,7 +9,7 @@ from rpcfast._config.checks import check_count, check_seconds
 from rpcfast._rpc.batches import check_results
 from rpcfast._rpc.plugins import name_of
 from rpcfast._rpc.targets import DEFERRED_MARK
-from rpcfast._rpc.turns import SERIAL_MARK
+from rpcfast._runtime.pinning import SERIAL_MARK
 
 __all__ = ["async_execution", "batched", "one_at_a_time"]
 
@@ -62,7 +62,8 @@ def batched(max_size: int, max_wait: float) -> _Batching:
     """Turn a function or method from a list of items to a list of results into one of one item.
 
     Remote calls to it are gathered, and run together once there are `max_size` of them, or
-    `max_wait` seconds after the first. A local call is a batch of one.
+    `max_wait` seconds after the first. A local call is a batch of one. An exception among the
+    results is raised for that item alone.
     """
     max_size, max_wait = check_count("max_size", max_size, 1), check_seconds("max_wait", max_wait)
 
@@ -108,15 +109,22 @@ def _batch_of_one(fn: Any, arity: int, args: tuple[Any, ...], kwargs: dict[str, 
     return fn(*args[:-1], [args[-1]])
 
 
+def _only_result(fn: Any, results: Any) -> Any:
+    (result,) = check_results(name_of(fn), results, 1)
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
 def _single(fn: Any, arity: int) -> Callable[..., Any]:
     def single(*args: Any, **kwargs: Any) -> Any:
-        return check_results(name_of(fn), _batch_of_one(fn, arity, args, kwargs), 1)[0]
+        return _only_result(fn, _batch_of_one(fn, arity, args, kwargs))
 
     return single
 
 
 def _single_async(fn: Any, arity: int) -> Callable[..., Any]:
     async def single(*args: Any, **kwargs: Any) -> Any:
-        return check_results(name_of(fn), await _batch_of_one(fn, arity, args, kwargs), 1)[0]
+        return _only_result(fn, await _batch_of_one(fn, arity, args, kwargs))
 
     return single

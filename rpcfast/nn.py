@@ -8,7 +8,7 @@ from rpcfast._torch.torch_or_error import torch  # isort: skip
 
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.agent import current_agent
-from rpcfast._rpc.entry_points import rpc_async, rpc_sync
+from rpcfast._rpc.caller import rpc_async, rpc_sync
 from rpcfast._rref.rref import RRef
 from rpcfast._runtime.future import Future
 from rpcfast._torch.gradient_hook import gradient_hook

@@ -11,7 +11,7 @@ from rpcfast._torch.torch_or_error import torch  # isort: skip
 from rpcfast._autograd.contexts import current_contexts
 from rpcfast._autograd.optimizer_shard import Shard, on_host
 from rpcfast._core import record_function
-from rpcfast._rpc.entry_points import rpc_async
+from rpcfast._rpc.caller import rpc_async
 from rpcfast._rref.rref import RRef
 from rpcfast._runtime.future import Future
 from rpcfast._torch.gradient_hook import gradient_hook

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from rpcfast._config.options import Options
 from rpcfast._config.worker_info import WorkerInfo
-from rpcfast._rpc.callee import Callee
+from rpcfast._rpc.callee import Callee, Demultiplexer
 from rpcfast._rpc.caller import Caller
-from rpcfast._rpc.demultiplexer import Demultiplexer
-from rpcfast._rpc.entry_points import current_agent as current_agent
-from rpcfast._rpc.entry_points import set_current_agent as set_current_agent
+from rpcfast._rpc.caller import current_agent as current_agent
+from rpcfast._rpc.caller import set_current_agent as set_current_agent
 from rpcfast._rpc.packing import Packer, Payload
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import CallInfo, Plugin

@@ -13,6 +13,7 @@ from rpcfast._rpc.targets cimport deferred_mark_of, is_coroutine
 
 import logging
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping, Set
 from functools import partial
 from types import MethodType
@@ -51,7 +52,7 @@ cdef Continuation batch_item(CalleeState callee, CallInfo info, object function,
     if info.function is not None and not is_defined_here(function):
         # Each call brings a copy. Only those with the same code and values may share a batch.
         identity = callee.packer.dumps(None, body, True, sys.maxsize)
-    item.key = identity or id(body), owner_id, item.records, info.batch_key
+    item.key = identity or id(body), owner_id, item.records
     return item
 
 
@@ -114,7 +115,7 @@ cdef class Item(Continuation):
         if batch is None:
             batch = batches[self.key] = fresh
         self.batch = batch
-        self.batch.items.append(self)
+        self.batch.items[self] = None
         if len(self.batch.items) >= self.max_size:
             self.batch.close()
             self.batch.become_due()
@@ -130,12 +131,12 @@ cdef class Item(Continuation):
         if self.has_started or self.outcome.state != PENDING:
             return 0 if batch is None else batch.stop()
         if batch is not None:
-            batch.items.remove(self)
+            del batch.items[self]
             self.batch = None
             if not batch.items:
                 batch.close()
-            else:
-                batch.run_as(batch.items[0])
+            elif (first := next(iter(batch.items), None)) is not None:
+                batch.run_as(first)
         error = CallCancelled("The call was cancelled before its batch started.")
         return self.callee.loop.settle(self.outcome, None, error)
 
@@ -160,7 +161,7 @@ cdef Batch batch_for(Item first):
     batch.attach(first.callee, info)
     batch.run_as(first)
     batch.modes.records = first.records
-    batch.key, batch.items = first.key, []
+    batch.key, batch.items = first.key, OrderedDict()
     cdef Failing failing = Failing.__new__(Failing)
     failing.items, failing.callee, failing.info = batch.items, first.callee, info
     batch.outcome.add_waiter(failing)
@@ -171,13 +172,13 @@ cdef Batch batch_for(Item first):
 cdef class Failing(Waiter):
     """Answers the items of a batch that could not even be run."""
 
-    cdef list items
+    cdef object items
     cdef CalleeState callee
     cdef CallInfo info
 
     cdef int wake(self, Future future) except -1:
         cdef Item item
-        for item in self.items:
+        for item in list(self.items):
             self.callee.loop.settle(item.outcome, None, future.error(True))
         return 0 if self.info.turns is None else self.info.turns.leave(self.info)
 
@@ -185,7 +186,7 @@ cdef class Failing(Waiter):
 @cython.final
 cdef class Batch(Continuation):
     cdef tuple key
-    cdef list items
+    cdef object items  # an OrderedDict with no values, so that any item can leave at once
     cdef bint is_due
     cdef object results  # or a future for them
     cdef object error
@@ -204,7 +205,7 @@ cdef class Batch(Continuation):
     cdef int stop(self) except -1:
         """Interrupt a running batch, once each of its callers has asked for that."""
         cdef Item item
-        for item in self.items:
+        for item in reversed(self.items):  # callers mostly stop in order, so this ends early
             if not item.info.is_stopping or item.info.peer.lost_because is not None:
                 return 0
         self.info.is_stopping = True
@@ -221,7 +222,7 @@ cdef class Batch(Continuation):
         cdef Item item
         self.close()
         for item in self.items:
-            item.has_started = True
+            item.has_started, item.info.batch_size = True, len(self.items)
         if not self.items:
             return 0
         self.callee.batches += 1
@@ -241,7 +242,7 @@ cdef class Batch(Continuation):
         return 0
 
     def call(self):
-        cdef Item first = self.items[0], item
+        cdef Item first = next(iter(self.items)), item
         cdef Interceptor interceptor
         function = first.function
         for interceptor in self.info.interceptors or ():
@@ -263,13 +264,15 @@ cdef class Batch(Continuation):
         """The replies are packed before the object is free to change."""
         cdef Item item
         cdef CallInfo info = self.info
-        cdef list items = self.items[:]
+        cdef list items = list(self.items)
         self.items.clear()
         frames = None if error is None else error.__traceback__
         try:
             for index, item in enumerate(items):
                 item.batch = None
-                if error is None:
+                if error is None and isinstance(results[index], Exception):
+                    item.outcome.fail(results[index])
+                elif error is None:
                     item.outcome.succeed(results[index])
                 else:
                     item.outcome.fail(BaseException.with_traceback(error, frames))

@@ -12,7 +12,7 @@ from libc.math cimport INFINITY
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport NO_WAIT, PENDING, SUCCEEDED, Waiter
-from rpcfast._runtime.thread_pool cimport CALLBACK, SERVICE, Pool, Task
+from rpcfast._runtime.thread_pool cimport CALLBACK, SYSTEM, Pool, Task
 from rpcfast._rpc.packing cimport meta_of
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.plugins cimport (
@@ -84,7 +84,7 @@ cdef class Call(Future):
     cdef int end_later(self, object error) except -1:
         """On a thread that may run Python code. With no error, it has expired."""
         cdef ReplyTask task = ReplyTask.__new__(ReplyTask)
-        task.call, task.error, task.lane = self, error, SERVICE
+        task.call, task.error, task.lane = self, error, SYSTEM
         return self.caller.loop.submit(task)
 
     cdef int release(self) except -1:
@@ -156,7 +156,7 @@ cdef class Call(Future):
                 if end_plainly(self, message):
                     return 0
         cdef ReplyTask task = ReplyTask.__new__(ReplyTask)
-        task.call, task.message, task.lane = self, message, SERVICE
+        task.call, task.message, task.lane = self, message, SYSTEM
         # Adopting must not be interrupted, and an error may be all that keeps a user's frame alive.
         if is_late or message.header.flags & HAS_ATTACHMENTS:
             return self.caller.loop.submit(task)
@@ -289,7 +289,7 @@ cdef class ReplyTask(Task):
         return call.end(value, error, meta)
 
     cdef int discard(self, object error) except -1:
-        return self.call.end(None, self.error or error, None)
+        return self.call.end(None, error if self.error is None else self.error, None)
 
 
 cpdef object wait_or_give_up(Call call):

@@ -2,12 +2,14 @@ from collections.abc import Callable
 from typing import Any, final
 
 from rpcfast._config.worker_info import WorkerInfo
+from rpcfast._rpc.caller import Caller
 from rpcfast._rpc.packing import Packer
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import CallInfo
 from rpcfast._rpc.request import RequestTable
 from rpcfast._runtime.future import Future
 from rpcfast._transport.control_thread import ControlThread
+from rpcfast._transport.link import Inbox
 from rpcfast._transport.loop import Loop
 
 BUCKET_SECONDS: tuple[float, ...]
@@ -36,3 +38,13 @@ class CurrentCall:
     def interrupted(self) -> bool: ...
 
 def current_call() -> CurrentCall | None: ...
+
+@final
+class Demultiplexer(Inbox):
+    def __init__(
+        self,
+        peer: Peer,
+        caller: Caller,
+        callee: Callee,
+        on_notice: Callable[[Peer, int, Any], None],
+    ) -> None: ...

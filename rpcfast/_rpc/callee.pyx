@@ -1,4 +1,4 @@
-"""The callee's side of calls: taking requests in, stopping them, and describing them.
+"""The callee's side of calls: taking messages in, stopping requests, and describing them.
 
 What takes a message runs no Python code, since that may be on a user's thread. The GIL guards all
 state.
@@ -7,15 +7,25 @@ state.
 cimport cython
 
 from rpcfast._runtime.clock cimport now
-from rpcfast._runtime.thread_pool cimport NESTED, OUTER, SERVICE, Pool, Task
+from rpcfast._runtime.thread_pool cimport NESTED, OUTER, SYSTEM, Pool, Task
 from rpcfast._wire.frames cimport Header
+from rpcfast._transport.link cimport Inbox
 from rpcfast._transport.loop cimport Loop
+from rpcfast._serialize.plain cimport from_marshal
+from rpcfast._rpc.call cimport Call
+from rpcfast._rpc.caller cimport Caller
 from rpcfast._rpc.continuation cimport Continuation
-from rpcfast._rpc.counters cimport Counters
 from rpcfast._rpc.packing cimport Packer
 from rpcfast._rpc.plugins cimport (
     CANCEL,
+    CREDIT,
+    GAVE_UP,
     INTERRUPT,
+    ITEM,
+    ITEMS,
+    NOTICE,
+    REPLY,
+    REQUEST,
     STARTED,
     URGENT,
     CallInfo,
@@ -25,12 +35,13 @@ from rpcfast._rpc.plugins cimport (
 )
 from rpcfast._rpc.producer cimport Producer
 from rpcfast._rpc.request cimport DEFERRED, HELD, OPENING, QUEUED, RUNNING
-from rpcfast._rpc.start_order cimport StartOrder
+from rpcfast._rpc.stream cimport StreamCall, item_completed
+from rpcfast._rpc.targets cimport Counters, StartOrder
 from rpcfast._rpc.tuning cimport CACHED_TARGETS
 
-from rpcfast._rpc import counters
+from rpcfast._rpc import targets
 
-BUCKET_SECONDS = counters.BUCKET_SECONDS
+BUCKET_SECONDS = targets.BUCKET_SECONDS
 
 cdef tuple STAGES = ("queued", "loading", "queued", "running", "awaiting", "done")
 
@@ -84,7 +95,7 @@ cdef class Callee(RequestTable):
         request.timing = request.target = self.target_named(message.target)
         info.id, info.is_system = header.id, header.flags & URGENT
         request.depth = info.depth = header.depth
-        request.lane = SERVICE if info.is_system else NESTED if header.depth else OUTER
+        request.lane = SYSTEM if info.is_system else NESTED if header.depth else OUTER
         info.peer, info.label = peer, request.target.label
         info.arrived, info.request_bytes = message.arrived, message.size
         if message.meta is None or message.meta != self.last_meta:
@@ -134,7 +145,7 @@ cdef class Callee(RequestTable):
         if request.state == OPENING:
             return 0
         request.set_state(OPENING)
-        task.request, task.lane = request, SERVICE
+        task.request, task.lane = request, SYSTEM
         return self.loop.submit(task)
 
     cdef int stop(self, Request request) except -1:
@@ -251,3 +262,51 @@ def current_call():
     cdef CurrentCall call = CurrentCall.__new__(CurrentCall)
     call.info = info
     return call
+
+
+@cython.final
+cdef class Demultiplexer(Inbox):
+    """Hands each message of one peer to the caller, the callee or the control thread.
+
+    `on_notice(peer, key, data)` runs on the control thread.
+    """
+
+    cdef Peer peer
+    cdef Caller caller
+    cdef Callee callee
+    cdef object on_notice
+
+    def __init__(self, Peer peer, Caller caller, Callee callee, on_notice):
+        self.peer = peer
+        self.caller = caller
+        self.callee = callee
+        self.on_notice = on_notice
+
+    cdef int arrived(self, Message message) except -1:
+        cdef int kind = message.header.kind
+        cdef Call call
+        if kind == REQUEST:
+            return self.callee.request_arrived(self.peer, message)
+        if kind == REPLY:
+            return 0 if message.transfer is not None else self.completed(message)
+        if kind == ITEMS or kind == ITEM:
+            call = self.caller.pending_call(self.peer, message)
+            return (<StreamCall>call).item_arrived(message) if type(call) is StreamCall else 0
+        if kind == CREDIT:
+            return self.callee.credit_arrived(self.peer, message.header.id, message.header.depth)
+        if kind == CANCEL or kind == GAVE_UP or kind == INTERRUPT:
+            return self.callee.withdraw(self.peer, message.header.id, kind)
+        if kind == STARTED:
+            call = self.caller.pending_call(self.peer, message)
+            return 0 if call is None else call.heard_of_start()
+        if kind != NOTICE or message.meta is None:
+            raise ValueError(f"messages of kind {kind} are unknown")
+        notice = self.peer, message.header.id, from_marshal(message.meta)
+        return self.caller.control.mailbox.post(self.on_notice, notice)
+
+    cdef int completed(self, Message message) except -1:
+        if message.header.kind == REQUEST:
+            return self.callee.request_completed(message)
+        if message.header.kind == REPLY:
+            return self.caller.reply_arrived(self.peer, message)
+        return item_completed(message)

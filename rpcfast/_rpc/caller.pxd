@@ -20,6 +20,7 @@ cdef class Caller(CallTable):
                         Interceptor interceptor=*, str label=*)
     cdef int start(self, Call call, Peer peer, str mode, function, args, kwargs, timeout,
                    Interceptor interceptor, str label, bint ordered) except -1
+    cdef double seconds_for(self, timeout) except -1
     cdef int prepare(self, Call call, Peer peer, str mode, function, tuple args, dict kwargs,
                      Interceptor interceptor) except -1
     cdef int transmit(self, Call call, Payload payload, bytes target, bint ordered,

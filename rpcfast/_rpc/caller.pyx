@@ -1,5 +1,6 @@
 """The caller's side of calls: sending them within the window, and timing them out.
 
+`rpc_sync` and `rpc_async` are here too, with the agent that they use, as their overhead matters.
 The GIL guards all state.
 """
 
@@ -14,7 +15,6 @@ from rpcfast._runtime.future cimport Future
 from rpcfast._wire.frames cimport Header
 from rpcfast._transport.loop cimport Loop
 from rpcfast._serialize.plain cimport to_marshal
-from rpcfast._rpc.arguments cimport as_arguments, as_keywords, seconds_from
 from rpcfast._rpc.call cimport NEVER_STARTED, detach, wait_or_give_up
 from rpcfast._rpc.packing cimport Packer
 from rpcfast._rpc.plugins cimport (
@@ -36,12 +36,21 @@ from rpcfast._rpc.tuning cimport (
     VERDICT_MS,
 )
 
+from rpcfast._config import worker_info
+from rpcfast._rpc.arguments import as_arguments, as_keywords, check_callable, seconds_from
+from rpcfast.errors import RpcError
+
 
 cdef extern from *:
     "static _Thread_local unsigned int thread_number;"
     unsigned int thread_number
 
 cdef unsigned int threads_seen = 0
+cdef object WorkerInfo = worker_info.WorkerInfo
+cdef object current = None
+cdef Caller caller = None
+cdef dict directory = {}
+cdef str why_missing = "rpcfast is not initialized. Call init_rpc first."
 
 
 @cython.final
@@ -99,7 +108,7 @@ cdef class Caller(CallTable):
         cdef Payload payload
         cdef list started = [], reachable, postponed = []
         cdef set full = set()
-        cdef double seconds = seconds_from(timeout, self.default_timeout)
+        cdef double seconds = self.seconds_for(timeout)
         cdef Fanout fanout = Fanout()
         args, kwargs = as_arguments(args), None if kwargs is None else as_keywords(kwargs)
         check_callable(function)
@@ -147,12 +156,12 @@ cdef class Caller(CallTable):
         call.info = CallInfo.__new__(CallInfo)
         call.info.label = label
         if type(args) is not tuple:
-            args = as_arguments(args)
+            args = () if args is None else tuple(args) if type(args) is list else as_arguments(args)
         if kwargs is not None and type(kwargs) is not dict:
             kwargs = as_keywords(kwargs)
         if label is None and not callable(function):
             check_callable(function)
-        call.timeout = seconds_from(timeout, self.default_timeout)
+        call.timeout = self.seconds_for(timeout)
         try:
             self.prepare(call, peer, mode, function, args, kwargs, interceptor)
             if call.ended:
@@ -167,6 +176,14 @@ cdef class Caller(CallTable):
         except BaseException as error:
             self.abandon(call, error)
             raise
+
+    cdef double seconds_for(self, timeout) except -1:
+        cdef double seconds
+        if type(timeout) is int or type(timeout) is float:
+            seconds = timeout
+            if seconds >= 0 or seconds == -1:
+                return (self.default_timeout if seconds == -1 else seconds) or INFINITY
+        return seconds_from(timeout, self.default_timeout)
 
     cdef int prepare(self, Call call, Peer peer, str mode, function, tuple args, dict kwargs,
                      Interceptor interceptor) except -1:
@@ -390,15 +407,42 @@ cdef dict describe(Call call):
     }
 
 
-cdef int check_callable(function) except -1:
-    if not callable(function):
-        raise TypeError(f"The function to call must be callable, not {function!r}")
-    return 0
-
-
 cdef Future room_at(Peer peer, Loop loop):
     cdef Future room = Future.__new__(Future)
     if peer.room is None:
         room.poller = loop
         peer.room = room
     return peer.room
+
+
+def current_agent():
+    if current is None:
+        raise RpcError(why_missing)
+    return current
+
+
+def set_current_agent(agent, why_none=""):
+    global current, caller, directory, why_missing
+    new_caller, new_directory = (None, {}) if agent is None else (agent.caller, agent.directory)
+    why_missing, directory, caller, current = why_none, new_directory, new_caller, agent
+
+
+cdef inline Peer find(to):
+    key = to.name if type(to) is WorkerInfo else to
+    peer = directory.get(key) if type(key) is str or type(key) is int else None
+    return current_agent().find(to) if peer is None else peer
+
+
+def rpc_sync(to, func, args=None, kwargs=None, timeout=-1):
+    """Run `func(*args, **kwargs)` on a worker and return its result.
+
+    `timeout` is in seconds: -1 is `Options.rpc_timeout`, and 0 is no limit.
+    """
+    cdef Caller own = current_agent().caller if caller is None else caller
+    return own.call_sync(find(to), func, args, kwargs, timeout)
+
+
+def rpc_async(to, func, args=None, kwargs=None, timeout=-1):
+    """Like `rpc_sync`, but return a future. The arguments are captured before it returns."""
+    cdef Caller own = current_agent().caller if caller is None else caller
+    return own.call(find(to), "rpc_async", func, args, kwargs, timeout)

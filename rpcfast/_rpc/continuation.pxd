@@ -1,5 +1,6 @@
 from rpcfast._runtime.future cimport Future
-from rpcfast._runtime.thread_pool cimport PoolThread, Task
+from rpcfast._runtime.pinning cimport PinnedThread
+from rpcfast._runtime.thread_pool cimport Task
 from rpcfast._transport.loop cimport Loop
 from rpcfast._rpc.grad_modes cimport Modes
 from rpcfast._rpc.packing cimport Packer
@@ -27,7 +28,7 @@ cdef class Continuation(Task):
     cdef Modes modes
     cdef bint has_started
     cdef bint is_held
-    cdef bint is_pinned
+    cdef PinnedThread thread  # None if any will do
 
     cdef int attach(self, CalleeState callee, CallInfo info) except -1
     cdef int schedule(self) except -1

@@ -1,7 +1,7 @@
 """What a request goes on as when its handler is no single function call: a stream, a batch, or
 work for a thread outside the pool.
 
-To its request a continuation is a future, `outcome`. It holds no thread between its pieces of work,
+To its request a continuation is a future, `outcome`. It holds no permit between its pieces of work,
 and each piece takes its turn on a `one_at_a_time` object. The GIL guards all state.
 """
 
@@ -11,7 +11,7 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from rpcfast._runtime.future cimport PyContext_CopyCurrent, PyContext_Enter, PyContext_Exit
 from rpcfast._runtime.thread_pool cimport NESTED, OUTER, Pool, current_pool_thread
 from rpcfast._rpc.grad_modes cimport reset_for_handler
-from rpcfast._rpc.plugins cimport Interceptor
+from rpcfast._rpc.plugins cimport Interceptor, deepest_waiter_for
 
 
 cdef class CalleeState:
@@ -31,6 +31,7 @@ cdef class Continuation(Task):
         self.outcome = Future.__new__(Future)
         self.context, self.modes = PyContext_CopyCurrent(), Modes.__new__(Modes)
         self.lane, self.depth = NESTED if info.depth else OUTER, info.depth
+        self.thread = None if info.turns is None else info.turns.thread
         return 0
 
     cdef int schedule(self) except -1:
@@ -42,18 +43,16 @@ cdef class Continuation(Task):
         return 0
 
     def resume(self):
-        cdef PoolThread thread = None if self.info.turns is None else self.info.turns.pin.thread
-        self.is_held, self.is_pinned = False, thread is not None
-        if thread is None:
+        self.is_held = False
+        if self.thread is None:
             self.callee.loop.submit(self)
         else:
-            thread.submit(self)
+            self.thread.submit(self)
+
+    cdef unsigned int deepest_waiter(self) noexcept:
+        return deepest_waiter_for(self.info)
 
     cdef int run(self, Pool pool) except -1:
-        cdef CallInfo info = self.info
-        if info.turns is not None and info.turns.pin.thread_in(pool) is not current_pool_thread():
-            self.resume()
-            return 0
         try:
             self.work_in_context()
             self.after_work()
@@ -73,7 +72,7 @@ cdef class Continuation(Task):
         try:
             for interceptor in interceptors:
                 interceptor.resumed(info)
-            if not (self.is_pinned and current_pool_thread().nesting):
+            if not current_pool_thread().nesting:
                 reset_for_handler()
             self.work()
         finally:

@@ -1,5 +1,5 @@
+from rpcfast._runtime.pinning cimport Turns
 from rpcfast._rpc.peer cimport Peer
-from rpcfast._rpc.turns cimport Turns
 
 cdef enum:
     # Kinds of message
@@ -22,7 +22,8 @@ cdef enum:
     BODY_HAS_FUNCTION = 8
     WITHDRAWN = 16  # the call was stopped before it started
     HAS_ATTACHMENTS = 32
-    HOLLOW = 64  # see plain.pyx
+    OUTLINE = 64  # see plain.pyx
+    HOLLOW = 64
 
 cdef enum:
     # Keys in a message's meta that no plugin may use
@@ -57,7 +58,7 @@ cdef class CallInfo:
     cdef public object error
     cdef readonly unsigned long thread  # at the callee: the one that runs it now, or 0
     cdef public object task  # at the callee: the asyncio task that runs it now
-    cdef public object batch_key  # at the callee: calls share a batch only if theirs are equal
+    cdef readonly Py_ssize_t batch_size  # at the callee: how many calls its batch had
     cdef list members  # the calls of a batch, for which this stands
     cdef Turns turns  # at the callee: of the object that it is about
     cdef list interceptors
@@ -98,4 +99,5 @@ cdef object served_call
 
 cpdef CallInfo call_being_served()
 cdef bint is_interrupted(CallInfo info) except -1
+cdef unsigned int deepest_waiter_for(CallInfo info) noexcept
 cpdef str name_of(object function)

@@ -30,6 +30,13 @@ cdef bint is_interrupted(CallInfo info) except -1:
     return info.is_interrupted or info.peer.lost_because is not None
 
 
+cdef unsigned int deepest_waiter_for(CallInfo info) noexcept:
+    """The greatest depth among a call that has its object's turn, and those that wait for it."""
+    if info.turns is None or not info.turns.queue:
+        return info.depth
+    return max(info.depth, info.turns.deepest)
+
+
 cpdef str name_of(object function):
     while type(function) is partial:
         function = function.func
@@ -95,10 +102,7 @@ cdef class Interceptor:
         return None
 
     cpdef object enter(self, CallInfo info):
-        """On the handler's thread, before the arguments are loaded.
-
-        A request that turns out to need a pinned thread calls `leave`, and this again there.
-        """
+        """On the handler's thread, before the arguments are loaded."""
 
     cpdef object target(self, CallInfo info, object function):
         """The arguments are loaded. Return the function to call."""
@@ -165,9 +169,6 @@ cdef class Plugin:
 
     def peer_lost(self, Peer peer):
         """On the control thread, after the calls to this peer have been failed."""
-
-    def peer_forgotten(self, Peer peer):
-        """On the control thread, long after its loss: drop whatever is kept about it."""
 
     def close(self):
         """The worker has shut down."""

@@ -11,7 +11,8 @@ from posix.unistd cimport usleep
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport SUCCEEDED, Waiter, adopt
-from rpcfast._runtime.thread_pool cimport SERVICE, Pool, Task, current_pool_thread
+from rpcfast._runtime.pinning cimport PinnedThread, pin_thread
+from rpcfast._runtime.thread_pool cimport SYSTEM, Pool, Task
 from rpcfast._wire.frames cimport Header
 from rpcfast._serialize.plain cimport to_marshal
 from rpcfast._rpc.plugins cimport ITEM, ITEMS, STARTED
@@ -50,6 +51,8 @@ cdef Producer producer_of(CalleeState callee, CallInfo info, object source, long
     producer.credit, producer.most_buffered = ahead, max(1, ahead // 2)
     cdef Closing closing = Closing.__new__(Closing)
     closing.callee = callee
+    if type(producer) is PlainProducer:
+        closing.thread = producer.home = producer.thread = pin_thread(callee.loop)
     producer.outcome.add_waiter(closing)
     callee.open_streams += 1
     info.is_stopping |= info.peer.lost_because is not None
@@ -60,10 +63,11 @@ cdef Producer producer_of(CalleeState callee, CallInfo info, object source, long
 @cython.final
 cdef class Closing(Waiter):
     cdef CalleeState callee
+    cdef PinnedThread thread
 
     cdef int wake(self, Future future) except -1:
         self.callee.open_streams -= 1
-        return 0
+        return 0 if self.thread is None else self.thread.unpin()
 
 
 @cython.final
@@ -128,10 +132,11 @@ cdef class Producer(Continuation):
             self.stepped_at = now()
         elif not self.has_flush_task:
             task = Flush.__new__(Flush)
-            task.producer, task.lane = self, SERVICE
+            task.producer, task.lane, task.home = self, SYSTEM, self.home
             self.has_flush_task = True
             self.callee.loop.enqueue(task)
-            self.callee.cover_for(self, self.is_pinned)
+            # The asyncio loop's thread never looks at the pool's queue.
+            self.callee.cover_for(self, type(self) is AsyncProducer)
             self.stepped_at = now()
         return 0
 
@@ -168,6 +173,8 @@ cdef class Producer(Continuation):
 
 @cython.final
 cdef class PlainProducer(Producer):
+    """It takes every step on one thread, as a cursor or a lock in the generator needs."""
+
     cdef object steps_context  # the same one for each step, or a token could not be reset
     cdef bint has_ended
     cdef object error  # what it ended with
@@ -252,7 +259,7 @@ cdef class PlainProducer(Producer):
 
     cdef bint is_in_the_way(self) except -1:
         cdef Pool pool = self.callee.loop
-        if current_pool_thread().tasks or pool.permit_waiters:
+        if self.thread.tasks or pool.permit_waiters:
             return True
         return pool.free_permits() <= 0 and pool.queued > self.has_flush_task
 
@@ -264,7 +271,6 @@ cdef class AsyncProducer(Producer):
     cdef Future wakeup
 
     cdef int start(self) except -1:
-        self.is_pinned = True  # in that the loop's thread never looks at the pool's queue
         adopt(self.callee.run_coroutine(self.produce())).add_done_callback(self.ended)
         return 0
 

@@ -1,10 +1,9 @@
-from rpcfast._runtime.thread_pool cimport PoolThread, Task
+from rpcfast._runtime.pinning cimport PinnedThread
+from rpcfast._runtime.thread_pool cimport Task
 from rpcfast._transport.message cimport Lease, Message
 from rpcfast._rpc.continuation cimport CalleeState, Continuation
-from rpcfast._rpc.counters cimport Counters
 from rpcfast._rpc.plugins cimport CallInfo
-from rpcfast._rpc.start_order cimport StartOrder
-from rpcfast._rpc.targets cimport Target
+from rpcfast._rpc.targets cimport Counters, StartOrder, Target
 
 cdef enum:
     QUEUED, OPENING, HELD, RUNNING, DEFERRED, DONE
@@ -16,7 +15,7 @@ cdef class RequestTable(CalleeState):
     cdef Counters counts
     # Requests with the same meta are about the same object, and so need the same thread.
     cdef bytes last_meta
-    cdef PoolThread last_home
+    cdef PinnedThread last_home
     cdef readonly unsigned long long served
     cdef readonly unsigned long long failed
 
@@ -34,7 +33,7 @@ cdef class Request(Task):
     cdef int obstacles  # the earlier request of its series, and parts that have not arrived
     cdef Request successor
     cdef object series
-    cdef PoolThread pinned_thread
+    cdef PinnedThread pinned_thread
     cdef Continuation continuation
     cdef bint cancelled
     cdef bint loaded
@@ -49,8 +48,7 @@ cdef class Request(Task):
     cdef int perform(self, bint dismissed) except -1
     cdef int open(self) except -1
     cdef bint admit(self) except -1
-    cdef int note_home(self) except -1
-    cdef bint must_move(self, PoolThread thread) except -1
+    cdef int note_home(self, PinnedThread thread) except -1
     cdef object call(self)
     cdef object defer(self, object future)
     cdef int announce_start(self) except -1

@@ -13,30 +13,41 @@ cimport cython
 from cpython.contextvars cimport PyContext_New, PyContextVar_Set
 from cpython.object cimport PyObject_Call
 from cpython.pythread cimport PyThread_get_thread_ident
+from libc.string cimport memset
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport Future, PyContext_Enter, PyContext_Exit, Waiter, adopt
 from rpcfast._runtime.thread_pool cimport Pool, current_pool_thread
+from rpcfast._wire.frames cimport Header
 from rpcfast._rpc.batches cimport batch_item
-from rpcfast._rpc.counters cimport FunctionCounter
 from rpcfast._rpc.grad_modes cimport reset_for_handler, run_apart
-from rpcfast._rpc.packing cimport Payload, meta_of
+from rpcfast._rpc.packing cimport Packer, Payload, meta_of
+from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.plugins cimport (
     BODY_HAS_FUNCTION,
+    ERROR,
+    ERROR_REPORT,
+    REPLY,
     STREAM_AHEAD,
     WITHDRAWN,
     Interceptor,
     Plugin,
+    deepest_waiter_for,
     served_call,
 )
 from rpcfast._rpc.producer cimport Producer, producer_of
-from rpcfast._rpc.replies cimport conclude, pack_outcome, send_reply, tell_replied
-from rpcfast._rpc.targets cimport deferred_mark_of, is_coroutine, is_coroutine_function
-from rpcfast._rpc.turns cimport builds_pinned
+from rpcfast._rpc.targets cimport (
+    FunctionCounter,
+    deferred_mark_of,
+    is_coroutine,
+    is_coroutine_function,
+)
 
 import logging
+from types import AsyncGeneratorType, GeneratorType
 
 from rpcfast._runtime.future import is_future
+from rpcfast._serialize import exceptions
 from rpcfast.errors import CallCancelled, RpcError
 
 log = logging.getLogger("rpcfast")
@@ -80,8 +91,8 @@ cdef class Request(Task):
         """Let a held request go on."""
         if not self.leave_hold():
             return
-        if self.info.turns is not None and self.info.turns.pin is not None:
-            self.pinned_thread = self.info.turns.pin.thread
+        if self.info.turns is not None:
+            self.pinned_thread = self.info.turns.thread
         if self.pinned_thread is None:
             self.callee.loop.submit(self)
         else:
@@ -103,6 +114,9 @@ cdef class Request(Task):
         if self.pinned_thread is not None and current_pool_thread().nesting:
             return run_apart(self._perform_nested)
         return self.perform(False)
+
+    cdef unsigned int deepest_waiter(self) noexcept:
+        return deepest_waiter_for(self.info)
 
     def _perform_nested(self):
         return self.perform(False)
@@ -152,7 +166,7 @@ cdef class Request(Task):
             self.set_state(QUEUED)
             # Later calls wait for it to start only if that is a matter of moments.
             if not self.pinned_thread.is_free() and self.queue_successor():
-                self.callee.cover_for(self, current_pool_thread().is_pinned)
+                self.callee.cover_for(self, current_pool_thread().assignment is not None)
             self.pinned_thread.submit(self)
         return 0
 
@@ -189,22 +203,16 @@ cdef class Request(Task):
                         return False
         return True
 
-    cdef int note_home(self) except -1:
+    cdef int note_home(self, PinnedThread thread) except -1:
         """Let this pinned thread take the next requests for the object without a hand-over."""
         cdef bytes meta = self.message.meta
         cdef Request successor = self.successor
         if meta == self.callee.last_meta:
-            self.callee.last_home = current_pool_thread()
+            self.callee.last_home = thread
         if successor is not None and successor.message is not None:
             if meta == successor.message.meta:
-                successor.home = current_pool_thread()
+                successor.home = thread
         return 0
-
-    cdef bint must_move(self, PoolThread thread) except -1:
-        if thread is None or thread is current_pool_thread():
-            return False
-        self.pinned_thread = thread
-        return True
 
     cdef object call(self):
         """Return the function's result or, in the state DEFERRED, a future for it.
@@ -214,27 +222,22 @@ cdef class Request(Task):
         cdef CallInfo info = self.info
         cdef Interceptor interceptor
         cdef list interceptors = info.interceptors
-        cdef Pool pool = self.callee.loop
         cdef Producer producer
         if info.turns is not None:
-            if info.turns.pin is None:
+            if info.turns.thread is None:
                 info.turns = None  # its interceptor passes the turn on at the start
-            elif self.must_move(info.turns.pin.thread_in(pool)):
-                return None
+            elif info.turns.thread.is_current():
+                self.note_home(info.turns.thread)
             else:
-                self.note_home()
+                self.pinned_thread = info.turns.thread
+                return None
         if interceptors is not None:
             info.began = now()
             for interceptor in interceptors:
                 interceptor.enter(info)
                 self.entered += 1
-        if self.body is None:
-            self.load()
+        self.load()
         function = info.function
-        if len(pool.pinned_threads) >= pool.pinned_limit and info.turns is None:
-            if builds_pinned(info.label if function is None else function):
-                if self.must_move(pool.thread_to_pin()):
-                    return None
         reset_for_handler()
         mark = None if function is None else deferred_mark_of(function)
         marked = function
@@ -271,7 +274,6 @@ cdef class Request(Task):
             value = function(*args, **kwargs)
         if ahead is not None:
             self.continuation = producer = producer_of(self.callee, info, value, ahead)
-            producer.is_pinned = self.pinned_thread is not None
             value = self.defer(producer.outcome)
             try:
                 producer.start()
@@ -379,7 +381,7 @@ cdef class Request(Task):
                 # An RRef's stored error outlives this call, and must not keep its frames alive.
                 BaseException.with_traceback(info.error, None)
             info.value = info.error = info.function = info.interceptors = None
-            info.task = info.turns = info.batch_key = self.context = None
+            info.task = info.turns = self.context = None
         return 0
 
     cdef int count(self) except -1:
@@ -393,3 +395,91 @@ cdef class Request(Task):
         counter.count(info.finished - info.arrived, failed)
         self.callee.served += 1
         return 0
+
+
+# Turning an outcome into a reply. Whatever fails on the way, some reply is sent.
+
+cdef int conclude(CallInfo info) except -1:
+    cdef Interceptor interceptor
+    for interceptor in reversed(info.interceptors):
+        try:
+            interceptor.conclude(info)
+        except BaseException as problem:
+            info.error = problem
+    return 0
+
+
+cdef Payload pack_outcome(Packer packer, CallInfo info):
+    if info.error is None:
+        try:
+            return packer.pack(info.peer, info.value, True)
+        except BaseException as problem:
+            if isinstance(info.value, (GeneratorType, AsyncGeneratorType)):
+                info.error = TypeError(
+                    f"{info.name()} returned a generator, which cannot be sent as a result. To "
+                    "read its items, use rpcfast.stream(to, func, args) or rref.stream().method()."
+                )
+            else:
+                note = f"Raised in packing the result of {info.name()}."
+                info.error = exceptions.noted(problem, note)
+    return pack_error(packer, info.peer, info.error)
+
+
+cdef Payload pack_error(Packer packer, Peer peer, error):
+    cdef Payload payload = None
+    try:
+        summary, text = exceptions.report(error)
+    except BaseException:  # its own __str__, say
+        summary = text = f"{type(error).__qualname__}, which could not be printed"
+    if exceptions.can_travel(error):
+        try:
+            payload = packer.pack(peer, error, True)
+        except BaseException as problem:
+            text += f"(The error itself could not be sent: {problem!r})"
+    if payload is None:
+        payload = packer.pack(peer, None, True)
+    payload.flags |= ERROR
+    payload.put_meta(ERROR_REPORT, (summary, text))
+    return payload
+
+
+cdef int send_reply(Packer packer, CallInfo info, Payload payload,
+                    unsigned long long released) except -1:
+    cdef Peer peer = info.peer
+    cdef Header header
+    if info.interceptors is not None:
+        info.sent, info.reply_bytes = now(), payload.size
+        add_reply_data(info, payload)
+    memset(&header, 0, sizeof(Header))
+    header.kind, header.id, header.flags, header.released = REPLY, info.id, payload.flags, released
+    try:
+        peer.link.send(&header, payload.meta_bytes(), None, payload.parts, False)
+    except Exception as problem:
+        payload = pack_error(packer, peer, problem)
+        header.flags = payload.flags
+        peer.link.send(&header, payload.meta_bytes(), None, payload.parts, False)
+    peer.messages_sent += 1
+    return payload.confirm()
+
+
+cdef int add_reply_data(CallInfo info, Payload payload) except -1:
+    cdef Interceptor interceptor
+    for interceptor in reversed(info.interceptors):
+        try:
+            data = interceptor.reply_data(info)
+        except Exception:
+            log.exception("Internal error at the end of a request")
+        else:
+            if data is not None:
+                payload.put_meta(interceptor.key, data)
+    return 0
+
+
+cdef int tell_replied(CallInfo info) except -1:
+    cdef Interceptor interceptor
+    for interceptor in info.interceptors:
+        try:
+            interceptor.replied(info)
+        except Exception:
+            log.exception("Internal error after a reply")
+    return 0

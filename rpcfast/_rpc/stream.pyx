@@ -11,7 +11,7 @@ from libc.string cimport memset
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport PENDING
-from rpcfast._runtime.thread_pool cimport SERVICE, Pool, Task
+from rpcfast._runtime.thread_pool cimport SYSTEM, Pool, Task
 from rpcfast._wire.frames cimport Header
 from rpcfast._serialize.plain cimport from_marshal
 from rpcfast._rpc.call cimport HAS_STARTED, detach
@@ -50,7 +50,7 @@ cdef class Arrival(Task):
         if not self.message.header.flags & HAS_ATTACHMENTS:
             self.state = ARRIVED
             return self.call.tell_readers()
-        self.state, self.lane = LOADING, SERVICE
+        self.state, self.lane = LOADING, SYSTEM
         return self.call.caller.loop.submit(self)
 
     cdef int run(self, Pool pool) except -1:

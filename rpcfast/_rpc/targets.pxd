@@ -1,6 +1,31 @@
 from rpcfast._runtime.thread_pool cimport TaskTiming
-from rpcfast._rpc.counters cimport FunctionCounter
 from rpcfast._rpc.packing cimport FunctionName
+
+cdef enum:
+    BUCKETS = 14
+
+
+cdef class FunctionCounter:
+    cdef unsigned long long served
+    cdef unsigned long long failed
+    cdef double seconds
+    cdef unsigned long long buckets[BUCKETS + 1]
+
+    cdef void count(self, double seconds, bint failed) noexcept
+
+
+cdef class Counters:
+    cdef dict by_label
+
+    cdef FunctionCounter of(self, str label)
+    cdef dict read(self)
+
+
+cdef class StartOrder:
+    cdef void* thread  # the state of the last thread to enter, until it leaves
+
+    cdef int enter(self) except -1
+    cdef void leave(self) noexcept
 
 
 cdef class Target(TaskTiming):

@@ -11,8 +11,6 @@ cdef enum:
     COUNTED_FUNCTIONS = 256  # each is a label of 17 time series, which a metrics server must keep
     LONGEST_LABEL = 200  # a function's name is the user's text, and is kept for good
 
-    KNOWN_FACTORIES = 1024  # functions remembered for having built a one_at_a_time object
-
     MOST_AHEAD = 1 << 30  # a stream's credit travels in 32 bits
     QUICK_STEP_US = 20  # an item that took longer to make is worth a message of its own
     SHORT_ITEM = 1024  # strings up to this length are serialized together with their neighbours

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, final
 
 from rpcfast._rpc.peer import Peer
 from rpcfast._rref.ledger import RefId
@@ -52,3 +52,13 @@ def broadcast_to(
     kwargs: Any,
     timeout: float,
 ) -> list[Future[Any]]: ...
+
+_Call = Callable[[str, float, Any, Any], Any]
+
+@final
+class Proxy:
+    def __init__(self, call: _Call, timeout: float) -> None: ...
+    def __getattribute__(self, method: str, /) -> Callable[..., Any]: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+def method_of(call: _Call, name: str, timeout: float) -> Callable[..., Any]: ...

@@ -9,12 +9,10 @@ from typing import Any
 
 from rpcfast._rpc.agent import RREF, Agent
 from rpcfast._rpc.peer import Peer
-from rpcfast._rpc.plugins import CallInfo
-from rpcfast._rref.interceptors import RegistryState
 from rpcfast._rref.ledger import MAKER, Ledger, RefCopy, RefId
 from rpcfast._rref.outbox import Outbox
-from rpcfast._rref.slot import Slot
-from rpcfast._rref.tuning import BATCH_SECONDS, BUILDER_SECONDS
+from rpcfast._rref.slot import RegistryState, Slot
+from rpcfast._rref.tuning import BATCH_SECONDS
 from rpcfast.errors import CallTimeout, RpcError
 
 
@@ -29,11 +27,6 @@ class Registry(RegistryState):
 
     def new_copy(self, holder: int) -> RefCopy:
         return self.uid, self.next_number(), holder
-
-    def watch_builder(self, ref: RefId, builder: CallInfo) -> None:
-        """A handler that makes an RRef may run on for good, on the thread that the value needs."""
-        control = self.agent.control
-        control.post(control.after, BUILDER_SECONDS, self._check_builder, ref, builder, False)
 
     def counts(self) -> dict[str, int]:
         return {
@@ -58,20 +51,6 @@ class Registry(RegistryState):
         self.outbox.close()
 
     # The rest runs on the control thread.
-
-    def _check_builder(self, ref: RefId, builder: CallInfo, was_in_the_way: bool) -> None:
-        slot = self.slots.get(ref)
-        pin = slot.pinning
-        if pin is not None and builder.thread:
-            is_in_the_way = pin.is_on_busy_thread()
-            if is_in_the_way and was_in_the_way:
-                pin.move()
-            else:
-                check = self._check_builder
-                self.agent.control.after(BUILDER_SECONDS, check, ref, builder, is_in_the_way)
-        self._freed.append(slot)
-        del slot, pin
-        self._let_go()
 
     def _flush(self) -> None:
         for owner, batch in self.outbox.take(self._freed).items():

@@ -11,12 +11,11 @@ from rpcfast._rpc.call import wait_or_give_up
 from rpcfast._rpc.packing import Payload
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import call_being_served
-from rpcfast._rref.interceptors import ServingPlugin
 from rpcfast._rref.ledger import RefId
 from rpcfast._rref.outbox import claim_of
-from rpcfast._rref.proxy import Proxy
-from rpcfast._rref.reference import Reference, start_creation
+from rpcfast._rref.reference import Proxy, Reference, start_creation
 from rpcfast._rref.registry import Registry
+from rpcfast._rref.slot import ServingPlugin
 from rpcfast._runtime.future import Future
 from rpcfast.errors import CallTimeout, RpcError
 
@@ -33,10 +32,9 @@ class RRef(Reference, Generic[_T]):
         ref = registry.uid, registry.next_number()
         slot = registry.slots.get(ref, claim=True)
         self._attach(registry, registry.own, ref)
-        call = call_being_served()
-        slot.settle(value, None, call)
-        if call is not None and slot.pinning is not None:
-            registry.watch_builder(ref, call)
+        slot.settle(value, None, call_being_served())
+        if isinstance(refusal := slot.future.exception(), RpcError):  # it found no thread
+            raise refusal
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise RpcError(

@@ -32,7 +32,7 @@ cdef class Latch(Waiter):
 
 cdef class Scheduler:
     cdef int will_block(self) except -1
-    cdef int sleep_on(self, Latch latch, double seconds, double waited) except -1
+    cdef int sleep_on(self, Future future, Latch latch, double seconds) except -1
     cdef int did_block(self) except -1
     cdef int wait_for(self, Future future, double deadline) except -1
 

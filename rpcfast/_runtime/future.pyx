@@ -52,6 +52,7 @@ cdef enum:
     FORWARD = 3  # copy the outcome to the child
 
 log = logging.getLogger("rpcfast")
+cdef object log_error = log.error
 cdef object wrap_while = None, wrap = None
 
 
@@ -62,7 +63,7 @@ cdef class Scheduler:
         """One of the pool's own threads is about to sleep on a future."""
         return 0
 
-    cdef int sleep_on(self, Latch latch, double seconds, double waited) except -1:
+    cdef int sleep_on(self, Future future, Latch latch, double seconds) except -1:
         return latch.pass_through(seconds)
 
     cdef int did_block(self) except -1:
@@ -137,16 +138,17 @@ cdef class Failure:
     cdef object error
     cdef object traceback
     cdef bint seen
+    cdef object log_error  # at exit, the module's globals may be gone before this is
 
     def __del__(self):
         if not self.seen:
             self.seen = True
-            log.error("A future failed and nobody looked at its error", exc_info=self.error)
+            self.log_error("A future failed and nobody looked at its error", exc_info=self.error)
 
 
 cdef Failure failure_of(error):
     cdef Failure failure = Failure.__new__(Failure)
-    failure.error = error
+    failure.error, failure.log_error = error, log_error
     failure.traceback = error.__traceback__
     failure.seen = isinstance(error, CallCancelled)
     return failure
@@ -375,7 +377,7 @@ cdef class Future:
 
     cdef bint block(self, double deadline) except -1:
         """Wait until done or until the deadline, and say whether it is done."""
-        cdef double began, moment
+        cdef double moment
         cdef void* pool = thread_scheduler
         if current_run != NULL and (<Run>current_run).overflowed:
             # What we wait for may hang on steps that were put off to spare the stack.
@@ -393,7 +395,6 @@ cdef class Future:
             (<Scheduler>pool).will_block()
         try:
             self.add_waiter(latch)
-            began = now()
             while self.state == PENDING:
                 PyErr_CheckSignals()
                 moment = now()
@@ -402,7 +403,7 @@ cdef class Future:
                 if pool == NULL:
                     latch.pass_through(min(deadline - moment, SIGNAL_CHECK_MS * 1e-3))
                 else:
-                    (<Scheduler>pool).sleep_on(latch, min(deadline - moment, 3600), moment - began)
+                    (<Scheduler>pool).sleep_on(self, latch, min(deadline - moment, 3600))
         finally:
             self.remove_waiter(latch)
             if pool != NULL:

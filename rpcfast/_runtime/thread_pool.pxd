@@ -1,8 +1,16 @@
-from rpcfast._runtime.future cimport Future, Latch
-from rpcfast._runtime.permits cimport CALLBACK, LANES, NESTED, OUTER, SERVICE, Permits
+from rpcfast._runtime.future cimport Future, Latch, Scheduler
+
+cdef enum:
+    # Each lane is a queue with its own limit, so that one kind of work cannot hold up another.
+    OUTER = 0  # handlers of calls made from outside any handler
+    NESTED = 1  # handlers of calls made by handlers
+    SYSTEM = 2  # loading replies, and the library's own requests
+    CALLBACK = 3  # users' callbacks, and `futures.fork`
+    LANES = 4
 
 cdef class Pool
 cdef class PoolThread
+cdef class Assignment
 
 
 cdef class TaskTiming:
@@ -13,35 +21,41 @@ cdef class TaskTiming:
 cdef class Task:
     cdef Task next
     cdef TaskTiming timing
-    cdef PoolThread home  # a pinned thread that may take it from the common queue
+    cdef Assignment home  # a pinned thread that may take it from the common queue
     cdef int lane
     cdef unsigned int depth
     cdef unsigned long long ticket
     cdef int run(self, Pool pool) except -1
     cdef int discard(self, object error) except -1
+    cdef unsigned int deepest_waiter(self) noexcept
+
+
+cdef class Assignment:
+    cdef int serve(self) except -1
+    cdef int sleep_on(self, Future future, Latch latch, double seconds) except -1
+    cdef int wake(self) except -1
 
 
 cdef class PoolThread:
     cdef Pool pool
-    cdef object tasks
-    cdef Latch latch
-    cdef int pins
-    cdef bint is_pinned
+    cdef Assignment assignment
     cdef int lane
     cdef unsigned int depth
-    cdef int nesting
+    cdef int nesting  # tasks that it is running inside the waits of others
     cdef int cpu_clock
     cdef bint has_cpu_clock
     cdef bint is_waiting
-    cdef bint is_reading
-
-    cdef int pin(self) except -1
-    cdef int submit(self, Task task) except -1
-    cdef bint is_free(self) except -1
-    cdef int return_tasks(self) except -1
 
 
-cdef class Pool(Permits):
+cdef class Pool(Scheduler):
+    cdef int running[4]
+    cdef int handler_limit
+    cdef bint closed
+    cdef int permit_waiters
+    cdef object resuming
+    cdef object starting
+    cdef double stall_seconds
+    cdef double stalled_at
     cdef str name
     cdef list firsts
     cdef list lasts
@@ -51,8 +65,7 @@ cdef class Pool(Permits):
     cdef unsigned long long tickets
     cdef list parked
     cdef dict threads
-    cdef list pinned_threads
-    cdef int pinned_limit
+    cdef set assignments
 
     cpdef bint is_own_thread(self) noexcept
     cdef int enqueue(self, Task task) except -1
@@ -64,7 +77,15 @@ cdef class Pool(Permits):
     cdef int before_task(self, Task task) except -1
     cdef bint attend(self) except -1
     cdef int take_over_reading(self) except -1
-    cdef PoolThread thread_to_pin(self)
+    cdef int start_thread(self, PoolThread state) except -1
+    cdef int run_first(self, PoolThread thread, int lane) except -1
+    cdef int leave_lane(self, int lane) except -1
+    cdef int free_permits(self) noexcept
+    cdef int permit_to_resume(self, int lane) except -1
+    cdef int permit_to_start(self, int lane, unsigned long long ticket) except -1
+    cdef int grant_permits(self) except -1
+    cdef bint is_next_to_start(self, unsigned long long ticket) except -1
+    cdef double handlers_cpu_seconds(self) except -1
 
 
 cdef PoolThread current_pool_thread()

@@ -2,11 +2,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from rpcfast._runtime.future import Future
-from rpcfast._runtime.permits import Permits
 
 _T = TypeVar("_T")
 
-class Pool(Permits):
+class Pool:
     def __init__(self, name: str, handler_limit: int) -> None: ...
     def spawn(
         self,

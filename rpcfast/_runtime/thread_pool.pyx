@@ -1,7 +1,8 @@
 """A thread pool that cannot be deadlocked by waiting on futures.
 
-A thread that blocks on a future returns its permit, and another is started if there is work.
-A thread to which objects are *pinned* runs only their tasks.
+A handler runs under one of `handler_limit` permits. A thread that blocks on a future returns its
+permit, and another thread is started if there is work. A permit goes straight to a thread that
+waits for one, so that no queued call can take it first.
 
 All state is guarded by the GIL: nothing between a test and its update runs Python code.
 """
@@ -26,13 +27,13 @@ from rpcfast._runtime.tuning cimport (
     BLOCKED_LIMIT,
     BRIEF_US,
     CALLBACK_LIMIT,
-    FEWEST_PINNED_THREADS,
+    COMPUTING_STALLS,
     IDLE_MS,
     OUTER_BLOCKED_LIMIT,
-    SERVICE_LIMIT,
+    SYSTEM_LIMIT,
+    SHORTEST_STALL_MS,
     SLOW_US,
-    UNRELATED_DELAY_MS,
-    UNRELATED_NESTING,
+    STALL_MS,
 )
 
 import _thread
@@ -61,6 +62,23 @@ cdef class Task:
 
     cdef int discard(self, object error) except -1:
         """The pool closed before this could run."""
+        return 0
+
+    cdef unsigned int deepest_waiter(self) noexcept:
+        """The greatest depth among this and the calls that wait for it."""
+        return self.depth
+
+
+cdef class Assignment:
+    """Work that a thread does in place of the pool's. See `pinning`."""
+
+    cdef int serve(self) except -1:
+        return 0
+
+    cdef int sleep_on(self, Future future, Latch latch, double seconds) except -1:
+        return 0
+
+    cdef int wake(self) except -1:
         return 0
 
 
@@ -124,61 +142,33 @@ cdef class Callbacks(Task):
 
 @cython.final
 cdef class PoolThread:
-    """`latch` is what the thread sleeps on, whenever a task of its own could wake it."""
-
     def __init__(self, Pool pool not None):
-        self.pool, self.lane = pool, SERVICE
-        self.tasks = deque()
-
-    cdef int pin(self) except -1:
-        """For this thread, or one that is pinned. Only a task of its own may take a pin away."""
-        self.pins += 1
-        if not self.is_pinned:
-            self.is_pinned = True
-            self.pool.pinned_threads.append(self)
-        return 0
-
-    cdef int submit(self, Task task) except -1:
-        if self.pool.closed:
-            return task.discard(RpcError("This worker has shut down."))
-        self.pool.tickets += 1
-        task.ticket = self.pool.tickets
-        self.tasks.append(task)
-        if self.latch is not None:
-            self.latch.open()
-        elif self.is_reading:
-            self.pool.summon()  # which ends the reading
-        return 0
-
-    cdef bint is_free(self) except -1:
-        return self.lane == SERVICE and not self.tasks
-
-    cdef int return_tasks(self) except -1:
-        """Give the queued handlers back to the pool. Each then looks for its thread again."""
-        cdef Task task
-        for _ in range(len(self.tasks)):
-            task = self.tasks.popleft()
-            if task.lane <= NESTED:
-                self.pool.submit(task)
-            else:
-                self.tasks.append(task)
-        return 0
+        self.pool, self.lane = pool, SYSTEM
 
 
 cdef PoolThread current_pool_thread():
     return None if this_thread == NULL else <PoolThread>this_thread
 
 
+@cython.final
+cdef class Applicant(Latch):
+    """A thread that waits for a permit."""
+
+    cdef int lane
+    cdef unsigned long long ticket
+    cdef bint is_granted
+
+
 cdef class Pool:
     def __init__(self, str name, int handler_limit):
+        self.resuming, self.starting = deque(), deque()
         self.name = name
         self.handler_limit = handler_limit
         self.firsts = [None] * LANES
         self.lasts = [None] * LANES
         self.parked = []
         self.threads = {}
-        self.pinned_threads = []
-        self.pinned_limit = max(FEWEST_PINNED_THREADS, 2 * handler_limit)
+        self.assignments = set()
 
     def spawn(self, function, tuple args=(), dict kwargs=None):
         """Run a function in a copy of the current context, and return its future."""
@@ -194,12 +184,12 @@ cdef class Pool:
     def busy(self):
         """Whether anything but handlers is queued or running."""
         return any(
-            self.running[lane] > 0 or self.firsts[lane] is not None for lane in (SERVICE, CALLBACK)
+            self.running[lane] > 0 or self.firsts[lane] is not None for lane in (SYSTEM, CALLBACK)
         )
 
     def runs_system_calls(self):
         """Whether a thread is at the library's own work, and does not wait on a future."""
-        return self.running[SERVICE] > 0
+        return self.running[SYSTEM] > 0
 
     cpdef bint is_own_thread(self) noexcept:
         return is_thread_of(self)
@@ -207,13 +197,12 @@ cdef class Pool:
     def close(self, error, double patience):
         """Fail what is queued, and wait a while for the threads to end."""
         cdef Task task
-        cdef PoolThread pinned
+        cdef Assignment assignment
         self.closed = True
         while self.parked:
             (<Latch>self.parked.pop()).open()
-        for pinned in self.pinned_threads:
-            if pinned.latch is not None:
-                pinned.latch.open()
+        for assignment in list(self.assignments):
+            assignment.wake()
         self.grant_permits()
         for lane in range(LANES):
             while self.firsts[lane] is not None:
@@ -270,8 +259,8 @@ cdef class Pool:
         for lane in range(LANES):
             if self.firsts[lane] is None:
                 continue
-            if lane == SERVICE:
-                if self.running[SERVICE] >= SERVICE_LIMIT:
+            if lane == SYSTEM:
+                if self.running[SYSTEM] >= SYSTEM_LIMIT:
                     continue
             elif lane == CALLBACK:
                 if self.running[CALLBACK] >= CALLBACK_LIMIT:
@@ -302,14 +291,21 @@ cdef class Pool:
         return 0
 
     def _launch(self):
-        state = PoolThread(self)
+        try:
+            self.start_thread(PoolThread(self))
+        except RuntimeError as error:
+            self._report_no_thread(error)
+
+    cdef int start_thread(self, PoolThread state) except -1:
+        """It counts as `waking`. Raises RuntimeError if the system has no more threads."""
         thread = threading.Thread(target=self._work, args=(state,), name=self.name, daemon=True)
         self.threads[thread] = state
         try:
             thread.start()
-        except RuntimeError as error:
+        except RuntimeError:
             del self.threads[thread]
-            self._report_no_thread(error)
+            raise
+        return 0
 
     def _report_no_thread(self, error):
         self.waking -= 1
@@ -337,25 +333,16 @@ cdef class Pool:
         cdef PoolThread thread = <PoolThread>this_thread
         self.blocked += 1
         thread.is_waiting = True
-        leave_lane(self, thread.lane)
+        self.leave_lane(thread.lane)
         if self.next_lane() >= 0:
             self.summon()
         return 0
 
-    cdef int sleep_on(self, Latch latch, double seconds, double waited) except -1:
-        """A pinned thread runs its tasks meanwhile, since the future may depend on one."""
-        cdef PoolThread thread = <PoolThread>this_thread
-        cdef double delay = UNRELATED_DELAY_MS * 1e-3 - waited
-        cdef Task task = None
-        if thread.tasks:
-            task = take_nested(thread, delay <= 0 and thread.nesting < UNRELATED_NESTING)
-        if task is not None:
-            only_task, task = [task], None
-            return run_pinned(thread, only_task)
-        thread.latch = latch
-        latch.pass_through(min(seconds, delay) if thread.tasks and delay > 0 else seconds)
-        thread.latch = None
-        return 0
+    cdef int sleep_on(self, Future future, Latch latch, double seconds) except -1:
+        cdef Assignment assignment = (<PoolThread>this_thread).assignment
+        if assignment is None:
+            return latch.pass_through(seconds)
+        return assignment.sleep_on(future, latch, seconds)
 
     cdef int did_block(self) except -1:
         cdef PoolThread thread = <PoolThread>this_thread
@@ -365,6 +352,51 @@ cdef class Pool:
             self.running[thread.lane] += 1
         thread.is_waiting = False
         self.blocked -= 1
+        return 0
+
+    cdef int free_permits(self) noexcept:
+        return self.handler_limit - self.running[OUTER] - self.running[NESTED]
+
+    cdef int permit_to_resume(self, int lane) except -1:
+        """Wait ahead of all new calls, but not for handlers that make no progress."""
+        cdef Applicant applicant = Applicant.__new__(Applicant)
+        applicant.lane = lane
+        self.resuming.append(applicant)
+        self.permit_waiters += 1
+        self.grant_permits()
+        while not applicant.is_granted:
+            if self.resuming[0] is not applicant:
+                applicant.pass_through(3600)
+            elif has_stalled(self, applicant):
+                self.stall_seconds = max(self.stall_seconds / 2, SHORTEST_STALL_MS * 1e-3)
+                self.stalled_at = now()
+                grant_first(self, self.resuming)
+        return 0
+
+    cdef int permit_to_start(self, int lane, unsigned long long ticket) except -1:
+        """For a thread that has a task of its own."""
+        if not self.permit_waiters and self.free_permits() > 1:
+            self.running[lane] += 1
+            return 0
+        cdef Applicant applicant = Applicant.__new__(Applicant)
+        applicant.lane, applicant.ticket = lane, ticket
+        self.starting.append(applicant)
+        self.permit_waiters += 1
+        self.grant_permits()
+        while not applicant.is_granted:
+            applicant.pass_through(3600)
+        return 0
+
+    cdef int grant_permits(self) except -1:
+        """Call it whenever a permit has been returned and someone waits."""
+        while self.permit_waiters and (self.closed or self.free_permits() > 0):
+            if self.resuming:
+                self.stalled_at = 0
+                grant_first(self, self.resuming)
+            elif self.closed or self.is_next_to_start((<Applicant>self.starting[0]).ticket):
+                grant_first(self, self.starting)
+            else:
+                break
         return 0
 
     cdef bint is_next_to_start(self, unsigned long long ticket) except -1:
@@ -386,19 +418,37 @@ cdef class Pool:
                     total += used.tv_sec + used.tv_nsec * 1e-9
         return total
 
-    cdef PoolThread thread_to_pin(self):
-        """The current thread if it may be pinned, or else the best of those that are."""
-        cdef PoolThread thread, best = current_pool_thread()
-        if best is not None and best.pool is self:
-            if best.is_pinned or len(self.pinned_threads) < self.pinned_limit:
-                return best
-        best = None
-        for thread in self.pinned_threads:
-            if best is None or thread.is_free() > best.is_free():
-                best = thread
-            elif thread.is_free() == best.is_free() and thread.pins < best.pins:
-                best = thread
-        return best
+    cdef int leave_lane(self, int lane) except -1:
+        self.running[lane] -= 1
+        return self.grant_permits() if self.permit_waiters else 0
+
+    cdef int run_first(self, PoolThread thread, int lane) except -1:
+        cdef Task task = <Task>self.firsts[lane]
+        cdef TaskTiming timing = task.timing
+        cdef double start = now(), took
+        self.firsts[lane] = task.next
+        if task.next is None:
+            self.lasts[lane] = None
+        task.next = None
+        thread.lane, thread.depth = lane, task.depth
+        self.queued -= 1
+        self.running[lane] += 1
+        try:
+            try:
+                self.before_task(task)
+            finally:
+                task.run(self)
+        except BaseException:
+            log.exception("A task of the thread pool failed")
+        finally:
+            # Its arguments may have finalizers that block, so they go while it still counts.
+            task = None
+            thread.lane = SYSTEM  # a finalizer that waits between tasks needs no permit
+            self.leave_lane(lane)
+            if timing is not None:
+                took = now() - start
+                timing.slow, timing.brief = took > SLOW_US * 1e-6, took < BRIEF_US * 1e-6
+        return 0
 
     def _work(self, PoolThread thread):
         global this_thread
@@ -411,126 +461,47 @@ cdef class Pool:
             thread.has_cpu_clock = True
         self.waking -= 1
         try:
-            while not self.closed:
-                if thread.is_pinned:
-                    serve_pins(thread)
+            while thread.assignment is not None or not self.closed:
+                if thread.assignment is not None:
+                    thread.assignment.serve()
                 elif (lane := self.next_lane()) >= 0:
-                    run_first(self, thread, lane)
+                    self.run_first(thread, lane)
                 elif not self.attend():
                     self.parked.append(latch)
                     if not latch.pass_through(IDLE_MS * 1e-3):
                         self.parked.remove(latch)
                         break
                     self.waking -= 1
-            while thread.tasks:
-                (<Task>thread.tasks.popleft()).discard(RpcError("This worker has shut down."))
         finally:
             set_thread_scheduler(None)
             this_thread = NULL
             self.threads.pop(threading.current_thread(), None)
 
 
-cdef inline int leave_lane(Pool pool, int lane) except -1:
-    pool.running[lane] -= 1
-    return pool.grant_permits() if pool.permit_waiters else 0
-
-
-cdef int run_first(Pool pool, PoolThread thread, int lane) except -1:
-    cdef Task task = <Task>pool.firsts[lane]
-    cdef TaskTiming timing = task.timing
-    cdef double start = now(), took
-    pool.firsts[lane] = task.next
-    if task.next is None:
-        pool.lasts[lane] = None
-    task.next = None
-    thread.lane, thread.depth = lane, task.depth
-    pool.queued -= 1
-    pool.running[lane] += 1
-    try:
-        try:
-            pool.before_task(task)
-        finally:
-            task.run(pool)
-    except BaseException:
-        log.exception("A task of the thread pool failed")
-    finally:
-        # Its arguments may have finalizers that block, so they go while it still counts.
-        task = None
-        thread.lane = SERVICE  # a finalizer that waits between tasks needs no permit
-        leave_lane(pool, lane)
-        if timing is not None:
-            took = now() - start
-            timing.slow, timing.brief = took > SLOW_US * 1e-6, took < BRIEF_US * 1e-6
+cdef int grant_first(Pool pool, object queue) except -1:
+    cdef Applicant applicant = queue.popleft()
+    pool.permit_waiters -= 1
+    pool.running[applicant.lane] += 1
+    applicant.is_granted = True
+    applicant.open()
+    if queue is pool.resuming and queue:
+        (<Applicant>queue[0]).open()  # the first in line is the one that looks for a stall
     return 0
 
 
-cdef int serve_pins(PoolThread thread) except -1:
-    """Run only this thread's own tasks, until nothing is pinned to it.
-
-    During a run of calls to its objects it also reads the messages, which saves a wake-up each.
-    """
-    cdef Pool pool = thread.pool
-    cdef Latch latch = Latch.__new__(Latch)
-    cdef bint is_in_a_run = False, needs_relief = True
-    cdef int lane
-    while (thread.pins or thread.tasks) and not pool.closed:
-        lane = -1 if thread.tasks else pool.next_lane()
-        if lane >= 0 and (<Task>pool.firsts[lane]).home is thread:
-            is_in_a_run = needs_relief = True
-            run_first(pool, thread, lane)
-        elif is_in_a_run and lane < 0 and not thread.tasks:
-            is_in_a_run, needs_relief, thread.is_reading = False, True, True
-            try:
-                pool.take_over_reading()
-            finally:
-                thread.is_reading = False
-        elif needs_relief:
-            needs_relief = False
-            pool.summon()  # another thread must take over whatever this one would have done next
-        elif thread.tasks:
-            is_in_a_run = (<Task>thread.tasks[0]).home is thread
-            run_pinned(thread, [thread.tasks.popleft()])
-        else:
-            is_in_a_run, thread.latch = False, latch
-            latch.pass_through(3600)
-            thread.latch = None
-    thread.is_pinned = False
-    pool.pinned_threads.remove(thread)
-    return 0
-
-
-cdef Task take_nested(PoolThread thread, bint any_task):
-    cdef Py_ssize_t index
-    for index in range(len(thread.tasks)):
-        task = thread.tasks[index]
-        if any_task or (<Task>task).depth > thread.depth:
-            del thread.tasks[index]
-            return task
-    return None
-
-
-cdef int run_pinned(PoolThread thread, list only_task) except -1:
-    """The task comes in a list, so that the caller keeps no reference to it."""
-    cdef Pool pool = thread.pool
-    cdef Task task = only_task.pop()
-    cdef int outer_lane = thread.lane, lane = task.lane
-    cdef unsigned int outer_depth = thread.depth
-    cdef bint is_nested = thread.is_waiting
-    thread.lane, thread.depth = lane, task.depth
-    if lane <= NESTED:
-        thread.is_waiting = True
-        pool.permit_to_start(lane, task.ticket)
-    else:
-        pool.running[lane] += 1
-    thread.nesting += is_nested
-    thread.is_waiting = False
-    try:
-        task.run(pool)
-    except BaseException:
-        log.exception("A task of the thread pool failed")
-    finally:
-        task = None
-        thread.nesting -= is_nested
-        thread.lane, thread.depth, thread.is_waiting = outer_lane, outer_depth, is_nested
-        leave_lane(pool, lane)
-    return pool.summon() if pool.next_lane() >= 0 else 0
+cdef bint has_stalled(Pool pool, Applicant first) except -1:
+    """Wait, and say whether the running handlers neither ended, nor waited, nor computed."""
+    cdef double used
+    cdef int _period
+    if not pool.stalled_at or now() - pool.stalled_at > 2 * STALL_MS * 1e-3:
+        pool.stall_seconds = STALL_MS * 1e-3
+    cdef double period = pool.stall_seconds
+    for _period in range(COMPUTING_STALLS):
+        if first.pass_through(0.9 * period):
+            return False
+        used = pool.handlers_cpu_seconds()
+        if first.pass_through(0.1 * period):
+            return False
+        if pool.handlers_cpu_seconds() - used < 0.02 * period:
+            break
+    return not first.is_granted

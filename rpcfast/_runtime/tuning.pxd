@@ -4,7 +4,7 @@ cdef enum:
     MAX_CALLBACK_NESTING = 32  # callbacks that complete futures nest this deep, and then queue
     SIGNAL_CHECK_MS = 100  # a signal that lands on another thread does not end a user's sleep
 
-    SERVICE_LIMIT = 32  # the library's own tasks are short, so more threads would only contend
+    SYSTEM_LIMIT = 32  # the library's own tasks are short, so more threads would only contend
     CALLBACK_LIMIT = 1024  # callbacks may block on each other
     OUTER_BLOCKED_LIMIT = 1024  # with this many threads blocked, only nested calls add more
     BLOCKED_LIMIT = 4096  # endless nesting gets an error before the system runs out of threads
@@ -17,11 +17,8 @@ cdef enum:
     SHORTEST_STALL_MS = 1
     COMPUTING_STALLS = 10  # handlers that compute get this many periods, as they may be spinning
 
-    FEWEST_PINNED_THREADS = 32  # so that a few dozen objects never wait for each other
-    PINNED_OVERSHOOT = 8  # times that limit, for factories that are seen for the first time
-    # A task that runs inside another's wait keeps that one from going on. So a task which that
-    # wait can hardly have caused runs there only after a delay, and only so deep.
-    UNRELATED_DELAY_MS = 250
-    UNRELATED_NESTING = 16
+    PINNED_LIMIT = 8192  # threads of objects and generators, well within Linux's usual limits
+    UNPINNED_THREADS = 2  # one reads messages, and one stands by
+    UNRELATED_NESTING = 16  # tasks inside each other's waits, other than deeper calls
 
     CONTROL_GARBAGE = 2000  # objects that the control thread may add before it has them collected

@@ -166,3 +166,16 @@ def test_mistakes_are_named(worker):
     for function in lambda: 0, lambda a, b, c: 0, lambda items: (yield), staticmethod(len), company:
         with pytest.raises(TypeError, match="batched"):
             batched(2, 1)(function)
+
+
+@batched(3, NEVER)
+def parse(texts):
+    return [int(text) if text.isdigit() else ValueError(text) for text in texts]
+
+
+def test_an_exception_among_the_results_fails_that_item_alone(worker):
+    one, bad, three = (rpc.rpc_async(worker, parse, (text,)) for text in "1x3")
+    assert (one.wait(), three.wait()) == (1, 3)
+    for use in bad.wait, lambda: parse("x"):
+        with pytest.raises(ValueError, match="x"):
+            use()

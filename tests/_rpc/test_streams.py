@@ -100,7 +100,7 @@ def test_rrefs_among_the_items_are_freed_whether_or_not_they_are_read(worker):
 
 
 @both_endless
-def test_waiting_streams_keep_to_their_credit_and_hold_no_thread(worker, source):
+def test_waiting_streams_keep_to_their_credit_and_hold_up_no_handler(worker, source):
     names = [f"credit {source.__name__} {n}" for n in range(20)]
     streams = [rpc.stream(worker, source, (name,), ahead=4) for name in names]
     eventually(lambda: rpc.rpc_sync(worker, stages) == ["waiting for its reader"] * 20)
@@ -142,6 +142,19 @@ def test_threads_and_tasks_share_a_stream_without_loss(worker):
 
     readers = [fork(list, items), fork(list, items), fork(asyncio.run, read())]
     assert sorted(item for part in wait_all(readers) for item in part) == list(range(3000))
+
+
+def test_a_plain_generator_takes_each_step_and_closes_on_one_thread(worker):
+    def locked():
+        with threading.RLock():
+            while True:
+                yield threading.get_ident()
+
+    with rpc.stream(worker, locked, ahead=1) as items:
+        home = next(items)
+        for _ in range(50):
+            assert rpc.rpc_sync(worker, threading.get_ident) != home == next(items)
+    eventually(lambda: rpc.rpc_sync(worker, stages) == [])
 
 
 def scoped():

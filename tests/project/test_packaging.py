@@ -17,7 +17,7 @@ from support import TESTS
 pytest.importorskip("Cython")
 ROOT = TESTS.parent
 SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
-COMPILED_AGAIN = {"rpcfast/_rpc/start_order", "rpcfast/_runtime/wait_all"}  # small, with cimports
+COMPILED_AGAIN = {"rpcfast/_rpc/peer", "rpcfast/_runtime/wait_all"}  # small, with cimports
 
 
 def sources(root):
@@ -54,7 +54,7 @@ def test_sdist_to_wheel_to_a_call(launch, tmp_path, long):
         cached.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / (name + SUFFIX), cached)
         os.utime(cached, (time.time() + 3600,) * 2)
-    assert "] rpcfast._rpc.start_order" in build("wheel", unpacked)
+    assert "] rpcfast._rpc.peer" in build("wheel", unpacked)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
         shipped = set(wheel.namelist())

@@ -12,35 +12,37 @@ that dead workers made. That list replaces the ledger's entries for them. The co
 held go when all have answered, since until then they cover the copies that were made from them.
 """
 
-cimport cython
+from collections.abc import Callable, Iterable
 
 RefId = tuple[int, int]  # (creator, number)
 RefCopy = tuple[int, int, int]  # (maker, number, holder)
 MAKER, HOLDER = 0, 2
 
 
-@cython.final
-cdef class Ledger:
-    cdef readonly dict copies
-    cdef object _keep, _free, _ask, _members
-    cdef frozenset _dead
-    cdef long long _census
-    cdef set _unanswered
-    cdef bint _again
-
-    def __init__(self, keep, free, ask, members):
+class Ledger:
+    def __init__(
+        self,
+        keep: Callable[[RefId], None],
+        free: Callable[[RefId], None],
+        ask: Callable[[int, int, frozenset[int]], None],
+        members: Callable[[], Iterable[int]],
+    ) -> None:
         """`ask(member, census, dead)` leads to `answered`, once that member holds them dead."""
         self._keep, self._free, self._ask, self._members = keep, free, ask, members
-        self.copies, self._dead, self._unanswered = {}, frozenset(), set()
+        self.copies: dict[RefId, dict[RefCopy, int]] = {}
+        self._dead: frozenset[int] = frozenset()
+        self._census = 0
+        self._unanswered: set[int] = set()
+        self._again = False
 
-    def apply(self, list changes not None):
+    def apply(self, changes: list[tuple[RefId, RefCopy, int]]) -> None:
         for ref, copy, step in changes:
             self.change(ref, copy, step)
 
-    cpdef change(self, ref, copy, long step):
+    def change(self, ref: RefId, copy: RefCopy, step: int) -> None:
         """Count an ADD (+1) or a DROP (-1)."""
-        cdef dict copies = self.copies.get(ref)
-        self._set(ref, copies, copy, step if copies is None else copies.get(copy, 0) + step)
+        copies = self.copies.get(ref)
+        self._set(ref, copy, step if copies is None else copies.get(copy, 0) + step)
         doubtful = self._dead and (copy[MAKER] in self._dead or copy[HOLDER] in self._dead)
         if doubtful and copy in self.copies.get(ref, ()):
             if self._unanswered:
@@ -48,7 +50,8 @@ cdef class Ledger:
             else:
                 self._take_census()
 
-    cdef _set(self, ref, dict copies, copy, long count):
+    def _set(self, ref: RefId, copy: RefCopy, count: int) -> None:
+        copies = self.copies.get(ref)
         if count:
             if copies is None:
                 copies = self.copies[ref] = {}
@@ -60,16 +63,16 @@ cdef class Ledger:
                 del self.copies[ref]
                 self._free(ref)
 
-    def _entries(self):
+    def _entries(self) -> list[tuple[RefId, RefCopy]]:
         return [(ref, copy) for ref, copies in self.copies.items() for copy in copies]
 
-    def worker_died(self, uid):
+    def worker_died(self, uid: int) -> None:
         self._dead |= {uid}
         named = any(uid in (copy[MAKER], copy[HOLDER]) for _, copy in self._entries())
         if named or self._unanswered:
             self._take_census()
 
-    def _take_census(self):
+    def _take_census(self) -> None:
         self._census += 1
         self._again = False
         self._unanswered = set(self._members()).difference(self._dead)
@@ -77,23 +80,23 @@ cdef class Ledger:
             self._ask(member, self._census, self._dead)
         self._close_census()  # at once, for an owner that has itself been declared lost
 
-    def answered(self, member, census, held):
+    def answered(self, member: int, census: int, held: Iterable[tuple[RefId, RefCopy]]) -> None:
         if census != self._census or member not in self._unanswered:
             return
         held = set(held)
         for ref, copy in held:
-            self._set(ref, self.copies.get(ref), copy, 1)
+            self._set(ref, copy, 1)
         for ref, copy in self._entries():
             if copy[HOLDER] == member and copy[MAKER] in self._dead and (ref, copy) not in held:
-                self._set(ref, self.copies.get(ref), copy, 0)
+                self._set(ref, copy, 0)
         self._unanswered.remove(member)
         self._close_census()
 
-    def _close_census(self):
+    def _close_census(self) -> None:
         if self._unanswered:
             return
         for ref, copy in self._entries():
             if copy[HOLDER] in self._dead:
-                self._set(ref, self.copies.get(ref), copy, 0)
+                self._set(ref, copy, 0)
         if self._again:
             self._take_census()

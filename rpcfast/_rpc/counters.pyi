@@ -1,1 +1,0 @@
-BUCKET_SECONDS: tuple[float, ...]

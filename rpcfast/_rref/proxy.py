@@ -1,0 +1,1 @@
+from rpcfast._rref.reference import Proxy as Proxy

@@ -1,0 +1,3 @@
+SERIAL_MARK: str
+
+class Turns: ...
