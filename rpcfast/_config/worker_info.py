@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rpcfast.errors import InvalidName
 
+FIRST_CLIENT_RANK = 1 << 30  # ranks from here up are those of clients, not of members
 _NAME = re.compile(r"[A-Za-z0-9_:.-]{1,127}")
 
 

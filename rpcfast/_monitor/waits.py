@@ -27,7 +27,7 @@ def loop_running_in(frame: FrameType | None) -> Any:
 def list_requests(agent: Agent) -> Requests:
     requests = {
         (peer.name, request["id"]): request | {"caller": peer.name}
-        for peer in agent.live_peers()
+        for peer in agent.live_peers(clients=True)
         for request in agent.callee.describe_requests(peer)
     }
     if any(request["task"] is not None for request in requests.values()):

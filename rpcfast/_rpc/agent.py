@@ -74,6 +74,7 @@ class Agent:
         if not isinstance(key, str | numbers.Integral) or isinstance(key, bool):
             raise ValueError(f"A worker is given by its name, rank or WorkerInfo, not by {to!r}")
         key = key if isinstance(key, str) else int(key)
+        self._catch_up()
         peer = self.directory.get(key)
         if peer is None and (former := self._forgotten.get(key)):
             return self.peer_or_lost(0, former.name, former.id)
@@ -85,15 +86,24 @@ class Agent:
 
     def peer_or_lost(self, uid: int, name: str, rank: int) -> Peer:
         """A message can name a worker that was lost long ago, or before this one joined."""
+        if uid not in self.peers:
+            self._catch_up()
         if peer := self.peers.get(uid):
             return peer
         lost = Peer(None, uid, WorkerInfo(name, rank), None)
         lost.mark_lost("it was lost long ago, or before this worker joined")
         return lost
 
-    def live_peers(self) -> list[Peer]:
-        """All members, this worker included, by rank."""
+    def _catch_up(self) -> None:
+        """On a client, news of a newcomer may still be in the control thread's queue."""
+        if self.own.is_client and threading.get_ident() != self.control.ident:
+            self.control.ask(lambda: None)
+
+    def live_peers(self, clients: bool = False) -> list[Peer]:
+        """All members by rank, with this worker if it is one. With `clients`, those follow."""
         live = [peer for peer in list(self.peers.values()) if peer.lost_because is None]
+        if not clients:
+            live = [peer for peer in live if not peer.is_client]
         return sorted(live, key=lambda peer: peer.rank)
 
     def add_peer(self, link: Link, info: WorkerInfo, definitions: set[int] | None) -> Peer:
@@ -117,15 +127,16 @@ class Agent:
             self.forgotten_totals[counter] += getattr(peer.link, counter)
         for key in peer.name, peer.rank:
             if self.directory.get(key) is peer:
-                self._forgotten[key] = peer.info
                 del self.directory[key]
+                if not peer.is_client:  # its name is never used again
+                    self._forgotten[key] = peer.info
 
     def is_idle(self) -> bool:
         # Calls are looked at on both sides of callbacks, since each can turn into the other.
         return not (self._has_calls() or self.loop.busy() or self._has_calls())
 
     def _has_calls(self) -> bool:
-        return any(peer.awaited or peer.busy for peer in self.live_peers())
+        return any(peer.awaited or peer.busy for peer in self.live_peers(clients=True))
 
     def runs_this_thread(self) -> bool:
         """Whether this is a thread for handlers and callbacks."""
@@ -134,7 +145,7 @@ class Agent:
 
     def close(self, patience: float) -> None:
         """Fail all calls. The control thread must have stopped."""
-        for peer in self.live_peers():
+        for peer in self.live_peers(clients=True):
             peer.mark_lost("this worker has shut down", by_us=True)
             self.caller.fail_calls_to(peer)
             self.callee.peer_lost(peer)
@@ -145,7 +156,7 @@ class Agent:
 
     def detach(self) -> None:
         """In a forked child: the replies that the parent awaits will never come here."""
-        for peer in self.live_peers():
+        for peer in self.live_peers(clients=True):
             peer.mark_lost("this process is a fork, and the link is its parent's", by_us=True)
         self.caller.orphan_calls()
 

@@ -2,6 +2,7 @@
 
 from rpcfast._rpc.tuning cimport SMALL_CALL_BYTES, SMALL_CALLS_SHARE
 
+from rpcfast._config.worker_info import FIRST_CLIENT_RANK
 from rpcfast.errors import WorkerLost
 
 
@@ -24,6 +25,10 @@ cdef class Peer:
         self.nested_accounts = {}
         self.requests = {}
         self.unstarted = {}
+
+    @property
+    def is_client(self):
+        return self.rank >= FIRST_CLIENT_RANK
 
     def mark_lost(self, str reason not None, bint by_us=False):
         """`by_us` is for when this worker is the one that has gone."""

@@ -100,7 +100,7 @@ class Registry(RegistryState):
                 self._tell(owner, "answer", census, held)
 
     def _members(self) -> list[int]:
-        return [peer.uid for peer in self.agent.live_peers()]
+        return [peer.uid for peer in self.agent.live_peers(clients=True)]
 
     def _ask(self, member: int, census: int, dead: frozenset[int]) -> None:
         self._tell(member, "census", census, dead)
