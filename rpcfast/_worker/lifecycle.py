@@ -107,7 +107,7 @@ def _count(argument: str, value: object, minimum: int, query: dict[str, str]) ->
         if text is None:
             return None
         value = int(text) if text.isdecimal() else text
-    return check_count(argument, value, minimum, bits=31)
+    return check_count(argument, value, minimum, bits=30)  # higher ranks are those of clients
 
 
 def start_worker(
