@@ -4,8 +4,10 @@ __all__ = [
     "CallCancelled",
     "CallTimeout",
     "MessageTooLarge",
+    "Overloaded",
     "RemoteError",
     "RpcError",
+    "ServiceEnded",
     "StartupError",
     "WorkerLost",
 ]
@@ -40,6 +42,14 @@ class MessageTooLarge(RpcError):
     """A message was larger than `Options.max_message_bytes` and was not sent."""
 
 
+class Overloaded(RpcError):
+    """Too many calls were waiting already, so this one was refused. It has not run."""
+
+
+class ServiceEnded(RpcError):
+    """The service has been stopped, or is lost and has no restart left."""
+
+
 class RemoteError(RpcError):
     """Stands in for an error that could not travel, and keeps its class name and text."""
 
@@ -57,6 +67,10 @@ class StartupTimeout(StartupError, TimeoutError):
 
 class NoGroup(StartupError, ConnectionError):
     """No complete group is at the address."""
+
+
+class ServiceLost(ServiceEnded, WorkerLost):
+    """The service's last worker was lost, and it has no restart left."""
 
 
 class InvalidName(RpcError, ValueError):
