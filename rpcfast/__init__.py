@@ -32,6 +32,7 @@ from rpcfast._worker.api import (
     subscribe,
     wait_for_room,
 )
+from rpcfast._worker.client import connect
 from rpcfast._worker.lifecycle import init_rpc, is_available, shutdown
 from rpcfast._worker.local_cluster import LocalCluster
 from rpcfast.errors import (
@@ -93,6 +94,7 @@ __all__ = [
     "all_gather",
     "barrier",
     "broadcast",
+    "connect",
     "current_call",
     "debug_info",
     "forward_logs",

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rpcfast._cluster import rank_assignment
 from rpcfast._cluster.group import Group, GroupState
-from rpcfast._cluster.membership import Member
+from rpcfast._cluster.membership import Cause, Member
 from rpcfast._transport import addresses
 from rpcfast._transport.rendezvous import Request
 from rpcfast._transport.transport import Contact
@@ -32,9 +32,10 @@ class Admission:
             Member(*request.header["member"]), membership, group.world_size
         )
         if at_group_address and self._host_has_changed():
-            member = _with_address(member, group.own_address())
+            member = _with_address(member, group.own_address)
         others = set() if self._star else membership.live.keys() - {member.uid, membership.own}
-        # Frames from an unknown sender are dropped, so all must know it before it may speak.
+        # Frames from an unknown sender are dropped, so all members must know it before it may
+        # speak. Clients are not waited for: see `Group._joined`.
         self.pending[member.uid] = _Pending(request, others)
         membership.add(member)
         for uid in others:
@@ -51,15 +52,15 @@ class Admission:
         membership = self._group.membership
         for uid, (request, unaware) in list(self.pending.items()):
             silent = [membership.live[other].name for other in unaware if other in membership.live]
-            if uid in membership.live and silent:
+            if membership.find(uid) and silent:
                 reason = f"these members have not answered: {', '.join(silent)}"
                 request.reply({"kind": "waiting", "reason": reason})
                 continue
             del self.pending[uid]
-            if uid not in membership.live:
+            if not membership.find(uid):
                 request.reply({"kind": "later"})
             elif not request.reply({"kind": "admitted", "state": self._state()}):
-                membership.remove(uid, "it gave up joining", left=True)
+                membership.remove(uid, "it gave up joining", Cause.LEFT)
 
     def _host_has_changed(self) -> bool:
         """If so, an empty address, which stands for the rendezvous host's, would mislead."""
@@ -67,7 +68,7 @@ class Admission:
 
     def _state(self) -> GroupState:
         group = self._group
-        members = list(group.membership.live.values())
+        members = [*group.membership.live.values(), *group.membership.clients.values()]
         if self._host_has_changed():
             members = [_with_address(member, group.rendezvous_address) for member in members]
         return GroupState(group.id, group.world_size, members, group.membership.history())

@@ -23,7 +23,7 @@ from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import Plugin
 from rpcfast._rpc.targets import DEFERRED_MARK
 from rpcfast._runtime.future import Future, try_set_exception, try_set_result
-from rpcfast.errors import CallTimeout
+from rpcfast.errors import CallTimeout, RpcError
 
 Participants = tuple[str, ...] | None  # their names; None for whoever is in an elastic group
 
@@ -54,17 +54,22 @@ class BarrierPlugin(Plugin):
         self, value: Any, workers: Iterable[Any] | None, timeout: float
     ) -> dict[str, Any]:
         agent = self._agent
+        if agent.own.is_client:
+            raise RpcError("A client takes no part in barriers, since nothing may wait for it.")
         if isinstance(workers, str):
             raise TypeError(f"worker_names must be a collection of workers, not {workers!r}")
         if workers is None and self._elastic:
             peers, participants = agent.live_peers() or [agent.own], None
         else:
-            ranks = [key for key in list(agent.directory) if isinstance(key, int)]
+            known = agent.directory.copy().items()
+            ranks = [key for key, peer in known if isinstance(key, int) and not peer.is_client]
             peers = [agent.find(each) for each in (ranks if workers is None else workers)]
             participants = tuple(sorted({peer.name for peer in peers}))
             if agent.own.name not in participants:
                 raise ValueError(f"This worker, {agent.own.name!r}, is not among {participants}")
         for peer in peers:
+            if peer.is_client:
+                raise ValueError(f"{peer.name!r} is a client, which takes no part in barriers")
             if peer.lost_because is not None:
                 raise peer.lost_error("The barrier")
         leader = min(peers, key=lambda peer: peer.rank)

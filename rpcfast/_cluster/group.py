@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rpcfast._cluster import tuning
-from rpcfast._cluster.membership import Member, Membership, Update
-from rpcfast._cluster.shutdown import GroupShutdown, Shutdown, SoloShutdown
-from rpcfast._config.worker_info import WorkerInfo
+from rpcfast._cluster.membership import Cause, Member, Membership, Update
+from rpcfast._cluster.shutdown import ClientShutdown, GroupShutdown, Shutdown, SoloShutdown
+from rpcfast._config.worker_info import FIRST_CLIENT_RANK, WorkerInfo
 from rpcfast._rpc.agent import GROUP, Agent
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import Plugin
 from rpcfast._runtime.future import Future, try_set_result
+from rpcfast._transport import addresses
 from rpcfast._transport.link import Link
 from rpcfast._transport.transport import Contact, Transport
 
@@ -30,6 +31,11 @@ class GroupState(NamedTuple):
 
 
 class Group(Plugin):
+    """`listeners` hear of each member that has "joined", "left" or is "lost", and
+    `client_listeners` of each client. `departure_listeners` get the uid and the Cause of each
+    member that goes, and get them again if a suspicion later proves true.
+    """
+
     def __init__(
         self,
         agent: Agent,
@@ -44,6 +50,9 @@ class Group(Plugin):
         self.rendezvous_address = rendezvous_address
         self.highest_log_level = logging.WARNING  # for the loss of another member
         self.listeners: list[Callable[[str, WorkerInfo], None]] = []
+        self.client_listeners: list[Callable[[str, WorkerInfo], None]] = []
+        self.departure_listeners: list[Callable[[int, Cause], None]] = []
+        self.reached: Future[bool] = Future()  # whether the coordinator can connect to a client
         self.on_member_added: Callable[[int, int], None] | None = None
         self._goodbye_done: Future[None] = Future()
         self._yet_to_answer: set[int] | None = None  # of those we said goodbye to
@@ -51,21 +60,29 @@ class Group(Plugin):
         members = [Member(*fields) for fields in state.members]
         elastic = self.world_size is None
         self.membership = Membership(
-            own, members, self._send_updates, self._joined, self._gone, self._forgotten, elastic
+            own,
+            members,
+            self._send_updates,
+            self._joined,
+            self._gone,
+            self._departed,
+            self._forgotten,
+            elastic,
         )
-        self.shutdown: Shutdown = (SoloShutdown if elastic else GroupShutdown)(
+        of_member = SoloShutdown if elastic else GroupShutdown
+        self.shutdown: Shutdown = (ClientShutdown if self.membership.is_client else of_member)(
             agent, self.membership, self.send
         )
+        self.shutdown.finished.add_done_callback(lambda _: try_set_result(self.reached, False))
         transport.on_broken, transport.on_rejected = self._broken, self._rejected
         for member in members:
             self._open(member)
         agent.own = agent.peers[own]
+        contact = Contact(*next(each for each in members if each.uid == own).contact)
+        self.own_address = contact.address or rendezvous_address
+        self.own_endpoint = addresses.tcp_endpoint(self.own_address, contact.port)
         self.membership.learn(map(tuple, state.history))
         self._watch()
-
-    def own_address(self) -> str:
-        own = self.membership.live[self.membership.own]
-        return Contact(*own.contact).address or self.rendezvous_address
 
     def send(self, uid: int, kind: str, *details: Any) -> None:
         if peer := self._agent.peers.get(uid):
@@ -81,7 +98,8 @@ class Group(Plugin):
 
     def _on_updates(self, sender: int, updates: list[Update]) -> None:
         # A worker that can send but not receive accuses everyone, so it must show that it hears.
-        if sender != self.membership.coordinator and self.membership.accuse_anyone(updates):
+        membership = self.membership
+        if sender != membership.coordinator and membership.accuse_anyone(updates):
             self.send(sender, "challenge", updates)
         else:
             self._on_confirmed_updates(sender, updates)
@@ -102,6 +120,12 @@ class Group(Plugin):
         if self.on_member_added:
             self.on_member_added(sender, added)
 
+    def _on_ping(self, sender: int) -> None:
+        self.send(sender, "pong")
+
+    def _on_pong(self, _sender: int) -> None:
+        try_set_result(self.reached, True)
+
     def _open(self, member: Member) -> Peer:
         contact = Contact(*member.contact)
         link = self._transport.open_link(
@@ -113,34 +137,58 @@ class Group(Plugin):
         return self._agent.add_peer(link, WorkerInfo(member.name, member.rank), known)
 
     def _watch(self) -> None:
-        """The coordinator and each member watch one another, even if they never talk."""
+        """The coordinator and each of the others watch one another, even if they never talk."""
         membership = self.membership
+        if not membership.live:
+            return
         leading = membership.coordinator == membership.own
-        for uid in membership.live if leading else [membership.coordinator]:
+        for uid in [*membership.live, *membership.clients] if leading else [membership.coordinator]:
             self._agent.peers[uid].link.connect()
+        if membership.is_client and not self.reached.done():
+            self.send(membership.coordinator, "ping")  # it may be a new one
 
     def _joined(self, member: Member) -> None:
         log.info("Worker %r joined as rank %d", member.name, member.rank)
-        self._changed("joined", self._open(member).info)
+        peer = self._open(member)
+        # A newcomer is admitted without waiting for clients. So it may have written to this client
+        # already, and a member may name it to a client that the coordinator has yet to tell.
+        if self.membership.is_client:
+            self._transport.ask_to_resend(peer.link)
+        elif self.membership.coordinator != self.membership.own:
+            for uid in self.membership.clients:
+                if self._agent.peers[uid].link.connected:
+                    self._send_updates(uid, [("joined", tuple(member))])
+        self._changed("joined", peer.info)
 
-    def _gone(self, member: Member, reason: str, left: bool) -> None:
-        if member.uid == self.membership.own:
+    def _gone(self, member: Member, reason: str, cause: Cause) -> None:
+        membership, left = self.membership, cause is Cause.LEFT
+        if member.uid == membership.own:
             self._expelled(reason)
             return
-        level = min(logging.INFO if left else logging.WARNING, self.highest_log_level)
+        level = logging.INFO if left or member.is_client else logging.WARNING
+        level = min(level, self.highest_log_level)
         log.log(level, "Lost %r: %s (reported by %r)", member.name, reason, self._agent.own.name)
         peer = self._agent.peers[member.uid]
         self._drop(peer, reason)
         if not left:
-            self._transport.reject(peer.link, self.membership.coordinator == self.membership.own)
+            self._transport.reject(peer.link, membership.coordinator == membership.own)
+        if not membership.live:  # a client has outlived its group
+            self.shutdown.finish()
         self._changed("left" if left else "lost", peer.info)
+        self._departed(member.uid, cause)
+
+    def _departed(self, uid: int, cause: Cause) -> None:
+        if 0 <= self.membership.departed[uid].rank < FIRST_CLIENT_RANK:
+            for listener in list(self.departure_listeners):
+                listener(uid, cause)
 
     def _forgotten(self, member: Member) -> None:
         self._agent.forget_peer(member.uid)
 
     def _drop(self, peer: Peer, reason: str) -> None:
-        self._transport.close_link(peer.link, reason)
-        self._agent.lose_peer(peer, reason, self.membership.own not in self.membership.live)
+        if peer.lost_because is None:
+            self._transport.close_link(peer.link, reason)
+            self._agent.lose_peer(peer, reason, self.membership.is_out)
 
     def _changed(self, event: str, worker: WorkerInfo) -> None:
         self._watch()
@@ -148,30 +196,31 @@ class Group(Plugin):
         self._announce(event, worker)
 
     def _announce(self, event: str, worker: WorkerInfo) -> None:
-        for listener in list(self.listeners):
+        is_other_client = worker.id >= FIRST_CLIENT_RANK and worker != self._agent.own.info
+        for listener in list(self.client_listeners if is_other_client else self.listeners):
             listener(event, worker)
 
     def _expelled(self, reason: str) -> None:
         name = self._agent.own.name
         log.error("The group has declared this worker, %r, lost: %s", name, reason)
-        for peer in self._agent.live_peers():
+        for peer in self._agent.live_peers(clients=True):
             self._drop(peer, f"the group has declared this worker, {name!r}, lost")
             if peer is not self._agent.own:  # or one that missed the news would wait on us
                 self._transport.reject(peer.link, False)
         self.shutdown.finish()
         self._announce("lost", self._agent.own.info)
 
-    def _broken(self, link: Link, reason: str) -> None:
+    def _broken(self, link: Link, reason: str, is_certain: bool) -> None:
         if self.shutdown.finished.done():
             self._on_goodbye_ack(link.uid)
         else:
-            self.membership.remove(link.uid, reason)
+            self.membership.remove(link.uid, reason, Cause.DEAD if is_certain else Cause.SUSPECTED)
 
     def _rejected(self, link: Link, by_coordinator: bool, may_wait: bool = True) -> None:
         """A peer holds us lost. Only a coordinator speaks for the group."""
-        if link.uid not in self.membership.live or self.shutdown.finished.done():
+        if not self.membership.find(link.uid) or self.shutdown.finished.done():
             return
-        if by_coordinator and self.membership.may_expel_us(link.uid):
+        if (by_coordinator or self.membership.is_client) and self.membership.may_expel_us(link.uid):
             accuser = self._agent.peers[link.uid].name
             self.membership.remove(self.membership.own, f"{accuser!r} could not reach it")
         elif may_wait:
@@ -184,28 +233,32 @@ class Group(Plugin):
             self.membership.remove(link.uid, f"it could not reach {self._agent.own.name!r}")
 
     def say_goodbye(self) -> Future[None]:
-        """Tell those we have dealt with. The future is done when all have heard."""
-        group_is_done = self.shutdown.finished.done() and self.world_size is not None
+        """Tell those we have dealt with. The future is done when all such members have heard."""
+        group_is_done = self.shutdown.finished.done() and isinstance(self.shutdown, GroupShutdown)
         self.shutdown.finish()
-        self._yet_to_answer = {
-            peer.uid
-            for peer in self._agent.live_peers()
-            if peer is not self._agent.own and (peer.link.connected or peer.link.received_bytes)
-        }
-        for uid in self._yet_to_answer:
-            self.send(uid, "goodbye", group_is_done)
+        self._yet_to_answer = set()
+        for peer in self._agent.live_peers(clients=True):
+            if peer is not self._agent.own and (peer.link.connected or peer.link.received_bytes):
+                self.send(peer.uid, "goodbye", group_is_done)
+                if not peer.is_client:
+                    self._yet_to_answer.add(peer.uid)
         self._on_goodbye_ack(self.membership.own)
         return self._goodbye_done
 
     def _on_goodbye(self, sender: int, group_is_done: bool) -> None:
         self.send(sender, "goodbye_ack")
-        if group_is_done:
+        if group_is_done and self.membership.is_client:
+            live = self.membership.live
+            self._on_confirmed_updates(
+                sender, [("gone", uid, "it has shut down", Cause.LEFT.value) for uid in live]
+            )
+        elif group_is_done:
             self.shutdown.finish()
         if self.shutdown.finished.done():
             self._drop(self._agent.peers[sender], "it has shut down")
             self._on_goodbye_ack(sender)
         else:
-            self.membership.remove(sender, "it has shut down", left=True)
+            self.membership.remove(sender, "it has shut down", Cause.LEFT)
 
     def _on_goodbye_ack(self, sender: int) -> None:
         if self._yet_to_answer is not None:

@@ -18,6 +18,7 @@ from rpcfast._cluster.membership import PROTOCOL, Member
 from rpcfast._cluster.rendezvous_host import RendezvousHost
 from rpcfast._cluster.rendezvous_location import Endpoint, FileLocation, Location
 from rpcfast._config.options import Options
+from rpcfast._config.worker_info import FIRST_CLIENT_RANK
 from rpcfast._serialize import definitions
 from rpcfast._transport import addresses
 from rpcfast._transport.control_thread import ControlThread
@@ -95,7 +96,8 @@ class Joiner:
             endpoints = self.location.endpoints()
         except OSError as error:
             self._status, endpoints = f"{self._absent}: cannot find {self.location} ({error})", []
-        may_host = self.world_size is None or self.rank == 0
+        is_client = (self.rank or 0) >= FIRST_CLIENT_RANK
+        may_host = (self.world_size is None or self.rank == 0) and not is_client
         # A port tells by itself whether it is taken. A file may be left from an earlier run.
         ask_first = isinstance(self.location, FileLocation)
         if may_host and not ask_first and (outcome := self._host(endpoints)):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from rpcfast._cluster import tuning
 from rpcfast._config.options import split_address
+from rpcfast._config.worker_info import FIRST_CLIENT_RANK
 
 log = logging.getLogger("rpcfast")
 DEFAULT_PORT = 29500
@@ -47,7 +48,7 @@ def _text(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
 
-def _number(variable: str, minimum: int, maximum: int = 2**31 - 1) -> int | None:
+def _number(variable: str, minimum: int, maximum: int = FIRST_CLIENT_RANK - 1) -> int | None:
     text = _text(variable)
     if not text:
         return None

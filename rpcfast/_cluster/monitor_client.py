@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rpcfast._cluster import launchers
+from rpcfast._cluster import launchers, tuning
 from rpcfast._cluster.join import wrong_secret
 from rpcfast._cluster.launchers import Job
 from rpcfast._cluster.membership import PROTOCOL
@@ -41,18 +41,34 @@ def query_group(
     timeout: float = math.inf,
 ) -> Any:
     """`function` must be importable there. `tcp://HOST:MASTER_PORT` also finds an env:// group."""
-    options = Options(init_method=url, secret=secret)
+    return query_locations(_locations(url), function, args, secret=secret, timeout=timeout)
+
+
+def find_group(url: str, secret: str | bytes | None, deadline: float) -> str:
+    """Wait for a complete group at a URL, and return the `init_method` that leads to its port."""
+    locations, began = _locations(url), time.monotonic()
+    while True:
+        patience = max(deadline - time.monotonic(), tuning.LEAST_CONNECT_SECONDS)
+        try:
+            found = _query(locations, int, (), secret, patience)[0]
+        except (NoGroup, WorkerLost, CallTimeout) as error:
+            if time.monotonic() >= deadline:
+                raise NoGroup(f"Could not connect in {deadline - began:.3g} s. {error}") from None
+            time.sleep(tuning.LONGEST_RETRY_SECONDS)
+        else:
+            return found.url if isinstance(found, TcpLocation) else url
+
+
+def _locations(url: str) -> list[Location]:
+    options = Options(init_method=url)
     options.bind_address = options.advertise_address = None  # a monitor does not listen
-    locations: list[Location]
     if options.init_method.startswith("tcp:"):
         host, port = host_and_port(options.init_method)
         # In this order, so that torch's store on MASTER_PORT is left in peace.
-        locations = [beside(options, host, port, Job()), TcpLocation(options, host, port, Job())]
-    elif options.init_method.startswith("env:"):
-        locations = [beside(options, *each) for each in launchers.monitored_addresses()]
-    else:
-        locations = [location_of(options, None)]
-    return query_locations(locations, function, args, secret=secret, timeout=timeout)
+        return [beside(options, host, port, Job()), TcpLocation(options, host, port, Job())]
+    if options.init_method.startswith("env:"):
+        return [beside(options, *each) for each in launchers.monitored_addresses()]
+    return [location_of(options, None)]
 
 
 def query_locations(
@@ -64,6 +80,16 @@ def query_locations(
     timeout: float,
 ) -> Any:
     """Ask the first of the locations that has a group."""
+    return _query(locations, function, args, secret, timeout)[1]
+
+
+def _query(
+    locations: list[Location],
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    secret: str | bytes | None,
+    timeout: float,
+) -> tuple[Location, Any]:
     request = pickle.dumps((function, args))
     failure: StartupError = NoGroup(f"No group answers at {locations[-1]}.")
     context = SecureContext(Keys(find_secret(secret)))
@@ -75,7 +101,7 @@ def query_locations(
                 failure, endpoints = NoGroup(f"Cannot find {locations[-1]}: {error}."), []
             for endpoint in endpoints:
                 try:
-                    return _ask(context, location, endpoint, request, timeout)
+                    return location, _ask(context, location, endpoint, request, timeout)
                 except HandshakeFailed:
                     if speaks_zeromq(endpoint.address, endpoint.port):
                         failure = wrong_secret(location, secret)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rpcfast._cluster.membership import PROTOCOL, Member, Membership
+from rpcfast._config.worker_info import FIRST_CLIENT_RANK
 
 
 class Refusal(Exception):
@@ -20,7 +21,7 @@ def check_settings(theirs: dict[str, Any], world_size: int | None, encrypt: bool
             f"it speaks protocol version {theirs.get('protocol')} and the group speaks version "
             f"{PROTOCOL}; install the same rpcfast everywhere"
         )
-    if theirs["world_size"] != world_size:
+    if theirs["world_size"] != world_size and not Member(*theirs["member"]).is_client:
         sizes = [size or "none (elastic)" for size in (theirs["world_size"], world_size)]
         raise Refusal(f"its world size is {sizes[0]} and the group's world size is {sizes[1]}")
     if theirs["encrypt"] != encrypt:
@@ -47,16 +48,21 @@ def check_name_is_free(member: Member, members: Iterable[Member]) -> None:
 
 def assign(member: Member, membership: Membership, world_size: int | None) -> Member:
     """Fill in the rank (if -1) and the name (if empty) of a worker that joins a running group."""
-    if member.uid in membership.live:
-        return membership.live[member.uid]
+    if known := membership.find(member.uid):
+        return known
     if member.uid in membership.departed:
         raise Refusal("the group could not reach it; check its advertised address and port range")
+    if member.is_client:
+        check_rank_is_free(member, membership.clients.values())
+        return member
     live = list(membership.live.values())
     former = membership.gone.values()
     if member.rank < 0:
         taken = {each.rank for each in live}
         own_earlier = {each.rank for each in former if each.name == member.name} - taken
-        taken.update(membership.departed.values())
+        taken.update(
+            each.rank for each in membership.departed.values() if each.rank < FIRST_CLIENT_RANK
+        )
         if not member.name:  # its name will follow from its rank
             numbers = (each.name.removeprefix("worker") for each in live)
             taken |= {int(number) for number in numbers if number.isdecimal()}

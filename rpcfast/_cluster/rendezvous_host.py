@@ -90,6 +90,8 @@ class RendezvousHost:
             rank_assignment.check_settings(request.header, self._world_size, self._options.encrypt)
             if self._admission:
                 self._admission.admit(request, request.server is not self._fallback)
+            elif Member(*request.header["member"]).is_client:
+                self._deferred.append(request)
             elif self._bootstrap:
                 self._bootstrap.add(Member(*request.header["member"]), request.client)
         except Refusal as refusal:
@@ -118,6 +120,8 @@ class RendezvousHost:
 
     def serve(self, group: Group, star: bool) -> None:
         """Begin to serve a running group. Every member does, since any may have to take over."""
+        if group.membership.is_client:
+            return
         self._group, self._admission, self._bootstrap = group, Admission(group, star), None
         group.listeners.append(lambda *_: self._agent.control.post(self._review))
         self._agent.control.every(tuning.REVIEW_SECONDS, self._review)
@@ -172,7 +176,7 @@ class RendezvousHost:
         if self._fallback is None:
             listen_at = self._location.listen_address(group.rendezvous_address)
             self._fallback = self._listen(listen_at, self._location.free_ports)
-        where = {"address": group.own_address(), "port": self._fallback.port}
+        where = {"address": group.own_address, "port": self._fallback.port}
         what = {"protocol": PROTOCOL, "world_size": self._world_size, "group": group.id}
         return Redirect(self._context, self._location, endpoints, where | what)
 

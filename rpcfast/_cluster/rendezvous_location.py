@@ -88,14 +88,14 @@ class TcpLocation(_BaseLocation):
     def __init__(self, options: Options, host: str, port: int, job: Job, token: str = "") -> None:
         super().__init__(options, job)
         self._host, self._port, self.token = host, port, token
+        self.url = addresses.tcp_endpoint(host, port)
         self.loopback = addresses.means_loopback(host)
         self.free_ports = [each for each in self.free_ports if each != port]
         if not self.loopback:
             self.redirect_seconds = tuning.REMOTE_REDIRECT_SECONDS
 
     def __str__(self) -> str:
-        where = addresses.tcp_endpoint(self._host, self._port)
-        return f"{where} (for {self.token})" if self.token else where
+        return f"{self.url} (for {self.token})" if self.token else self.url
 
     def endpoints(self) -> list[Endpoint]:
         """Raises OSError if the host's name is not known, as yet."""

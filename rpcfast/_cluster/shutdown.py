@@ -1,5 +1,6 @@
-"""The two graceful ways out of a group. Everything here runs on the control thread."""
+"""The graceful ways out of a group. Everything here runs on the control thread."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ class Shutdown:
         self.ranks_coming_back: Callable[[], set[int]] = set  # a fixed group waits for them
         self._work: dict[int, list[Work] | None] = {}
         self._described: Future[None] = Future()
+        self._released_by: set[int] = set()
+        self._dismissed_at: dict[int, float] = {}  # by client
 
     def finish(self) -> None:
         try_set_result(self.finished, None)
@@ -57,6 +60,39 @@ class Shutdown:
         for uid in self._work:
             self._send(uid, "describe_work")
         return self._described, self._work
+
+    def on_leaving(self, sender: int) -> None:
+        """Start no more calls to it, and tell it once those in flight are over."""
+        peer = self._agent.peers[sender]
+        peer.leaving = True
+
+        def release() -> bool:
+            if not peer.awaited:
+                self._send(sender, "released")
+            return not peer.awaited
+
+        self._poll(release)
+
+    def on_released(self, sender: int) -> None:
+        self._released_by.add(sender)
+
+    def _dismiss_clients(self) -> bool:
+        """Tell the clients that this worker is leaving, and say whether it owes them nothing.
+
+        One that does not answer may be suspended, so it is given only a moment to call.
+        """
+        agent, is_done = self._agent, True
+        for uid in self._membership.clients.keys() - self._released_by:
+            peer = agent.peers[uid]
+            if not peer.link.received_bytes:
+                continue
+            if uid not in self._dismissed_at:
+                self._dismissed_at[uid] = time.monotonic()
+                self._send(uid, "leaving")
+            waited = time.monotonic() - self._dismissed_at[uid]
+            if waited < tuning.CLIENT_NOTICE_SECONDS or agent.callee.in_progress(peer):
+                is_done = False
+        return is_done
 
     def on_describe_work(self, sender: int) -> None:
         self._send(sender, "work", unfinished_work(self._agent))
@@ -116,6 +152,8 @@ class GroupShutdown(Shutdown):
             self._poll(self._report)
 
     def _report(self) -> bool:
+        if not self._dismiss_clients():
+            return False
         # The counts are read on both sides of the test, as other threads run in between.
         report = self._count()
         latest = self._membership.coordinator, report
@@ -163,7 +201,6 @@ class SoloShutdown(Shutdown):
     def __init__(self, agent: Agent, membership: Membership, send: Send) -> None:
         super().__init__(agent, membership, send)
         self._told: set[int] = set()
-        self._released_by: set[int] = set()
 
     def begin(self) -> None:
         self.begun = True
@@ -178,20 +215,22 @@ class SoloShutdown(Shutdown):
         for uid in self._membership.live.keys() - self._told:
             self._told.add(uid)
             self._send(uid, "leaving")
-        if not self.waiting_for() and self._agent.is_idle():
+        if self._dismiss_clients() and not self.waiting_for() and self._agent.is_idle():
             self.finish()
         return False
 
-    def on_leaving(self, sender: int) -> None:
-        peer = self._agent.peers[sender]
-        peer.leaving = True
 
-        def release() -> bool:
-            if not peer.awaited:
-                self._send(sender, "released")
-            return not peer.awaited
+class ClientShutdown(Shutdown):
+    """A client finishes its own work, and waits for nobody else."""
 
-        self._poll(release)
+    def begin(self) -> None:
+        self.begun = True
+        self._poll(self._try_to_leave)
 
-    def on_released(self, sender: int) -> None:
-        self._released_by.add(sender)
+    def waiting_for(self) -> list[int]:
+        return []
+
+    def _try_to_leave(self) -> bool:
+        if self._agent.is_idle():
+            self.finish()
+        return False

@@ -9,6 +9,7 @@ REFUSAL_GRACE_SECONDS = 2  # for a cause that may pass, such as a rank whose hol
 WRONG_SECRET_TRIES = 3  # a server that is closing also fails a handshake
 PROGRESS_SECONDS = 0.25  # sending progress is also how rank 0 notices those who gave up
 FAILURE_GRACE_SECONDS = 5  # a failed start-up waits this long for the rest, to tell them why
+LEAST_CONNECT_SECONDS = 2  # for each step of `connect`, once it has found the group
 
 # A running group
 REVIEW_SECONDS = 0.25  # between attempts to take over the rendezvous port, and between redirects
@@ -29,6 +30,7 @@ FIRST_POLL_SECONDS = 0.001  # an idle group ends at once
 LONGEST_POLL_SECONDS = 0.1  # and a busy one is hardly disturbed
 WAIT_REPORT_SECONDS = 10  # between messages that say what shutdown is waiting for
 DESCRIBE_SECONDS = 0.5  # for members to say what they are busy with
+CLIENT_NOTICE_SECONDS = 1  # for a client's calls that were on their way to a member that leaves
 TRANSFER_SECONDS = 1  # for what is still being sent
 BARRIER_REPLY_SECONDS = 10  # a barrier's members count on the leader's replies, however it ends
 GOODBYE_SECONDS = 0.5  # a frozen peer must not hold up the exit

@@ -17,7 +17,7 @@ def unfinished_work(agent: Agent) -> list[Work]:
         return []
     own = agent.own.name
     work = list(agent.caller.in_flight())
-    for peer in agent.live_peers():
+    for peer in agent.live_peers(clients=True):
         if peer.busy:
             work += [(own, call[0], call[1]) for call in agent.callee.in_progress(peer)]
     return _oldest(work, _SHOWN + 1) or [(own, "a callback or a forked function", 0)]

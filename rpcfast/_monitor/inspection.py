@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from rpcfast._cluster.membership import Member
+from rpcfast._cluster.membership import Cause, Member
 from rpcfast._observe.observer import paused
 from rpcfast._rpc.agent import current_agent
 from rpcfast._runtime.future import Future
@@ -83,8 +83,8 @@ def survey(timeout: float, question: Callable[..., Any], *args: Any) -> dict[str
         row = {"uid": member.uid, "name": member.name, "rank": member.rank}
         row |= {"host": member.host, "pid": member.pid}
         if member.uid in departures:
-            reason, left = departures[member.uid]
-            row |= {"state": "left" if left else "lost", "reason": reason}
+            reason, cause = departures[member.uid]
+            row |= {"state": "left" if cause == Cause.LEFT else "lost", "reason": reason}
         elif member.uid in answers:
             row["answer"] = answers[member.uid]
         elif member.uid in errors:

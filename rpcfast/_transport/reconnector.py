@@ -39,7 +39,7 @@ class Reconnector:
         connections: int,
         timeout: float,
         on_restored: Callable[[Link, float], None],
-        on_lost: Callable[[Link, str], None],
+        on_lost: Callable[[Link, str, bool], None],
     ) -> None:
         self.link, self.channel, self._address = link, channel, address
         self._on_restored, self.on_lost = on_restored, on_lost
@@ -159,7 +159,7 @@ class Reconnector:
         self.link.resume()
         self._on_restored(self.link, seconds)
 
-    def lost(self, reason: str) -> None:
+    def lost(self, reason: str, is_certain: bool = False) -> None:
         self._has_ended = True
         self._end_check()
-        self.on_lost(self.link, reason)
+        self.on_lost(self.link, reason, is_certain)

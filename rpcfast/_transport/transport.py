@@ -60,9 +60,10 @@ class _LinkState:
 
 
 class Transport:
-    """The control thread calls `on_broken(link, reason)`, `on_rejected(link, by_coordinator)`."""
+    """The control thread calls `on_broken(link, reason, is_certain)`, where the last says that the
+    peer's process is known to have ended, and `on_rejected(link, by_coordinator)`."""
 
-    on_broken: Callable[[Link, str], None]
+    on_broken: Callable[[Link, str, bool], None]
     on_rejected: Callable[[Link, bool], None]
 
     def __init__(self, context: SecureContext, control: ControlThread, options: Options) -> None:
@@ -161,7 +162,7 @@ class Transport:
     ) -> Reconnector:
         self._read_monitor()  # old events must not be taken for this channel's
         if previous := self._reconnectors.get(channel.endpoint):
-            previous.on_lost(previous.link, "another worker has its address")
+            previous.on_lost(previous.link, "another worker has its address", True)
             previous.close()
         reconnector = Reconnector(
             link, channel, address, connections, self._timeout, self._restored, self._give_up
@@ -194,6 +195,11 @@ class Transport:
         if len(self._rejected) > tuning.REJECTED_PEERS:
             del self._rejected[oldest := next(iter(self._rejected))]
             self._reader.route(self._name("data", oldest, own), None)
+        self.loop.drain()
+
+    def ask_to_resend(self, link: Link) -> None:
+        """If the peer had connected before its link was opened here, its frames were dropped."""
+        self._reader.send_back(self._name("data", link.uid, self._context.uid), 0, b"")
         self.loop.drain()
 
     # Sealed chunks
@@ -278,14 +284,14 @@ class Transport:
             state.warned_at, level = time.monotonic(), logging.WARNING
         log.log(level, "Restored the connection to %r after %.2f s", link.name, seconds)
 
-    def _give_up(self, link: Link, reason: str) -> None:
-        self._control.post(self._take_last_words, link, reason)
+    def _give_up(self, link: Link, reason: str, is_certain: bool = False) -> None:
+        self._control.post(self._take_last_words, link, reason, is_certain)
 
-    def _take_last_words(self, link: Link, reason: str) -> None:
+    def _take_last_words(self, link: Link, reason: str, is_certain: bool) -> None:
         self._read_answers()
         self.loop.drain()
         # Posted, so that it comes after the notices that were just read.
-        self._control.post(self.on_broken, link, reason)
+        self._control.post(self.on_broken, link, reason, is_certain)
 
     def _keep_repairing(self) -> None:
         if not self._is_repairing:

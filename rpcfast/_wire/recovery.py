@@ -55,7 +55,7 @@ class Actions(Protocol):
 
     def restored(self, seconds: float) -> None: ...
 
-    def lost(self, reason: str) -> None:
+    def lost(self, reason: str, is_certain: bool = False) -> None:
         """Nothing more may be told to the Recovery after this."""
 
 
@@ -112,7 +112,7 @@ class Recovery:
             self._refusals += 1
             self.failed("the handshake failed")
             if self._refusals >= _MAX_REFUSALS:
-                self._actions.lost("another process has its address")
+                self._actions.lost("another process has its address", is_certain=True)
 
     def address_accepts(self) -> None:
         self._connected = self._authenticated = 0
@@ -123,7 +123,8 @@ class Recovery:
         self._actions.lost(
             "its connection closed, and nothing listens at its address"
             if self._was_up
-            else "it cannot be reached: nothing listens at its address"
+            else "it cannot be reached: nothing listens at its address",
+            is_certain=True,
         )
 
     def address_fails(self, trouble: str) -> None:

@@ -9,16 +9,17 @@ from rpcfast._worker.worker import Worker
 def describe_worker(worker: Worker) -> dict[str, Any]:
     agent = worker.agent
     live = agent.live_peers()
+    known = {peer.name for peer in list(agent.peers.values()) if not peer.is_client}
     return worker_totals(worker) | {
         "workers": [peer.name for peer in live],
-        "lost": sorted({p.name for p in list(agent.peers.values())} - {p.name for p in live}),
+        "lost": sorted(known - {peer.name for peer in live}),
         "calls_out": [
             {"callee": callee, "function": function, "seconds": seconds}
             for callee, function, seconds in agent.caller.in_flight()
         ],
         "calls_in": [
             {"caller": peer.name, "function": function, "seconds": seconds, "stage": stage}
-            for peer in live
+            for peer in agent.live_peers(clients=True)
             for function, seconds, stage in agent.callee.in_progress(peer)
         ],
     }

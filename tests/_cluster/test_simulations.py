@@ -159,13 +159,14 @@ class Member:
             lambda to, updates: send(to, "updates", updates),
             None,
             self.gone,
+            lambda *_: None,
             None,
             False,
         )
         self.control = SimpleNamespace(after=lambda _, *timer: self.timers.append(timer))
         self.shutdown = GroupShutdown(self, self.membership, send)
 
-    def gone(self, member, _reason, _left):
+    def gone(self, member, _reason, _cause):
         self.net.cut_off(self.uid, member.uid)
         for handlers in self.running, self.deferred:  # nobody waits for a lost worker's calls
             handlers[:] = [caller for caller in handlers if caller != member.uid]

@@ -94,9 +94,9 @@ class Path:
     def restored(self, seconds):
         self.restorations += 1
 
-    def lost(self, reason):
+    def lost(self, reason, is_certain=False):
         assert self.loss is None
-        self.loss = reason
+        self.loss, self.is_certain = reason, is_certain
 
     def is_whole(self):
         everything = list(range(1, self.sender.sent + 1))
@@ -144,6 +144,7 @@ def test_a_refusal_is_proof_within_a_second():
     path.is_dead = True
     path.reset()
     assert "nothing listens" in path.run(1).loss
+    assert path.is_certain
 
 
 def test_another_incarnation_is_proof():
@@ -159,6 +160,7 @@ def test_an_outage_is_a_loss_only_after_the_timeout():
     path.recovery.closed(is_heartbeat=False)
     assert path.run(TIMEOUT - 0.5).loss is None
     assert "cannot be reached for 30 s" in path.run(1).loss
+    assert not path.is_certain
 
 
 def test_connections_that_all_stall_name_the_mtu():
