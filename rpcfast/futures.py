@@ -76,10 +76,10 @@ def as_completed(futures: Iterable[_F], timeout: float | None = None) -> Iterato
 def to_concurrent(future: Future[_T]) -> "concurrent.futures.Future[_T]":
     """A `concurrent.futures.Future` with the same outcome, for code that takes no other class,
     such as `asyncio.wrap_future`. Cancelling it interrupts the call."""
-    import concurrent.futures
+    from rpcfast._runtime.standard_future import StandardFuture  # which is slow to import
 
     own = adopt(future)
-    standard: concurrent.futures.Future[_T] = concurrent.futures.Future()
+    standard: concurrent.futures.Future[_T] = StandardFuture()
     is_claimed = threading.Lock()  # waiters may be told only once
 
     def finish(_done: object) -> None:

@@ -181,8 +181,7 @@ class Agent:
             with self._coroutines_lock:
                 if self._coroutines is None:
                     self._coroutines = CoroutineRunner()
-                    # Two workers whose loops waited for room at each other would never make any.
-                    self.caller.never_waits = self._coroutines.is_current
+                    self.caller.runs_handlers_loop = self._coroutines.is_current
         return self._coroutines.run(coroutine)
 
     def _cancel_coroutine(self, call: CallInfo) -> None:

@@ -1,4 +1,4 @@
-"""One call at its caller: its future, which ends exactly once.
+"""Calls at their caller: the future of each, which ends exactly once, and their table.
 
 A call *ends* with its reply, its deadline or the loss of its peer, whichever is first. It stays in
 `pending`, with its interceptors, until the callee has answered or is lost. It keeps its charge on
@@ -26,9 +26,10 @@ from rpcfast._rpc.plugins cimport (
     Interceptor,
     call_being_served,
 )
-from rpcfast._rpc.tuning cimport VERDICT_MS
+from rpcfast._rpc.tuning cimport LONGEST_SWEEP_MS, QUICK_REPLY_US, SWEEP_SPACING, VERDICT_MS
 
 import logging
+from functools import partial
 
 from rpcfast._serialize import exceptions
 from rpcfast.errors import CallCancelled, CallTimeout, RpcError
@@ -39,11 +40,22 @@ cdef tuple PROGRESS
 PROGRESS = "", " It had started, and may go on.", " It had not started, and never will."
 
 
-cdef class CallTable:
-    """The part of the caller that its calls use."""
+cdef class HeldCalls(Task):
+    """The part of a backlog that its calls use."""
 
-    cdef bint is_on_asyncio_thread(self) except -1:
-        return self.never_waits is not None and self.never_waits()
+
+cdef class CallTable:
+    """The pending calls of a caller, and their timeouts."""
+
+    cdef bint is_on_handlers_loop(self) except -1:
+        """Whether this is the thread of the worker's `async def` handlers."""
+        return self.runs_handlers_loop is not None and self.runs_handlers_loop()
+
+    cdef int time(self, Call call) except -1:
+        if call.deadline < self.next_sweep:
+            self.next_sweep = call.deadline
+            self.control.mailbox.post(self._sweep, (call.deadline,))
+        return 0
 
     cdef int dispose(self, object value) except -1:
         """While reading messages: let go of something whose finalizer may be a user's."""
@@ -52,6 +64,88 @@ cdef class CallTable:
         cdef Disposal task = Disposal.__new__(Disposal)
         task.value, task.lane = value, CALLBACK
         return self.loop.submit(task)
+
+    def _sweep(self, double due):
+        """On the control thread: time out what is overdue. One pass serves all, with no heap."""
+        cdef double start = now(), earliest = INFINITY
+        cdef Call call
+        if due != self.next_sweep:
+            return
+        if start < due:
+            self.control.after(due - start, self._sweep, due)
+            return
+        self.next_sweep = INFINITY
+        self.loop.drain()
+        cdef list pending = list(self.pending.values())
+        for call in pending:
+            if call.ended or call.is_waited_for:
+                continue
+            if call.deadline <= start:
+                if call.expire():
+                    call.deadline = now() + VERDICT_MS * 1e-3
+                elif call.has_expired:
+                    call.deadline = INFINITY
+                    call.end_later(None)
+            earliest = min(earliest, call.deadline)
+        cdef double took = min(now() - start, LONGEST_SWEEP_MS * 1e-3)
+        earliest = max(earliest, now() + SWEEP_SPACING * took)
+        if earliest < self.next_sweep:
+            self.next_sweep = earliest
+            self.control.after(earliest - now(), self._sweep, earliest)
+        call = None
+        self.dispose(pending)
+
+    def fail_calls_to(self, Peer peer not None):
+        """The peer has been marked lost."""
+        cdef Call call
+        cdef list pending = list(self.pending.values())
+        for call in pending:
+            if call.info.peer is peer and self.pending.pop(call.id, None) is not None:
+                call.transfer = None
+                call.release()
+                call.end_later(peer.lost_error(call.info.name()))
+        if peer.room is not None:
+            self.loop.settle(peer.room, None, None)
+        call = None
+        if self.control_thread == <unsigned long>PyThread_get_thread_ident():
+            self.dispose(pending)
+
+    def orphan_calls(self):
+        """Fail the pending calls without running their callbacks, which are the parent's."""
+        cdef Call call
+        for call in list(self.pending.values()):
+            call.ended = True
+            call.first = call.last = None
+            call.publish_error(call.info.peer.lost_error())
+            call.error(True)
+
+    def describe_calls(self):
+        """A dict for each call that awaits its reply; for a system call only if it has a label."""
+        cdef Call call
+        return [
+            describe(call)
+            for call in list(self.pending.values())
+            if not call.ended and (call.info.mode is not None or call.info.label is not None)
+        ]
+
+    def in_flight(self):
+        """(callee, function, seconds so far) for each call that awaits its reply."""
+        found = self.describe_calls()
+        return [(c["callee"], c["function"], c["seconds"]) for c in found if not c["is_system"]]
+
+
+cdef dict describe(Call call):
+    cdef CallInfo parent = call.parent
+    return {
+        "id": call.id,
+        "callee": call.info.peer.name,
+        "function": call.info.name(),
+        "seconds": now() - call.info.began,
+        "stage": call.stage(),
+        "parent": None if parent is None else (parent.peer.name, parent.id),
+        "waited": call.is_waited_for or call.is_awaited(),
+        "is_system": call.info.is_system,
+    }
 
 
 @cython.final
@@ -88,22 +182,41 @@ cdef class Call(Future):
         return self.caller.loop.submit(task)
 
     cdef int release(self) except -1:
-        """Return its charge on the window."""
+        """Return its charge on the window, or its place in a backlog."""
         cdef Peer peer = self.info.peer
         cdef size_t charge = self.charge
+        cdef Future room = peer.room
+        cdef Payload payload
+        if self.backlog is not None:
+            payload, self.progress, peer.room = self.payload, NEVER_STARTED, None
+            self.leave_backlog()
+            if room is not None:  # the next in the backlog may be a smaller call
+                self.caller.loop.settle(room, None, None)
+            return self.caller.dispose(payload) if payload.attachments is not None else 0
         if not charge:
             return 0
         self.charge = 0
         peer.charge(self.info.depth, -<long long>charge)
-        cdef Future room = peer.room
         if room is not None and peer.has_room(self.info.depth, charge, self.caller.window):
             peer.room = None
             self.caller.loop.settle(room, None, None)
         return 0
 
+    cdef int leave_backlog(self) except -1:
+        del self.backlog.calls[self]
+        self.backlog.size -= self.charge
+        self.charge = 0
+        self.backlog = self.payload = self.target = None
+        return 0
+
     cdef int withdraw(self, int kind) except -1:
         """Spare the callee the work if it has not started. `kind` says what else it should do."""
-        if self.id in self.caller.pending and self.info.peer.lost_because is None:
+        if self.backlog is not None:
+            del self.caller.pending[self.id]
+            self.release()
+            if not self.has_expired:
+                self.end_later(CallCancelled(f"{self.info.name()} was cancelled before it left."))
+        elif self.id in self.caller.pending and self.info.peer.lost_because is None:
             self.info.peer.link.signal(kind, self.id)
             if self.transfer is not None:
                 self.info.peer.link.abort(self.transfer)
@@ -124,7 +237,9 @@ cdef class Call(Future):
 
     cdef object timeout_error(self, str what="gave no reply"):
         advice = "Pass timeout=, or 0 for no limit."
-        if self.held_up_asyncio or self.caller.is_on_asyncio_thread():
+        if self.found_no_room:
+            what = "could not be sent, because earlier calls used up max_pending_bytes,"
+        if self.held_up_asyncio or self.caller.is_on_handlers_loop():
             advice = "Waiting for it held up this worker's async handlers. Use `await` there."
         return CallTimeout(
             f"{self.info.name()} on {self.info.peer.name!r} {what} in {self.timeout:g} s."
@@ -163,6 +278,8 @@ cdef class Call(Future):
         return self.caller.loop.hand_over(self, task)
 
     cdef str stage(self):
+        if self.backlog is not None:
+            return "waiting for room"
         return "sending" if self.transfer is not None and self.transfer.left else "sent"
 
     cdef int awaiter_cancelled(self) except -1:
@@ -171,6 +288,27 @@ cdef class Call(Future):
             self.interrupt()
             return 0
         return self.withdraw(CANCEL)
+
+    def __await__(self):
+        """A quick reply is read here, since a hand-over from another thread takes longer."""
+        cdef CallTable caller = self.caller
+        if self.state == PENDING and caller.replies_are_quick and len(caller.pending) == 1:
+            self.pollers += 1
+            try:
+                yield  # the loop's other tasks and its sockets go first
+                if self.state == PENDING and len(caller.pending) == 1:
+                    caller.loop.wait_for(self, now() + QUICK_REPLY_US * 1e-6)
+            except BaseException:
+                if self.state == PENDING:
+                    self.awaiter_cancelled()
+                raise
+            finally:
+                self.pollers -= 1
+        if self.state == PENDING:
+            caller.replies_are_quick = False
+            yield from Future.__await__(self)
+        caller.replies_are_quick = 0 < self.info.arrived - self.info.began < QUICK_REPLY_US * 1e-6
+        return self.unwrap()
 
     def cancel(self):
         """Stop the call if it has not started, and say whether it was stopped.
@@ -278,7 +416,10 @@ cdef class ReplyTask(Task):
                 note = f"Raised while loading the reply of {peer.name!r}."
                 error = exceptions.noted(problem, note)
             if message.header.flags & ERROR:
-                value, error = None, exceptions.arrive(value, meta[ERROR_REPORT], peer.name)
+                error, causes = value or (None, None)
+                loads = partial(call.caller.packer.loads, peer)
+                error = exceptions.arrive(error, meta[ERROR_REPORT], peer.name, causes, loads)
+                value = None
         except BaseException as interrupt:
             if pool.is_own_thread():
                 return call.end(None, RpcError(f"Loading the reply raised {interrupt!r}"), meta)
@@ -296,7 +437,7 @@ cpdef object wait_or_give_up(Call call):
     """Wait for a call whose future nobody else has, and withdraw it on Ctrl-C."""
     try:
         if call.state == PENDING and not call.block(call.deadline):
-            call.held_up_asyncio = call.caller.is_on_asyncio_thread()
+            call.held_up_asyncio = call.caller.is_on_handlers_loop()
             if not (call.expire() and call.block(now() + VERDICT_MS * 1e-3)):
                 call.end(None, call.timeout_error(), None)
             call.block(INFINITY)  # another thread may be ending it

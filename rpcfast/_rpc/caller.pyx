@@ -1,4 +1,4 @@
-"""The caller's side of calls: sending them within the window, and timing them out.
+"""The caller's side of calls: packing them, and sending them within the window.
 
 `rpc_sync` and `rpc_async` are here too, with the agent that they use, as their overhead matters.
 The GIL guards all state.
@@ -11,9 +11,12 @@ from libc.math cimport INFINITY
 from libc.string cimport memset
 
 from rpcfast._runtime.clock cimport now
-from rpcfast._runtime.future cimport Future
+from rpcfast._runtime.future cimport NO_WAIT, Future, Waiter
+from rpcfast._runtime.thread_pool cimport SYSTEM, Pool
 from rpcfast._wire.frames cimport Header
 from rpcfast._transport.loop cimport Loop
+from rpcfast._transport.shared_memory.blocks cimport data_of, form_of, new_part, size_of
+from rpcfast._transport.shared_memory.copying cimport copy
 from rpcfast._serialize.plain cimport to_marshal
 from rpcfast._rpc.call cimport NEVER_STARTED, detach, wait_or_give_up
 from rpcfast._rpc.packing cimport Packer
@@ -29,16 +32,19 @@ from rpcfast._rpc.plugins cimport (
 )
 from rpcfast._rpc.stream cimport StreamCall, reader_of, stream_call
 from rpcfast._rpc.tuning cimport (
+    BACKLOG_OVERHEAD,
+    BACKLOG_WINDOWS,
     CALL_OVERHEAD,
-    LONGEST_SWEEP_MS,
+    LEAST_BACKLOG_BYTES,
     SMALL_CALL_BYTES,
-    SWEEP_SPACING,
-    VERDICT_MS,
 )
+
+from collections import OrderedDict
 
 from rpcfast._config import worker_info
 from rpcfast._rpc.arguments import as_arguments, as_keywords, check_callable, seconds_from
-from rpcfast.errors import RpcError
+from rpcfast._runtime.interop import is_on_asyncio_loop
+from rpcfast.errors import Overloaded, RpcError
 
 
 cdef extern from *:
@@ -55,8 +61,6 @@ cdef str why_missing = "rpcfast is not initialized. Call init_rpc first."
 
 @cython.final
 cdef class Caller(CallTable):
-    """`never_waits()` says whether the current thread must not be made to wait for room."""
-
     def __init__(self, Loop loop, Packer packer, control, size_t window, double default_timeout):
         self.loop = loop
         self.packer = packer
@@ -64,7 +68,7 @@ cdef class Caller(CallTable):
         self.window = window
         self.default_timeout = default_timeout
         self.followers = []
-        self.pending = {}
+        self.pending, self.backlogs = {}, {}
         self.next_sweep = INFINITY
         control.post(self._note_control_thread)
 
@@ -212,17 +216,28 @@ cdef class Caller(CallTable):
 
     cdef int transmit(self, Call call, Payload payload, bytes target, bint ordered,
                       Fanout fanout) except -1:
-        global thread_number, threads_seen
+        """Send the call now, or once the window has room."""
+        cdef CallInfo info = call.info
+        cdef size_t charge = payload.size + CALL_OVERHEAD
+        cdef Backlog backlog = None
+        call.series = own_series() if ordered else 0
+        if len(self.backlogs) and ordered:
+            backlog = self.backlogs.get((info.peer, call.series, info.depth))
+        if backlog is None:
+            if info.is_system or info.peer.has_room(info.depth, charge, self.window):
+                return self.send(call, payload, target, fanout)
+        if not call.is_waited_for and is_on_asyncio_loop():
+            return self.hold_back(call, payload, target)
+        self.wait_for_room(call, charge, backlog)
+        return 0 if call.ended else self.send(call, payload, target, fanout)
+
+    cdef int send(self, Call call, Payload payload, bytes target, Fanout fanout) except -1:
         cdef CallInfo info = call.info
         cdef Peer peer = info.peer
         cdef Header header
         cdef Interceptor interceptor
         cdef list interceptors = info.interceptors
         cdef size_t charge = payload.size + CALL_OVERHEAD
-        if not peer.has_room(info.depth, charge, self.window) and not info.is_system:
-            self.wait_for_room(call, charge)
-            if call.ended:
-                return 0
         if interceptors is not None:
             for interceptor in interceptors:
                 if interceptor.data is not None:
@@ -232,16 +247,13 @@ cdef class Caller(CallTable):
             call.deadline = INFINITY
         meta = payload.meta_bytes()
         memset(&header, 0, sizeof(Header))
-        if ordered:
-            if not thread_number:
-                threads_seen += 1
-                thread_number = threads_seen
-            header.thread = thread_number
-        self.last_id += 1
-        header.kind, header.id, header.depth = REQUEST, self.last_id, info.depth
+        if call.id is None:
+            self.last_id += 1
+            info.id = call.id = self.last_id
+        header.kind, header.id, header.depth = REQUEST, call.id, info.depth
+        header.thread = call.series
         header.flags = payload.flags | (URGENT if info.is_system else 0)
         header.flags |= BODY_HAS_FUNCTION if target is None else 0
-        info.id = call.id = header.id
         info.request_bytes = payload.size
         peer.charge(info.depth, charge)
         call.charge = charge
@@ -265,10 +277,7 @@ cdef class Caller(CallTable):
                 if interceptor.on_sent is not None:
                     interceptor.on_sent()
                     interceptor.on_sent = None
-        if call.deadline < self.next_sweep and not call.is_waited_for:
-            self.next_sweep = call.deadline
-            self.control.mailbox.post(self._sweep, (call.deadline,))
-        return 0
+        return 0 if call.is_waited_for else self.time(call)
 
     cdef int abandon(self, Call call, object error) except -1:
         """The call could not be made, and its error is raised."""
@@ -279,25 +288,59 @@ cdef class Caller(CallTable):
             call.error(True)
         return 0
 
-    cdef int wait_for_room(self, Call call, size_t charge) except -1:
+    cdef int wait_for_room(self, Call call, size_t charge, Backlog backlog) except -1:
         cdef Peer peer = call.info.peer
-        if self.is_on_asyncio_thread():
+        cdef bint is_in_time = backlog is None or backlog.emptied.block(call.deadline)
+        # Two workers whose handlers' loops waited at each other would never make room.
+        if not call.info.is_system and not self.is_on_handlers_loop():
+            while is_in_time and peer.lost_because is None:
+                room = room_at(peer, self.loop)
+                if peer.has_room(call.info.depth, charge, self.window):
+                    break
+                is_in_time = room.block(call.deadline)
+        if is_in_time:
             return 0
-        while peer.lost_because is None:
-            room = room_at(peer, self.loop)
-            if peer.has_room(call.info.depth, charge, self.window):
-                break
-            if not room.block(call.deadline):
-                call.progress = NEVER_STARTED
-                what = "could not be sent, because earlier calls used up max_pending_bytes,"
-                return call.end(None, call.timeout_error(what), None)
-        return 0
+        call.progress, call.found_no_room = NEVER_STARTED, True
+        return call.end(None, call.timeout_error(), None)
+
+    cdef int hold_back(self, Call call, Payload payload, bytes target) except -1:
+        """Put the call in its thread's backlog, or refuse it if that is full."""
+        cdef CallInfo info = call.info
+        cdef size_t limit = max(BACKLOG_WINDOWS * self.window, <size_t>LEAST_BACKLOG_BYTES)
+        cdef tuple key = (info.peer, call.series, info.depth)
+        cdef Backlog fresh, backlog = self.backlogs.get(key)
+        if backlog is not None and backlog.size >= limit:
+            error = Overloaded(
+                f"{info.name()} was not sent: {backlog.size:,} bytes of this event loop's calls "
+                f"already wait for room at {info.peer.name!r}. Use `await wait_for_room(...)` "
+                "before each call, or raise max_pending_bytes."
+            )
+            if info.mode == "remote":  # no RRef may exist whose owner will never hear of it
+                raise error
+            call.progress = NEVER_STARTED
+            return call.end(None, error, None)
+        payload.parts = [part if type(part) is bytes else copy_of(part) for part in payload.parts]
+        fresh = Backlog(self, key)
+        # From here on nothing lets another thread in, which could end the backlog.
+        backlog = self.backlogs.setdefault(key, fresh)
+        self.last_id += 1
+        info.id = call.id = self.last_id
+        call.backlog, call.payload, call.target = backlog, payload, target
+        call.charge, call.found_no_room = payload.size + BACKLOG_OVERHEAD, True
+        backlog.size += call.charge
+        backlog.calls[call] = None
+        self.pending[call.id] = call
+        self.time(call)
+        return self.loop.submit(backlog) if backlog is fresh else 0
 
     def room(self, Peer peer not None):
-        """None if there is room for a call, and otherwise a future for when to ask again."""
+        """None if this thread has room for a call, and otherwise a future for when to ask again."""
         room = room_at(peer, self.loop)
         cdef CallInfo parent = call_being_served()
         cdef unsigned int depth = 0 if parent is None else parent.depth + 1
+        cdef Backlog backlog = self.backlogs.get((peer, own_series(), depth))
+        if backlog is not None:
+            return backlog.emptied
         if peer.lost_because is not None or peer.has_room(depth, SMALL_CALL_BYTES + 1, self.window):
             return None
         return room
@@ -324,87 +367,68 @@ cdef class Caller(CallTable):
         header.id = key
         peer.link.send(&header, to_marshal(data), None, [], False)
 
-    def _sweep(self, double due):
-        """On the control thread: time out what is overdue. One pass serves all, with no heap."""
-        cdef double start = now(), earliest = INFINITY
+
+cdef inline unsigned int own_series() noexcept:
+    """The number that this thread's calls carry, so that they start in order."""
+    global thread_number, threads_seen
+    if not thread_number:
+        threads_seen += 1
+        thread_number = threads_seen
+    return thread_number
+
+
+cdef class Backlog(HeldCalls):
+    """Sends the calls of one asyncio loop to one peer, at one depth, as room comes free.
+
+    It is a task that is either queued, running or waiting for room, so its calls leave in order.
+    """
+
+    def __init__(self, Caller caller, tuple key):
+        self.caller, self.key, self.lane = caller, key, SYSTEM
+        self.calls, self.emptied = OrderedDict(), Future.__new__(Future)
+        self.emptied.poller = caller.loop
+
+    cdef int run(self, Pool pool) except -1:
+        cdef Caller caller = self.caller
+        cdef Peer peer = self.key[0]
         cdef Call call
-        if due != self.next_sweep:
-            return
-        if start < due:
-            self.control.after(due - start, self._sweep, due)
-            return
-        self.next_sweep = INFINITY
-        self.loop.drain()
-        cdef list pending = list(self.pending.values())
-        for call in pending:
-            if call.ended or call.is_waited_for:
+        cdef Payload payload
+        cdef RoomWaiter waiter = RoomWaiter.__new__(RoomWaiter)
+        while self.calls:
+            room = room_at(peer, caller.loop)
+            if (call := next(iter(self.calls), None)) is None:
                 continue
-            if call.deadline <= start:
-                if call.expire():
-                    call.deadline = now() + VERDICT_MS * 1e-3
-                elif call.has_expired:
-                    call.deadline = INFINITY
-                    call.end_later(None)
-            earliest = min(earliest, call.deadline)
-        cdef double took = min(now() - start, LONGEST_SWEEP_MS * 1e-3)
-        earliest = max(earliest, now() + SWEEP_SPACING * took)
-        if earliest < self.next_sweep:
-            self.next_sweep = earliest
-            self.control.after(earliest - now(), self._sweep, earliest)
-        call = None
-        self.dispose(pending)
+            payload, target = call.payload, call.target
+            if not call.info.is_system and peer.lost_because is None:
+                if not peer.has_room(call.info.depth, payload.size + CALL_OVERHEAD, caller.window):
+                    waiter.backlog = self
+                    room.add_waiter(waiter)
+                    return caller.loop.wait_for(None, NO_WAIT)
+            call.leave_backlog()
+            call.found_no_room = False
+            try:
+                caller.send(call, payload, target, None)
+            except Exception as error:
+                caller.abandon(call, error)
+        return self.discard(None)
 
-    def fail_calls_to(self, Peer peer not None):
-        """The peer has been marked lost."""
-        cdef Call call
-        cdef list pending = list(self.pending.values())
-        for call in pending:
-            if call.info.peer is peer and self.pending.pop(call.id, None) is not None:
-                call.transfer = None
-                call.release()
-                call.end_later(peer.lost_error(call.info.name()))
-        if peer.room is not None:
-            self.loop.settle(peer.room, None, None)
-        call = None
-        if self.control_thread == <unsigned long>PyThread_get_thread_ident():
-            self.dispose(pending)
-
-    def orphan_calls(self):
-        """Fail the pending calls without running their callbacks, which are the parent's."""
-        cdef Call call
-        for call in list(self.pending.values()):
-            call.ended = True
-            call.first = call.last = None
-            call.publish_error(call.info.peer.lost_error())
-            call.error(True)
-
-    def describe_calls(self):
-        """A dict for each call that awaits its reply; for a system call only if it has a label."""
-        cdef Call call
-        return [
-            describe(call)
-            for call in list(self.pending.values())
-            if not call.ended and (call.info.mode is not None or call.info.label is not None)
-        ]
-
-    def in_flight(self):
-        """(callee, function, seconds so far) for each call that awaits its reply."""
-        found = self.describe_calls()
-        return [(c["callee"], c["function"], c["seconds"]) for c in found if not c["is_system"]]
+    cdef int discard(self, object error) except -1:
+        del self.caller.backlogs[self.key]
+        return self.caller.loop.settle(self.emptied, None, None)
 
 
-cdef dict describe(Call call):
-    cdef CallInfo parent = call.parent
-    return {
-        "id": call.id,
-        "callee": call.info.peer.name,
-        "function": call.info.name(),
-        "seconds": now() - call.info.began,
-        "stage": call.stage(),
-        "parent": None if parent is None else (parent.peer.name, parent.id),
-        "waited": call.is_waited_for or call.is_awaited(),
-        "is_system": call.info.is_system,
-    }
+@cython.final
+cdef class RoomWaiter(Waiter):
+    cdef Backlog backlog
+
+    cdef int wake(self, Future future) except -1:
+        return self.backlog.caller.loop.submit(self.backlog)
+
+
+cdef object copy_of(part):
+    copied = new_part(form_of(part), size_of(part))
+    copy(data_of(copied), data_of(part), size_of(part))
+    return copied
 
 
 cdef Future room_at(Peer peer, Loop loop):

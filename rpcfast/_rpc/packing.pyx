@@ -22,7 +22,7 @@ from rpcfast._serialize.pickling cimport (
 from rpcfast._serialize.plain cimport from_marshal, to_marshal
 from rpcfast._serialize.short_values cimport write_short
 from rpcfast._transport.shared_memory.blocks cimport data_of, form_of, new_part, size_of
-from rpcfast._rpc.plugins cimport ATTACHMENTS, HAS_ATTACHMENTS, HOLLOW, PICKLED, Plugin
+from rpcfast._rpc.plugins cimport ATTACHMENTS, HAS_ATTACHMENTS, OUTLINE, PICKLED, Plugin
 
 import importlib
 import sys
@@ -52,7 +52,7 @@ cdef dict meta_of(Message message):
 
 
 cdef inline int form_in(int flags) noexcept:
-    return AS_PICKLE if flags & PICKLED else AS_OUTLINE if flags & HOLLOW else AS_PLAIN
+    return AS_PICKLE if flags & PICKLED else AS_OUTLINE if flags & OUTLINE else AS_PLAIN
 
 
 @cython.final
@@ -89,7 +89,7 @@ cdef class Payload(Body):
         follow_changes()
         cdef int form = self.serialize(value)
         cdef size_t limit = (<Packer>self.serializer).max_bytes
-        self.flags = PICKLED if form == AS_PICKLE else HOLLOW if form == AS_OUTLINE else 0
+        self.flags = PICKLED if form == AS_PICKLE else OUTLINE if form == AS_OUTLINE else 0
         for part in self.parts:
             self.size += size_of(part)
         if self.size > limit:
@@ -314,7 +314,7 @@ cdef class Packer(Serializer):
             stamp, report = meta[CODE_REPORT]
             code_updates.receive(report, peer.name, partial(self.notify, peer))
             self.notify(peer, stamp)
-        if not message.header.flags & (PICKLED | HOLLOW):
+        if not message.header.flags & (PICKLED | OUTLINE):
             return from_marshal(message.gather_parts()[0])
         cdef Load load = new_load(self, peer)
         load.attachments = attachments

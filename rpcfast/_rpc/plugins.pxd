@@ -23,7 +23,6 @@ cdef enum:
     WITHDRAWN = 16  # the call was stopped before it started
     HAS_ATTACHMENTS = 32
     OUTLINE = 64  # see plain.pyx
-    HOLLOW = 64
 
 cdef enum:
     # Keys in a message's meta that no plugin may use

@@ -44,6 +44,7 @@ from rpcfast._rpc.targets cimport (
 )
 
 import logging
+from functools import partial
 from types import AsyncGeneratorType, GeneratorType
 
 from rpcfast._runtime.future import is_future
@@ -433,7 +434,8 @@ cdef Payload pack_error(Packer packer, Peer peer, error):
         summary = text = f"{type(error).__qualname__}, which could not be printed"
     if exceptions.can_travel(error):
         try:
-            payload = packer.pack(peer, error, True)
+            causes = exceptions.pack_causes(error, partial(dump_cause, packer, peer))
+            payload = packer.pack(peer, (error, causes), True)
         except BaseException as problem:
             text += f"(The error itself could not be sent: {problem!r})"
     if payload is None:
@@ -441,6 +443,10 @@ cdef Payload pack_error(Packer packer, Peer peer, error):
     payload.flags |= ERROR
     payload.put_meta(ERROR_REPORT, (summary, text))
     return payload
+
+
+def dump_cause(Packer packer, Peer peer, cause):
+    return packer.dumps(peer, cause, True, packer.max_bytes)
 
 
 cdef int send_reply(Packer packer, CallInfo info, Payload payload,

@@ -4,6 +4,11 @@ cdef enum:
     CALL_OVERHEAD = 4096  # charged on top of a request's bytes, so that tiny ones are bounded too
     SMALL_CALL_BYTES = 65536  # calls up to this size may pass large ones that fill the window
     SMALL_CALLS_SHARE = 16  # and have one part in this many of the window to themselves
+    # An asyncio loop's calls wait in memory, so that a burst needs no care but a flood is refused.
+    BACKLOG_WINDOWS = 4
+    LEAST_BACKLOG_BYTES = 256 << 20
+    BACKLOG_OVERHEAD = 1024  # about what a call's own objects take
+    QUICK_REPLY_US = 200  # an asyncio loop polls for a reply if the last took no longer than this
     SWEEP_SPACING = 10  # times a sweep's own length, so that timeouts take a tenth of a core
     LONGEST_SWEEP_MS = 20  # one that took longer was held up, and must not delay the next by more
     VERDICT_MS = 50  # a timeout waits this long, at most, to hear whether the call had started

@@ -143,7 +143,8 @@ cdef class Failure:
     def __del__(self):
         if not self.seen:
             self.seen = True
-            self.log_error("A future failed and nobody looked at its error", exc_info=self.error)
+            details = type(self.error), self.error, self.traceback  # the error itself may be false
+            self.log_error("A future failed and nobody looked at its error", exc_info=details)
 
 
 cdef Failure failure_of(error):
@@ -624,6 +625,9 @@ cdef Future follow(foreign):
 
     def settle(_done):
         try:
+            # The standard `result` takes an error that is false for a success.
+            if hasattr(foreign, "exception") and (failure := foreign.exception()) is not None:
+                raise failure
             value = foreign.result() if hasattr(foreign, "result") else foreign.wait()
         except BaseException as error:
             own.fail(error)

@@ -6,6 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 
+def is_on_asyncio_loop() -> bool:
+    """Whether an event loop is running on this thread."""
+    running_loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
+    return running_loop is not None and running_loop() is not None
+
+
 def call_on_loop(loop: Any, function: Callable[..., object], *args: object) -> None:
     """From any thread. A loop that has closed has nobody left to tell."""
     try:

@@ -1,14 +1,22 @@
-"""Carries an exception to another worker with its class, fields and traceback."""
+"""Carries an exception to another worker with its class, fields, causes and traceback."""
 
+import contextlib
 import re
 import traceback
+from collections.abc import Callable
+from functools import partial
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
+
+import cloudpickle
 
 from rpcfast._serialize.tuning import LONGEST_TRACEBACK
 from rpcfast.errors import RemoteError
 
 Report = tuple[str, str]  # the error in one line, and its traceback
+# An error, its causes and the members of its groups are numbered from 0. Each link has the error's
+# bytes, its text, and the numbers of its cause, its context and its members.
+Link = tuple[bytes | None, str | None, int | None, int | None, list[int]]
 _OWN_FRAMES = re.compile(r"(^|/)rpcfast/_(rpc|rref|runtime)/\w+\.pyx?$")
 
 
@@ -44,14 +52,77 @@ def can_travel(error: BaseException) -> bool:
     return isinstance(error, Exception)
 
 
-def arrive(error: object, details: Report, worker: str) -> BaseException:
-    """Give an error its remote traceback. Anything else stands for one that could not travel."""
+def pack_causes(error: BaseException, dumps: Callable[[Any], bytes | None]) -> list[Link]:
+    """Each cause is serialized by itself, so that one which cannot travel costs nothing else."""
+    errors, numbers = [(error, False)], {id(error): 0}
+
+    def number(linked: BaseException | None, is_member: bool = False) -> int | None:
+        if isinstance(linked, RemoteTraceback):  # the report has its text
+            return number(linked.__cause__)
+        if linked is not None and (is_member or id(linked) not in numbers):
+            numbers[id(linked)] = len(errors)
+            errors.append((linked, not is_member))  # a member travels inside its group
+        return numbers.get(id(linked))
+
+    links: list[Any] = []
+    for each, travels_alone in errors:
+        data = summary = None
+        if travels_alone:
+            summary = _summary(each)
+            try:
+                data = dumps(each)
+            except Exception as problem:
+                summary += f" (It could not be sent: {problem!r})"
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        inside = [number(member, True) for member in members]
+        links.append((data, summary, number(each.__cause__), number(each.__context__), inside))
+    return links if len(links) > 1 else []
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        return f"{type(error).__qualname__}: {error}"[:LONGEST_TRACEBACK]
+    except Exception:
+        return f"{type(error).__qualname__}, which could not be printed"
+
+
+def arrive(
+    error: object,
+    details: Report,
+    worker: str,
+    causes: list[Link] | None = None,
+    loads: Callable[[bytes], Any] | None = None,
+) -> BaseException:
+    """Give an error its remote traceback, and below that the `causes` that were packed for it.
+
+    Anything but an exception stands for one that could not travel.
+    """
     summary, text = details
     if not isinstance(error, BaseException):
         error = RemoteError(f"{summary} (raised on {worker!r})")
-    cause = RemoteTraceback(f"on worker {worker!r}:\n{text.rstrip()}")
-    BaseException.__setattr__(error, "__cause__", cause)
+    remote = RemoteTraceback(f"on worker {worker!r}:\n{text.rstrip()}")
+    if causes and loads is not None:
+        _link(error, causes, loads)
+        remote.__cause__ = error.__cause__
+    BaseException.__setattr__(error, "__cause__", remote)
     return error
+
+
+def _link(error: BaseException, links: list[Link], loads: Callable[[bytes], Any]) -> None:
+    errors: dict[int | None, BaseException] = {0: error}
+    for number, (data, summary, _, _, members) in enumerate(links):
+        if summary is not None:
+            try:
+                loaded = None if data is None else loads(data)
+            except Exception as problem:
+                loaded, summary = None, f"{summary} (It could not be loaded: {problem!r})"
+            errors[number] = loaded if isinstance(loaded, BaseException) else RemoteError(summary)
+        if isinstance(group := errors.get(number), BaseExceptionGroup):
+            errors.update(zip(members, group.exceptions, strict=False))
+    for number, (_, _, cause, context, _) in enumerate(links):
+        for name, linked in ("__cause__", cause), ("__context__", context):
+            if number in errors and linked in errors:
+                BaseException.__setattr__(errors[number], name, errors[linked])
 
 
 def _native_base(cls: type) -> Any:
@@ -63,20 +134,55 @@ def reduce_error(error: BaseException) -> Any:
     cls = type(error)
     for owner in cls.__mro__:
         if owner.__module__ != "builtins" and {"__reduce__", "__reduce_ex__"} & vars(owner).keys():
-            return NotImplemented
+            return _reduce_its_own_way(error)
     base: Any = OSError if isinstance(error, OSError) else _native_base(cls)
     _, arguments, *rest = base.__reduce__(error)
-    state = dict(rest[0] or {}) if rest else {}
+    state = _with_slots(error, dict(rest[0] or {}) if rest else {})
     if isinstance(error, AttributeError | NameError):
         state.pop("obj", None)
         state["name"] = error.name
-    for owner in cls.__mro__:
+    return _new_error, (cls, base, arguments), state, None, None, _set_fields
+
+
+def _with_slots(error: BaseException, state: dict[str, Any]) -> dict[str, Any]:
+    for owner in type(error).__mro__:
         if "__slots__" in vars(owner):
             for name, member in vars(owner).items():
                 if isinstance(member, MemberDescriptorType) and hasattr(error, name):
                     state[name] = getattr(error, name)
     state["args"] = error.args
-    return _new_error, (cls, base, arguments), state, None, None, _set_fields
+    return state
+
+
+def _reduce_its_own_way(error: BaseException) -> Any:
+    """A class's own reduction seldom has the notes, or the attributes that were set later.
+
+    They follow it, except those that cannot be pickled, which it may have left out for that reason.
+    """
+    reduction: Any = error.__reduce_ex__(5)
+    if isinstance(reduction, str):
+        return reduction
+    fields = {}
+    for name, value in _with_slots(error, dict(vars(error))).items():
+        with contextlib.suppress(Exception):
+            cloudpickle.dumps(value, 5, buffer_callback=lambda _: False)
+            fields[name] = value
+    return _same, (_Reduced(reduction),), fields, None, None, _set_fields
+
+
+class _Reduced:
+    """Loads as whatever a reduction makes."""
+
+    def __init__(self, reduction: Any) -> None:
+        self.reduction = reduction
+
+    def __reduce__(self) -> Any:
+        make, arguments, *rest = self.reduction
+        return partial(make), arguments, *rest  # pickle would hold `__newobj__` to this class
+
+
+def _same(error: object) -> object:
+    return error
 
 
 def _new_error(cls: type, base: Any, arguments: tuple[Any, ...]) -> BaseException:
@@ -88,6 +194,7 @@ def _new_error(cls: type, base: Any, arguments: tuple[Any, ...]) -> BaseExceptio
     return error
 
 
-def _set_fields(error: BaseException, state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        BaseException.__setattr__(error, name, value)
+def _set_fields(error: object, state: dict[str, Any]) -> None:
+    if isinstance(error, BaseException):  # a class's own reduction can make anything
+        for name, value in state.items():
+            BaseException.__setattr__(error, name, value)

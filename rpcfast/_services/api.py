@@ -17,7 +17,7 @@ from typing import Any
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.arguments import seconds_from
 from rpcfast._rpc.peer import Peer
-from rpcfast._rref.proxy import Proxy
+from rpcfast._rref.reference import Proxy
 from rpcfast._rref.rref import RRef
 from rpcfast._runtime.future import Future, try_set_exception
 from rpcfast._services import host as service_host

@@ -405,6 +405,8 @@ cdef class Loop(Pool):
             finally:
                 self.awaited = self.reply_task = None
             if must_sleep:
+                if until - now() < 1e-3:  # the shortest sleep would overrun
+                    return None
                 warm = False
                 self.sleep_for(future, token, until)
         return None

@@ -303,6 +303,106 @@ def test_even_a_misbehaving_error_gets_a_reply(workers, kind):
     assert kind.__name__ in str(error.__cause__)
 
 
+class LoadFailed(Exception):
+    pass
+
+
+class Empty(Exception):
+    def __len__(self):
+        return 0
+
+
+class KeepsALock(Exception):
+    def __init__(self, code):
+        self.code, self.lock = code, threading.Lock()
+
+    def __reduce__(self):
+        return KeepsALock, (self.code,)
+
+
+def raise_from(make_cause):
+    raise LoadFailed("outer") from make_cause()
+
+
+def caught(function, *args):
+    try:
+        function(*args)
+    except Exception as error:
+        return error
+
+
+def raise_a_group():
+    raise ExceptionGroup("all", [KeyError(1), caught(raise_from, OSError)]) from ValueError(2)
+
+
+def test_a_cause_arrives_below_the_remote_traceback_also_through_a_relay(workers):
+    def two_deep():
+        return caught(raise_from, lambda: FileNotFoundError(2, "gone", "table.csv"))
+
+    for call in (raise_from, (two_deep,)), (rpc.rpc_sync, (2, raise_from, (two_deep,))):
+        remote = rpc.rpc_async(1, *call).exception().__cause__
+        assert "worker1" in str(remote) and type(remote.__cause__) is LoadFailed
+        assert remote.__cause__.__cause__.filename == "table.csv"
+
+
+def test_the_members_of_a_group_keep_their_causes(workers):
+    group = rpc.rpc_async(1, raise_a_group).exception()
+    assert group.__cause__.__cause__.args == (2,)
+    assert [type(each.__cause__) for each in group.exceptions] == [type(None), OSError]
+
+
+@pytest.mark.parametrize("held", [threading.Lock, Unloadable])
+def test_a_cause_that_cannot_travel_does_not_cost_the_error(workers, held):
+    error = rpc.rpc_async(1, raise_from, (lambda: KeyError(held()),)).exception()
+    assert type(error) is LoadFailed and type(error.__cause__.__cause__) is rpc.RemoteError
+    assert "KeyError" in str(error.__cause__.__cause__)
+
+
+def test_causes_may_form_a_cycle(workers):
+    def fail():
+        first, second = KeyError(1), KeyError(2)
+        second.__cause__ = first
+        raise first from second
+
+    error = rpc.rpc_async(1, fail).exception()
+    assert error.__cause__.__cause__.args == (2,) and traceback.format_exception(error)
+
+
+@pytest.mark.parametrize("make", [lambda: caught(json.loads, "{"), lambda: KeepsALock(3)])
+def test_an_error_with_its_own_reduction_keeps_notes_and_attributes(workers, make):
+    def fail():
+        error = make()
+        error.add_note("line 12")
+        error.path, error.lineno = "orders.json", 12
+        raise error
+
+    error = rpc.rpc_async(1, fail).exception()
+    assert type(error) is type(make()) and str(error) == str(make())
+    assert (error.__notes__, error.path, error.lineno) == (["line 12"], "orders.json", 12)
+
+
+def test_an_error_that_is_false_is_raised(workers):
+    call = rpc.rpc_async(1, throw_new, (Empty,))
+    plain = concurrent.futures.Future()
+    plain.set_exception(Empty())
+    for wait in (
+        call.result,
+        rpc.futures.to_concurrent(call).result,
+        lambda: rpc.futures.wait_all([plain]),
+    ):
+        with pytest.raises(Empty):
+            wait()
+
+
+def test_an_unread_failure_is_logged_cleanly_at_exit(launch):
+    program = """
+        import sys, rpcfast.futures
+        sys.kept = rpcfast.futures.Future()
+        sys.kept.set_exception(KeyError("unread"))
+    """
+    assert "AttributeError" not in launch.script(program, env={"PYTHONPATH": None}).finish()
+
+
 async def exit_in_a_task():
     async def leave():
         sys.exit(3)

@@ -69,6 +69,76 @@ def test_asyncio_waits_for_room_without_blocking_its_loop(cluster):
     assert asyncio.run(main()) == [MB] * 4
 
 
+ORDER = []
+
+
+def note(value):
+    ORDER.append(value if isinstance(value, str) else int(value[0]))
+    return ORDER
+
+
+def test_a_loops_calls_wait_in_order_with_their_arguments_captured(cluster):
+    cluster(max_pending_bytes=4 * MB)
+
+    async def main():
+        calls, array = fill_the_window(), np.zeros(MB // 8)
+        for array[0] in range(10):
+            calls.append(rpc.rpc_async(1, note, (array,)))
+        late = rpc.rpc_async(1, note, ("late",), timeout=0.05)
+        cancelled = rpc.rpc_async(1, note, ("cancelled",))
+        created = rpc.remote(1, note, ("small",))
+        items = rpc.stream(1, iter, ("ab",))
+        assert cancelled.cancel()
+        with pytest.raises(rpc.CallTimeout, match=r"max_pending_bytes.*never will"):
+            await late
+        assert waiting_at_callee() == 4
+        out_of_band(set_event, "go")
+        await asyncio.gather(*calls)
+        return await created, [item async for item in items]
+
+    assert asyncio.run(main()) == ([*range(10), "small"], ["a", "b"])
+
+
+def test_a_loops_calls_past_the_backlogs_limit_are_refused_and_the_rest_end_with_the_peer(cluster):
+    cluster(max_pending_bytes=4 * MB)
+    pid, blob = rpc.rpc_sync(1, os.getpid), bytes(MB)
+
+    async def main():
+        calls = fill_the_window() + [rpc.rpc_async(1, len, (blob,)) for _ in range(300)]
+        with pytest.raises(rpc.errors.Overloaded, match="wait_for_room"):
+            rpc.remote(1, len, (blob,))
+        room = asyncio.ensure_future(rpc.wait_for_room(1))
+        assert not (await asyncio.wait([room], timeout=0.05))[0]
+        os.kill(pid, signal.SIGKILL)
+        await room
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    kinds = [type(error) for error in asyncio.run(main())]
+    assert kinds == [rpc.WorkerLost] * 260 + [rpc.errors.Overloaded] * 44
+
+
+def test_a_blocking_call_stays_behind_its_threads_backlog(cluster):
+    cluster(max_pending_bytes=4 * MB)
+
+    async def main():
+        return fill_the_window(), rpc.rpc_async(1, note, (bytes([7]) * MB,))
+
+    asyncio.run(main())
+    threading.Timer(0.05, out_of_band, [set_event, "go"]).start()
+    assert rpc.rpc_sync(1, note, ("last",)) == [7, "last"]
+
+
+async def ricochet_async(blob, hops):
+    other = 1 - rpc.get_worker_info().id
+    calls = [rpc.rpc_async(other, ricochet_async, (blob, hops - 1)) for _ in range(3 * bool(hops))]
+    return 1 + sum(await asyncio.gather(*calls))
+
+
+def test_async_handlers_that_flood_each_other_finish(cluster):
+    cluster(max_pending_bytes=MB)
+    assert asyncio.run(ricochet_async(bytes(MB), 4)) == 121
+
+
 def test_tiny_calls_are_bounded_too(cluster):
     cluster(max_pending_bytes=MB, num_worker_threads=1)
     flood = fork(lambda: [rpc.rpc_async(1, held_len, (b"",)) for _ in range(5000)])

@@ -1,1 +1,0 @@
-from rpcfast._rref.reference import Proxy as Proxy
