@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from rpcfast._autograd.contexts import current_contexts
-from rpcfast._autograd.plugin import Scope, current_context
+from rpcfast._autograd.contexts import Scope, current_context, current_contexts
 from rpcfast._rpc.agent import AUTOGRAD, current_agent
 from rpcfast._torch.gradient_hook import gradient_hook
 from rpcfast.errors import RpcError

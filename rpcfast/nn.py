@@ -6,12 +6,13 @@ from typing import Any, NoReturn, Self
 
 from rpcfast._torch.torch_or_error import torch  # isort: skip
 
+from rpcfast._autograd.contexts import call_in_modes
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.agent import current_agent
 from rpcfast._rpc.caller import rpc_async, rpc_sync
 from rpcfast._rref.rref import RRef
 from rpcfast._runtime.future import Future
-from rpcfast._torch.gradient_hook import gradient_hook
+from rpcfast._torch.gradient_hook import gradient_hook, no_gradient
 from rpcfast._torch.internals import map_tensors
 from rpcfast._worker.api import get_worker_info
 
@@ -46,7 +47,7 @@ class RemoteModule(torch.nn.Module):
             raise TypeError(f"module_cls must be a class, not {module_cls!r}")
         if args is not None and not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}")
-        outer = gradient_hook.set(None)  # parameters among the arguments must arrive as leaves
+        outer = gradient_hook.set(no_gradient)  # parameters among the arguments arrive as leaves
         try:
             rref = rpc_sync(owner, _create, (module_cls, args or (), kwargs or {}, device))
         finally:
@@ -70,20 +71,20 @@ class RemoteModule(torch.nn.Module):
         return handle
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the module on its worker, and return the result."""
+        """Call the module on its worker, in this thread's `no_grad`, inference and autocast."""
         if self.device == "cpu":
-            return self.module_rref.rpc_sync()(*args, **kwargs)
-        return rpc_sync(self.on, _forward_on_device, self._for_device(args, kwargs))
+            return call_in_modes(self.module_rref.rpc_sync(), args, kwargs)
+        return call_in_modes(rpc_sync, self._for_device(args, kwargs), {})
 
     def forward_async(self, *args: Any, **kwargs: Any) -> Future[Any]:
         """Like `forward`, but return a future."""
         if self.device == "cpu":
-            return self.module_rref.rpc_async()(*args, **kwargs)
-        return rpc_async(self.on, _forward_on_device, self._for_device(args, kwargs))
+            return call_in_modes(self.module_rref.rpc_async(), args, kwargs)
+        return call_in_modes(rpc_async, self._for_device(args, kwargs), {})
 
     def _for_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         is_mapped = bool(current_agent().device_maps.get(self.on))
-        return self.module_rref, self.device, is_mapped, args, kwargs
+        return self.on, _forward_on_device, (self.module_rref, self.device, is_mapped, args, kwargs)
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[Any]]:
         """RRefs of the module's parameters, for a DistributedOptimizer."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rpcfast._autograd.edges import ANCHOR, running_pass
+from rpcfast._autograd.graph import ANCHOR, running_pass
 
 
 def take_over_checkpoint(node: Any) -> None:

@@ -11,10 +11,13 @@ cdef class Context:
     cdef set callees
     cdef long long clock  # numbers the tensors sent and received, in one series
     cdef dict sends
-    cdef dict passes  # this worker's part in each backward pass under way
+    cdef readonly dict passes  # this worker's part in each backward pass under way
     cdef set aborted  # passes, since their requests may still come
     cdef readonly dict gradients  # (leaf, gradient) by the leaf's id, as tensors hash slowly
     cdef object gradients_lock
+    cdef readonly dict stepped  # by id, the parameters that other trainers have changed meanwhile
+    cdef Py_ssize_t handlers  # of its calls, which are running here
+    cdef long long answered  # how many have ended
 
     cdef long long tick(self) noexcept
     cpdef object clear(self)

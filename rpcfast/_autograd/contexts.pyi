@@ -1,14 +1,22 @@
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 from rpcfast._rpc.agent import Agent
+from rpcfast._rpc.packing import Payload
 from rpcfast._rpc.peer import Peer
+from rpcfast._rpc.plugins import Plugin
+
+_T = TypeVar("_T")
 
 @final
 class Context:
     id: int
     gradients: dict[int, tuple[Any, Any]]
+    passes: dict[int, Any]
+    stepped: dict[int, Any]
     def clear(self) -> None: ...
+    def activity(self) -> int | None: ...
 
 @final
 class Contexts:
@@ -23,3 +31,19 @@ class Contexts:
     def peer_lost(self, peer: Peer) -> None: ...
 
 def current_contexts() -> Contexts: ...
+def call_in_modes(
+    function: Callable[..., _T], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> _T: ...
+
+@final
+class Scope:
+    def __init__(self, context: Context, records_reply: bool = True) -> None: ...
+    def __call__(self, tensor: Any, payload: Payload) -> Any: ...
+
+def current_context() -> Context | None: ...
+
+@final
+class AutogradPlugin(Plugin):
+    contexts: Contexts
+    def __init__(self, agent: Agent) -> None: ...
+    def backward(self, context_id: int, roots: Any, retain_graph: bool) -> None: ...

@@ -1,4 +1,4 @@
-"""One worker's autograd contexts, and their release on every worker that they reached.
+"""One worker's autograd contexts: how they follow calls, and are released wherever they reached.
 
 A context opens on a worker with the first request that carries it. Each worker remembers whom it
 called, and passes the release on to them. Three things keep a context from being left behind:
@@ -8,16 +8,30 @@ called, and passes the release on to them. Three things keep a context from bein
 - A worker that loses one of its callers asks the creator to release it directly.
 - The loss of the creator releases the context everywhere.
 
-Any thread may use the table, under `lock`. Notices and losses come on the control thread.
+A request's data is (context id, creator's uid, the caller's modes, ids of earlier contexts to
+release). For a call outside any context it is (None, the ids of an `Outside`, modes, None).
+
+Any thread may use the table, under `lock`. Notices and losses come on the control thread. Nothing
+here loads torch until a tensor is sent.
 """
 
 cimport cython
+from cpython.contextvars cimport get_value
+
+from rpcfast._rpc.grad_modes cimport enter_callers_modes, is_recording, leave_modes, present_modes
+from rpcfast._rpc.packing cimport Payload
+from rpcfast._rpc.plugins cimport CallInfo, Interceptor, Plugin, call_being_served
 
 import os
+import sys
 from _thread import RLock
 from collections import OrderedDict
+from functools import partial
 
 from rpcfast._rpc.agent import AUTOGRAD, current_agent
+from rpcfast._rpc.grad_modes import Modes
+from rpcfast._runtime.future import wrap_callbacks
+from rpcfast._torch.gradient_hook import default_hook, gradient_hook
 from rpcfast.errors import RpcError
 
 
@@ -25,6 +39,7 @@ cdef enum:
     ENDED_IDS_KEPT = 4096
 
 cdef double RELEASE_DELAY_SECONDS = 0.05  # how long a release waits for a request to travel with
+cdef object graph = None, passes = None  # these modules load torch, so they wait for first use
 
 
 @cython.final
@@ -35,14 +50,18 @@ cdef class Context:
 
     cpdef object clear(self):
         """Free the graph and the gradients, which can run finalizers."""
-        self.sends, self.gradients = {}, {}
+        self.sends, self.gradients, self.stepped = {}, {}, {}
+
+    def activity(self):
+        """A number that stays the same while none of its code runs here, or None while some may."""
+        return None if self.handlers or self.creator == self.own_uid else self.answered
 
 
 cdef Context new_context(context_id, creator, own_uid):
     cdef Context context = Context.__new__(Context)
     context.id, context.creator, context.own_uid = context_id, creator, own_uid
     context.callers, context.callees, context.aborted = set(), set(), set()
-    context.sends, context.passes, context.gradients = {}, {}, {}
+    context.sends, context.passes, context.gradients, context.stepped = {}, {}, {}, {}
     context.gradients_lock = RLock()
     return context
 
@@ -181,7 +200,10 @@ cdef class Contexts:
     cdef int clear_later(self, list ended) except -1:
         """Finalizers are user code, so they run on the pool."""
         cdef Context each
-        contexts = [each for each in ended if each is not None and (each.sends or each.gradients)]
+        contexts = [
+            each for each in ended
+            if each is not None and (each.sends or each.gradients or each.stepped)
+        ]
         if contexts:
             self.agent.loop.spawn(_clear_all, (contexts,))
         return 0
@@ -194,3 +216,204 @@ def _clear_all(list contexts):
 
 cpdef Contexts current_contexts():
     return current_agent().plugins[AUTOGRAD].contexts
+
+
+@cython.final
+cdef class Scope:
+    """The value of `gradient_hook` for code that runs inside a context."""
+
+    cdef Context context
+    cdef bint records_reply
+
+    def __init__(self, Context context not None, bint records_reply=True):
+        self.context, self.records_reply = context, records_reply
+
+    def __call__(self, tensor, Payload payload not None):
+        if self.context.ended:
+            return None
+        records = self.records_reply if payload.is_reply else is_recording()
+        return loaded_graph().reduce_sent(self.context, tensor, payload, records)
+
+
+@cython.final
+cdef class Outside:
+    """The value of `gradient_hook` for a call that is made outside the contexts with these `ids`.
+
+    They were open in its caller's process, so it may come from a thread that one of them started.
+    Nothing can tell which, so their passes refuse the tensors that it moves.
+    """
+
+    cdef tuple ids
+    cdef bint carries_modes
+
+    def __init__(self, tuple ids, bint carries_modes=False):
+        self.ids, self.carries_modes = ids, carries_modes
+
+    def __call__(self, tensor, _payload):
+        return loaded_graph().reduce_unconnected(tensor, self.ids) if self.ids else None
+
+
+cdef object loaded_graph():
+    global graph
+    if graph is None:
+        from rpcfast._autograd import graph as module
+        graph = module
+    return graph
+
+
+cdef tuple ids_beside(Contexts contexts, scope):
+    """The contexts that a call from the running code could be meant for, though it is in none."""
+    if type(scope) is Outside:
+        return (<Outside>scope).ids
+    # A handler works for its own caller, and under no_grad there is no gradient to lose.
+    if scope is not None or not contexts.open or call_being_served() is not None:
+        return None
+    return tuple(contexts.open) if is_recording() else None
+
+
+def call_in_modes(function, tuple args not None, dict kwargs not None):
+    """Call a function whose own calls take this thread's modes along, as they do in a context."""
+    if current_context() is not None or present_modes() is None:
+        return function(*args, **kwargs)
+    ids = ids_beside(current_contexts(), get_value(gradient_hook))
+    outer = gradient_hook.set(Outside(ids, True))
+    try:
+        return function(*args, **kwargs)
+    finally:
+        gradient_hook.reset(outer)
+
+
+cpdef Context current_context():
+    scope = get_value(gradient_hook)
+    if type(scope) is not Scope or (<Scope>scope).context.ended:
+        return None
+    return (<Scope>scope).context
+
+
+def _in_present_modes(callback):
+    """Whoever completes the future may be serving another caller, under that one's `no_grad`."""
+    return partial(Modes().run, callback)
+
+
+@cython.final
+cdef class Outbound(Interceptor):
+    cdef Contexts contexts
+    cdef Context context
+
+    cpdef object ended(self, CallInfo info, object data):
+        if info.error is not None:  # the request may never have arrived
+            for context_id in self.data[3] or ():
+                self.contexts.release_at(info.peer, context_id)
+        if self.context.ended:
+            self.contexts.release_at(info.peer, self.context.id)
+
+
+@cython.final
+cdef class Inbound(Interceptor):
+    cdef Contexts contexts
+    cdef Context context
+    cdef object context_id
+    cdef object creator
+    cdef tuple modes
+    cdef tuple entered
+    cdef list released
+
+    cpdef object enter(self, CallInfo info):
+        if self.context is None and self.context_id is not None:
+            self.context = self.contexts.join(self.context_id, self.creator, info.peer)
+            if self.context is not None:
+                self.context.handlers += 1
+                gradient_hook.set(Scope(self.context, self.modes is None or self.modes[0]))
+
+    cpdef object target(self, CallInfo info, object function):
+        if self.modes is not None:  # they cover the function, as they would a local one
+            self.entered = enter_callers_modes(self.modes)
+        return function
+
+    cpdef object leave(self, CallInfo info):
+        if self.entered is not None:
+            entered, self.entered = self.entered, None
+            leave_modes(entered)
+
+    cpdef object replied(self, CallInfo info):
+        cdef Context context
+        if self.context is not None:
+            self.context.answered += 1
+            self.context.handlers -= 1
+        for context in self.released or ():  # freeing their graphs need not delay the reply
+            if context is not None:
+                context.clear()
+
+
+@cython.final
+cdef class AutogradPlugin(Plugin):
+    cdef readonly Contexts contexts
+
+    def __init__(self, agent):
+        self.key, self.follows = AUTOGRAD, True
+        self.contexts = Contexts(agent)
+        wrap_callbacks(gradient_hook, _in_present_modes)
+        default_hook[0] = self._reduce_outside
+
+    def _reduce_outside(self, tensor, Payload payload not None):
+        ids = None if payload.is_reply else ids_beside(self.contexts, None)
+        return Outside(ids)(tensor, payload)
+
+    cpdef Interceptor calling(self, CallInfo info):
+        scope = get_value(gradient_hook)
+        if type(scope) is not Scope:
+            return None if scope is None and not self.contexts.open else self.calling_outside(scope)
+        cdef Context context = (<Scope>scope).context
+        if context.ended:
+            return None
+        context.callees.add(info.peer)
+        cdef Outbound interceptor = Outbound.__new__(Outbound)
+        interceptor.key, interceptor.watches = self.key, True
+        interceptor.contexts, interceptor.context = self.contexts, context
+        releases = self.contexts.releases_for(info.peer)
+        interceptor.data = context.id, context.creator, present_modes(), releases
+        return interceptor
+
+    cdef Interceptor calling_outside(self, scope):
+        ids = ids_beside(self.contexts, scope)
+        cdef bint carries_modes = type(scope) is Outside and (<Outside>scope).carries_modes
+        modes = present_modes() if carries_modes else None
+        if not ids and modes is None:
+            return None
+        cdef Interceptor interceptor = Interceptor.__new__(Interceptor)
+        interceptor.key, interceptor.data = self.key, (None, ids, modes, None)
+        return interceptor
+
+    cpdef Interceptor serving(self, CallInfo info, object data):
+        cdef Inbound interceptor = Inbound.__new__(Inbound)
+        interceptor.contexts = self.contexts
+        interceptor.context_id, interceptor.creator, interceptor.modes, releases = data
+        if interceptor.context_id is None:
+            gradient_hook.set(Outside(data[1]))
+        if releases is not None:
+            interceptor.released = [self.contexts.end(context_id) for context_id in releases]
+        return interceptor
+
+    def backward(self, context_id, roots, retain_graph):
+        global passes
+        if passes is None:
+            from rpcfast._autograd import passes as module
+            passes = module
+        context = self.contexts.find(context_id)
+        outer = gradient_hook.set(Scope(context))
+        try:
+            passes.backward(context, roots, bool(retain_graph))
+        finally:
+            gradient_hook.reset(outer)
+
+    def notice(self, peer, data):
+        self.contexts.notice(peer, *data)
+
+    def peer_lost(self, peer):
+        self.contexts.peer_lost(peer)
+
+    def close(self):
+        default_hook[0] = None
+        self.contexts.close()
+        if (ddp := sys.modules.get("rpcfast._autograd.ddp")) is not None:
+            ddp.stop_listing()

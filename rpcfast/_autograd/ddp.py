@@ -1,8 +1,8 @@
 """Knows this process's DistributedDataParallel modules, whose parameters need special care.
 
 DDP averages what it finds in `.grad`, through hooks that Python cannot see. torch keeps no list of
-these modules, so importing this one starts a list: those that exist are found on the heap, and the
-two ways of making another are wrapped.
+these modules, so the first question starts one: those that exist are found on the heap, and the two
+ways of making another are wrapped until shutdown.
 """
 
 import functools
@@ -18,6 +18,7 @@ from rpcfast._torch.internals import is_initialized_module
 
 _lock = threading.RLock()
 _modules: weakref.WeakSet[Any] = weakref.WeakSet()
+_wrappers: dict[str, Any] = {}
 
 
 def _enrol(module: Any) -> None:
@@ -34,29 +35,40 @@ def _enrol_after(name: str) -> None:
         _enrol(self)
 
     setattr(DistributedDataParallel, name, enrolling)
+    _wrappers[name] = enrolling
 
 
-def _start() -> None:
-    _enrol_after("__init__")
-    _enrol_after("__setstate__")
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        for each in gc.get_objects():
-            if issubclass(type(each), DistributedDataParallel):
-                _enrol(each)
+def _start_listing() -> None:
+    with _lock:
+        if _wrappers:
+            return
+        _enrol_after("__init__")
+        _enrol_after("__setstate__")
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            for each in gc.get_objects():
+                if issubclass(type(each), DistributedDataParallel):
+                    _enrol(each)
+
+
+def stop_listing() -> None:
+    with _lock:
+        while _wrappers:
+            name, wrapper = _wrappers.popitem()
+            if getattr(DistributedDataParallel, name) is wrapper:  # or another library is on top
+                setattr(DistributedDataParallel, name, wrapper.__wrapped__)
 
 
 def any_replicas() -> bool:
+    if not _wrappers:
+        _start_listing()
     return bool(_modules)
 
 
 def replicated_parameters() -> dict[int, list[Any]]:
     """For the id of each parameter under DDP, all the parameters that are averaged with it."""
-    if not _modules:
+    if not any_replicas():
         return {}
     with _lock:
         modules = [module for module in _modules if is_initialized_module(module)]
     families = [[p for p in module.parameters() if p.requires_grad] for module in modules]
     return {id(parameter): family for family in families for parameter in family}
-
-
-_start()

@@ -9,22 +9,26 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd.graph import increment_version
 
+from rpcfast._autograd import saved_parameters
 from rpcfast._autograd.contexts import current_contexts
-from rpcfast._autograd.leaf_gradients import grad_lock
+from rpcfast._autograd.graph import grad_lock
 from rpcfast._torch import internals
 
 _WRAPPER_CODE = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+LISTS = "params", "param_names"  # the keys of a group that are no settings
+
+Settings = dict[str, Any]
+Changes = dict[int, Settings]  # by the position of their group among this shard's
 
 
 def _stand_in_for(parameter: Any) -> Any:
     """A tensor on the same memory, with a `.grad` and a version counter of its own.
 
-    With the parameter's own counter, one trainer's step would fail another's backward.
+    So a step leaves the parameter's `.grad` alone, and counts as exactly one version.
     """
-    plain = type(parameter) in (torch.Tensor, torch.nn.Parameter)
-    if not plain or parameter.layout is not torch.strided or not parameter.is_leaf:
+    if not saved_parameters.is_plain(parameter) or not parameter.is_leaf:
         return parameter
     stand_in = torch.nn.Parameter(parameter.data, parameter.requires_grad)
     stand_in.__dict__.update(parameter.__dict__)
@@ -48,17 +52,40 @@ class Shard:
                     raise TypeError(f"An RRef to optimize holds {type(each).__name__}, no tensor")
             group["params"] = [stand_ins.setdefault(p, _stand_in_for(p)) for p in parameters]
         self._pairs = list(stand_ins.items())
+        self._histories = [saved_parameters.history_of(p) for p, own in self._pairs if p is not own]
+        self._members = [set(group["params"]) for group in groups]
         is_plain = len(groups) == 1 and len(groups[0]) == 1
         self._optimizer = optimizer_class(
             groups[0]["params"] if is_plain else groups, *args, **kwargs
         )
 
-    def step(self, context_id: int) -> None:
+    def _groups_for(self, position: int) -> list[Settings]:
+        """A function that makes the optimizer may have split the group that it was given."""
+        members, groups = self._members[position], getattr(self._optimizer, "param_groups", ())
+        return [group for group in groups if not members.isdisjoint(group["params"])]
+
+    def settings(self) -> tuple[Settings, list[Settings]]:
+        """Copies of the optimizer's defaults, and of the settings of each group."""
+        with grad_lock:
+            groups = [(self._groups_for(at) or [{}])[0] for at in range(len(self._members))]
+            defaults = getattr(self._optimizer, "defaults", {})
+            return copy.deepcopy(on_host((defaults, [settings_of(group) for group in groups])))
+
+    def _apply(self, changes: Changes) -> None:
+        for position, settings in changes.items():
+            for group in self._groups_for(position):
+                group.update(_placed_like(group, copy.deepcopy(settings)))
+
+    def step(self, context_id: int, changes: Changes) -> None:
         contexts = current_contexts()
         context = contexts.open.get(context_id)
         gradients = {} if context is None else context.gradients
+        if context is not None and gradients and len(contexts.open) > 1:
+            saved_parameters.wait_for_lone_passes(contexts, context)
         lent, stepped = [], []
         with grad_lock:
+            if changes:
+                self._apply(changes)
             try:
                 for parameter, stand_in in self._pairs:
                     if stand_in.data_ptr() != parameter.data_ptr():  # it was moved or converted
@@ -68,6 +95,9 @@ class Shard:
                     stand_in.grad = None if found is None else found[1]
                     if found is not None:
                         stepped.append(parameter)
+                internals.increment_versions(stepped)
+                if context is not None and len(contexts.open) > 1:
+                    saved_parameters.keep_for_others(contexts, context, stepped)
                 _step_bare(self._optimizer)
                 for parameter, stand_in in self._pairs:
                     if parameter.data_ptr() != stand_in.data_ptr():  # the step assigned to `.data`
@@ -75,14 +105,29 @@ class Shard:
             finally:
                 for stand_in, own in lent:
                     stand_in.grad = own
-        # With no other trainer about, a graph that still needs the old values is a mistake.
-        with contexts.lock:
-            if len(contexts.open) == 1:
-                increment_version(stepped)
 
-    def state_dict(self) -> dict[str, Any]:
+    def _gradients(self, context_id: int) -> list[Any]:
+        context = current_contexts().open.get(context_id)
+        gradients = {} if context is None else context.gradients
+        return [found[1] for each, _ in self._pairs if (found := gradients.get(id(each)))]
+
+    def gradient_norms(self, context_id: int, norm_type: float) -> list[Any]:
+        """One tensor with the norm of each gradient, or none if there are no gradients."""
+        with torch.no_grad():
+            gradients = self._gradients(context_id)
+            values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+            norms = [torch.linalg.vector_norm(each, norm_type) for each in values]
+            return [torch.stack([n.to(norms[0].device) for n in norms]).cpu()] if norms else []
+
+    def scale_gradients(self, context_id: int, factor: float) -> None:
+        with torch.no_grad():
+            for gradient in self._gradients(context_id):
+                gradient.mul_(factor)
+
+    def state_dict(self, changes: Changes) -> dict[str, Any]:
         """A copy in host memory, which can travel without a device map."""
         with grad_lock:
+            self._apply(changes)
             return copy.deepcopy(on_host(self._optimizer.state_dict()))
 
     def load_state_dict(self, state: dict[int, Any], settings: list[dict[str, Any]]) -> None:
@@ -90,14 +135,21 @@ class Shard:
             groups = []
             own_groups = self._optimizer.state_dict()["param_groups"]
             for saved, own in zip(settings, own_groups, strict=True):
-                group = {**saved, "params": own["params"]}
-                group.pop("param_names", None)  # they list the whole group, not our part of it
-                # torch moves the state to its parameters' devices, but not a setting such as `lr`.
-                for key, value in group.items():
-                    if torch.is_tensor(value) and torch.is_tensor(own.get(key)):
-                        group[key] = value.to(own[key].device)
-                groups.append(group)
+                groups.append({**_placed_like(own, settings_of(saved)), "params": own["params"]})
             self._optimizer.load_state_dict(copy.deepcopy({"state": state, "param_groups": groups}))
+
+
+def settings_of(group: Settings) -> Settings:
+    return {key: value for key, value in group.items() if key not in LISTS}
+
+
+def _placed_like(own: Settings, settings: Settings) -> Settings:
+    """torch moves the state to its parameters' devices, but not a setting such as `lr`."""
+    placed = dict(settings)
+    for key, value in settings.items():
+        if torch.is_tensor(value) and torch.is_tensor(own.get(key)):
+            placed[key] = value.to(own[key].device)
+    return placed
 
 
 def on_host(value: Any) -> Any:

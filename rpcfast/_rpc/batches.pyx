@@ -6,8 +6,9 @@ thread or for its object. Until then an item may also leave. The GIL guards all 
 
 cimport cython
 
+from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport PENDING, Future, PyContext_CopyCurrent, Waiter, adopt
-from rpcfast._rpc.grad_modes cimport is_recording
+from rpcfast._rpc.grad_modes cimport Modes
 from rpcfast._rpc.plugins cimport Interceptor, served_call
 from rpcfast._rpc.targets cimport deferred_mark_of, is_coroutine
 
@@ -46,13 +47,13 @@ cdef Continuation batch_item(CalleeState callee, CallInfo info, object function,
     cdef Item item = Item.__new__(Item)
     item.callee, item.info, item.outcome = callee, info, Future.__new__(Future)
     item.function, item.owner, item.value = body, args[:-1], args[-1]
-    item.max_size, item.max_wait, item.records = max_size, max_wait, is_recording()
+    item.max_size, item.max_wait, item.modes = max_size, max_wait, Modes()
     owner_id = id(args[0]) if arity > 1 else None
     identity = None
     if info.function is not None and not is_defined_here(function):
         # Each call brings a copy. Only those with the same code and values may share a batch.
         identity = callee.packer.dumps(None, body, True, sys.maxsize)
-    item.key = identity or id(body), owner_id, item.records
+    item.key = identity or id(body), owner_id, item.modes.value
     return item
 
 
@@ -90,7 +91,6 @@ cdef class Item(Continuation):
     cdef tuple key
     cdef Py_ssize_t max_size
     cdef double max_wait
-    cdef bint records
     cdef Batch batch
 
     cdef int begin(self) except -1:
@@ -160,7 +160,7 @@ cdef Batch batch_for(Item first):
     info.depth, info.label, info.turns = call.depth, call.name(), call.turns
     batch.attach(first.callee, info)
     batch.run_as(first)
-    batch.modes.records = first.records
+    batch.modes = first.modes
     batch.key, batch.items = first.key, OrderedDict()
     cdef Failing failing = Failing.__new__(Failing)
     failing.items, failing.callee, failing.info = batch.items, first.callee, info
@@ -220,9 +220,13 @@ cdef class Batch(Continuation):
 
     cdef int work(self) except -1:
         cdef Item item
+        cdef double time = now()
         self.close()
         for item in self.items:
             item.has_started, item.info.batch_size = True, len(self.items)
+            # To a profile, the wait for the batch is part of the queue.
+            item.info.began += time - item.info.started
+            item.info.started = time
         if not self.items:
             return 0
         self.callee.batches += 1

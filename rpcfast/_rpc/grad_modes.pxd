@@ -1,15 +1,13 @@
 cdef int reset_for_handler() except -1
-cpdef bint is_recording() except -1
-cpdef object set_recording(bint wanted)
+cdef bint is_recording() except -1
+cdef tuple present_modes()
+cdef tuple enter_callers_modes(tuple modes)
+cdef tuple leave_modes(tuple entered)
 cdef object run_apart(object function)
 
 
 cdef class Modes:
-    cdef bint records
-    cdef bint infers
-    cdef list autocasts
-    cdef int autocast_depth
+    cdef tuple value
 
-    cdef int read(self) except -1
-    cdef object call(self, function, tuple args)
+    cdef object call(self, function, tuple args, bint is_isolated)
     cdef object run_isolated(self, function)

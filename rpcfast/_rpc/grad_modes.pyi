@@ -3,9 +3,6 @@ from typing import Any, TypeVar, final
 
 _T = TypeVar("_T")
 
-def is_recording() -> bool: ...
-def set_recording(wanted: bool) -> None: ...
-
 @final
 class Modes:
     def run(self, function: Callable[..., _T], *args: Any) -> _T: ...

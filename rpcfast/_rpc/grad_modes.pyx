@@ -2,6 +2,10 @@
 
 One handler's `no_grad` would otherwise cut another's gradients without a word. Nothing here
 imports torch: until someone has, there is nothing to keep apart.
+
+*Modes* are a plain value that can travel: None for torch's defaults, or (grad mode, inference mode,
+autocast). *Autocast* is None when it is not in use, or (how many blocks are open, whether cast
+weights are cached, (device, is on, dtype) for each device).
 """
 
 cimport cython
@@ -16,15 +20,23 @@ cdef extern from *:
 cdef dict modules = sys.modules
 cdef object torch = None
 cdef object is_grad_enabled, set_grad_enabled, is_inference_mode_enabled
+cdef object is_autocast_enabled, open_autocast, close_autocast
+cdef tuple devices
+cdef tuple DEFAULTS = (True, False, None)
 
 
 cdef bint has_torch() except -1:
     global torch, is_grad_enabled, set_grad_enabled, is_inference_mode_enabled
+    global is_autocast_enabled, open_autocast, close_autocast, devices
     if torch is None and "torch" in modules:
         found = modules.get("torch")
         if hasattr(found, "inference_mode"):  # not yet, early in its import
             is_grad_enabled, set_grad_enabled = found.is_grad_enabled, found.set_grad_enabled
             is_inference_mode_enabled = found.is_inference_mode_enabled
+            is_autocast_enabled = found.is_autocast_enabled
+            open_autocast = found.autocast_increment_nesting
+            close_autocast = found.autocast_decrement_nesting
+            devices = ("cpu", "mps" if sys.platform == "darwin" else "cuda")
             torch = found
     return torch is not None
 
@@ -42,95 +54,117 @@ cdef int reset_for_handler() except -1:
     return 0
 
 
-cpdef bint is_recording() except -1:
+cdef bint is_recording() except -1:
     """Whether torch would record gradients on this thread."""
     return not has_torch() or is_grad_enabled()
 
 
-cpdef object set_recording(bint wanted):
-    if has_torch() and <bint>is_grad_enabled() != wanted:
-        set_grad_enabled(wanted)
+cdef tuple present_autocast():
+    open_autocast()
+    cdef int depth = close_autocast()  # torch has no other way to read it
+    if not depth and not is_autocast_enabled(devices[0]) and not is_autocast_enabled(devices[1]):
+        return None
+    settings = [
+        (each, is_autocast_enabled(each), str(torch.get_autocast_dtype(each)).partition(".")[2])
+        for each in devices
+    ]
+    return depth, torch.is_autocast_cache_enabled(), tuple(settings)
+
+
+cdef int set_autocast(tuple wanted) except -1:
+    off = ("cpu", False, "bfloat16"), (devices[1], False, "float16")
+    depth, caches, settings = wanted or (0, True, off)
+    for device, is_on, dtype in settings:
+        if device in devices:
+            torch.set_autocast_enabled(device, is_on)
+            torch.set_autocast_dtype(device, getattr(torch, dtype))
+    torch.set_autocast_cache_enabled(caches)
+    while open_autocast() <= depth:
+        pass
+    while close_autocast() > depth:
+        pass
+    torch.clear_autocast_cache()  # the next to run may cast to another type, or follow a step
+    return 0
+
+
+cdef tuple present_modes():
+    if not has_torch():
+        return None
+    cdef bint records = is_grad_enabled(), infers = is_inference_mode_enabled()
+    autocast = present_autocast()
+    return None if records and not infers and autocast is None else (records, infers, autocast)
+
+
+cdef int switch_modes(tuple present, tuple wanted) except -1:
+    """All but the inference mode, which only a `with` can set."""
+    present, wanted = present or DEFAULTS, wanted or DEFAULTS
+    set_grad_enabled(wanted[0])
+    return set_autocast(wanted[2]) if wanted[2] != present[2] else 0
+
+
+cdef tuple enter_modes(tuple wanted, bint is_isolated):
+    """Put this thread in these modes, and return what `leave_modes` takes.
+
+    Unless `is_isolated`, a coroutine that waits inside its own `inference_mode` leaves the thread
+    in that mode, and the next one overrides it. That spares each step a `with`.
+    """
+    cdef tuple outer = present_modes()
+    if torch is None or (outer is None and wanted is None and not is_isolated):
+        return None
+    block, infers = None, (wanted or DEFAULTS)[1]
+    if is_isolated or infers != (outer or DEFAULTS)[1]:
+        block = torch.inference_mode(infers)
+        block.__enter__()
+    switch_modes(outer, wanted)
+    return outer, block
+
+
+cdef tuple enter_callers_modes(tuple modes):
+    if modes is not None and modes[2] is not None:
+        # Threads share torch's cache of cast weights, and their callers' modes may differ.
+        modes = modes[0], modes[1], (modes[2][0], False, modes[2][2])
+    return enter_modes(modes, False)
+
+
+cdef tuple leave_modes(tuple entered):
+    """Return the modes that the work had come to."""
+    cdef tuple reached = present_modes()
+    if reached is None and entered is None:
+        return None
+    outer, block = entered or (None, None)
+    switch_modes(reached, outer)
+    if block is not None:
+        block.__exit__(None, None, None)
+    return reached
 
 
 @cython.final
 cdef class Modes:
-    """The grad mode and the inference mode of one piece of work. They begin as this thread's."""
+    """The modes of one piece of work. They begin as this thread's."""
 
     def __cinit__(self):
-        self.read()
-
-    cdef int read(self) except -1:
-        self.records = is_recording()
-        self.infers = torch is not None and is_inference_mode_enabled()
-        return 0
+        self.value = present_modes()
 
     def run(self, function, *args):
         """Call the function in these modes, and remember those in which it ends."""
-        # Only a `with` can set the inference mode. So a coroutine that waits inside its own leaves
-        # the thread in that mode, and the next one overrides it here.
-        if has_torch() and <bint>is_inference_mode_enabled() != self.infers:
-            with torch.inference_mode(self.infers):
-                return self.call(function, args)
-        return self.call(function, args)
+        return self.call(function, args, False)
 
-    cdef object call(self, function, tuple args):
-        cdef bint outer = is_recording()
-        set_recording(self.records)
+    cdef object run_isolated(self, function):
+        """`run` for work that goes on elsewhere, like a generator that yields inside a `with`."""
+        return self.call(function, (), True)
+
+    cdef object call(self, function, tuple args, bint is_isolated):
+        cdef tuple entered = enter_modes(self.value, is_isolated)
         try:
             return function(*args)
         finally:
-            self.read()
-            set_recording(outer)
-
-    cdef object run_isolated(self, function):
-        """`run` for work that goes on elsewhere, like a generator that yields inside a `with`.
-
-        This thread is left as it was found, in its inference mode and its autocast too.
-        """
-        if not has_torch():
-            try:
-                return function()
-            finally:
-                self.read()
-        with torch.inference_mode(self.infers):
-            outer = swap_autocast(self.autocasts)
-            base = shift_autocast_depth(self.autocast_depth) - self.autocast_depth
-            try:
-                return self.call(function, ())
-            finally:
-                self.autocasts = swap_autocast(outer)
-                self.autocast_depth = shift_autocast_depth(0) - base
-                if self.autocast_depth:
-                    shift_autocast_depth(-self.autocast_depth)
-                    torch.clear_autocast_cache()
-
-
-cdef list swap_autocast(list wanted):
-    """Each is a list of (device, dtype) for the devices on which autocast is on."""
-    cdef list found = []
-    for device in ("cpu", "cuda"):
-        if torch.is_autocast_enabled(device):
-            found.append((device, torch.get_autocast_dtype(device)))
-            torch.set_autocast_enabled(device, False)
-    for device, dtype in wanted or ():
-        torch.set_autocast_enabled(device, True)
-        torch.set_autocast_dtype(device, dtype)
-    return found
-
-
-cdef int shift_autocast_depth(int change) except? -1:
-    """torch counts this thread's open autocasts, to know when its cast weights are stale."""
-    for _ in range(max(change, 0) + 1):
-        torch.autocast_increment_nesting()
-    for _ in range(max(-change, 0)):
-        torch.autocast_decrement_nesting()
-    return torch.autocast_decrement_nesting()
+            self.value = leave_modes(entered)
 
 
 cdef object run_apart(object function):
     """Call a function in the default modes, on a thread that is in the middle of other work."""
     cdef Modes modes = Modes.__new__(Modes)
-    modes.records, modes.infers = True, False
+    modes.value = None
     return modes.run_isolated(function)
 
 

@@ -1,7 +1,7 @@
 """Sends torch's objects: each kind of tensor in terms of dense ones, operators and TorchScript.
 
 A tensor is sent as what it shows, so views arrive with memory of their own. Device memory is
-staged through the host: after all work on its device, and by copies that wait to finish.
+staged through the host: after the work of the current stream, and by copies that wait to finish.
 """
 
 import io
@@ -69,8 +69,8 @@ class Codec:
 
     def _reduce_staged(self, tensor: Any, requires_grad: bool, payload: Payload) -> Any:
         device = str(tensor.device)
-        if torch.cuda.is_initialized() and tensor.is_cuda:
-            torch.cuda.synchronize(device)  # we cannot know which stream made it
+        # `cpu()` waits for the current stream. Another stream may hold a collective that waits for
+        # this very message, so a wait for the whole device could last for ever.
         if payload.is_reply and payload.peer.name != self._own_name:  # only the caller has the map
             return _placed_back, (_OnHost(tensor.cpu()), self._own_name, device, requires_grad)
         mapped = payload.per_peer(lambda peer: self._map(device, peer.name))

@@ -12,7 +12,7 @@ from pickle import PickleBuffer
 import torch
 
 from rpcfast._serialize.plain import plain_loader
-from rpcfast._torch.gradient_hook import gradient_hook
+from rpcfast._torch.gradient_hook import default_hook, gradient_hook
 from rpcfast._torch.internals import is_zero_tensor
 from rpcfast.errors import RpcError
 
@@ -73,7 +73,7 @@ cpdef object check_storage(tensor):
 
 def offer(tensor, payload):
     """The gradient carrier's reduction of a tensor, or NotImplemented."""
-    carrier = get_value(gradient_hook)
+    carrier = get_value(gradient_hook) or default_hook[0]
     carried = carrier(tensor, payload) if carrier is not None and tensor.requires_grad else None
     if carried is None:
         return NotImplemented

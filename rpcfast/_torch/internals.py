@@ -7,7 +7,8 @@ called, so only the feature that needs it is lost.
 
 import functools
 import importlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from operator import attrgetter, methodcaller
 from typing import Any, NoReturn
 
@@ -79,6 +80,45 @@ node_class_of = attrgetter("_backward_cls")
 # For getattr in compiled loops, where a function around each would show in a training step.
 GET_SEQUENCE_NUMBER, SET_SEQUENCE_NUMBER = "_sequence_nr", "_set_sequence_nr"
 POST_ACCUMULATE_HOOK_TABLE = "_post_accumulate_grad_hooks"
+version_of = attrgetter("_version")
+increment_versions = _find("_C._increment_version")
+
+
+def may_be_saved(parameter: Any) -> bool:
+    """False if no graph holds an optimizer's parameter, nor a view of it."""
+    # It is held by Python and by its accumulator, and its storage by itself, the optimizer and us.
+    _accumulator = torch.autograd.graph.get_gradient_edge(parameter)
+    storage = parameter.untyped_storage()
+    return parameter._use_count() > 2 or torch._C._storage_Use_Count(storage._cdata) > 3
+
+
+@functools.cache
+def _saved_attributes(node_class: type) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
+def saved_by(node: Any) -> Iterator[tuple[Any, Callable[[], Any]]]:
+    """Each SavedTensor of a node, with a function that unpacks it and checks its version."""
+    for name in _saved_attributes(type(node)):  # type: ignore[arg-type]
+        found = getattr(node, name)
+        listed = found if isinstance(found, tuple) else (found,)
+        for saved in listed:
+            if hasattr(saved, "unpack"):
+                yield saved, saved.unpack
+            elif len(listed) == 1:  # older versions unpack only a whole attribute
+                whole = name.removeprefix("_raw").replace("_saved_tensors", "saved_tensors")
+                yield saved, functools.partial(getattr, node, whole)
+
+
+def stale_version(unpack: Callable[[], Any]) -> int | None:
+    """The version at which a tensor was saved, if it has changed since. Only the error tells."""
+    try:
+        unpack()
+    except RuntimeError as error:
+        if (found := re.search(r"expected version (\d+)", str(error))) is None:
+            raise
+        return int(found[1])
+    return None
 
 
 def is_initialized_module(module: Any) -> bool:

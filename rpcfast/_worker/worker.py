@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rpcfast._autograd.plugin import AutogradPlugin
+from rpcfast._autograd.contexts import AutogradPlugin
 from rpcfast._cluster import tuning
 from rpcfast._cluster.barrier import BarrierPlugin
 from rpcfast._cluster.group import Group, GroupState

@@ -7,17 +7,20 @@ import pytest
 from support import set_event, wait_event
 
 import rpcfast as rpc
-from rpcfast.functions import async_execution
+from rpcfast.functions import async_execution, batched
 from rpcfast.futures import Future, fork
 
 torch = pytest.importorskip("torch")
 
 from rpcfast import autograd  # noqa: E402
+from rpcfast.nn import RemoteModule  # noqa: E402
 
 MODES = {
-    "plain": (contextlib.nullcontext, (True, False)),
-    "no_grad": (torch.no_grad, (False, False)),
-    "inference": (torch.inference_mode, (False, True)),
+    "plain": (contextlib.nullcontext, (True, False, torch.float32)),
+    "no_grad": (torch.no_grad, (False, False, torch.float32)),
+    "inference": (torch.inference_mode, (False, True, torch.float32)),
+    "bfloat16": (lambda: torch.autocast("cpu"), (True, False, torch.bfloat16)),
+    "float16": (lambda: torch.autocast("cpu", torch.float16), (True, False, torch.float16)),
 }
 gates = {}
 
@@ -32,7 +35,8 @@ def open_gate(name, mode="plain"):
 
 
 def modes():
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    product = torch.ones(1, 1) @ torch.ones(1, 1)
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), product.dtype
 
 
 def slope_of(function):
@@ -57,7 +61,7 @@ async def wait_inside(mode, name):
     return inside, modes()
 
 
-@pytest.mark.parametrize("first", ["no_grad", "inference"])
+@pytest.mark.parametrize("first", ["no_grad", "inference", "bfloat16"])
 @pytest.mark.parametrize("second", MODES)
 def test_async_handlers_keep_their_own_modes(workers, first, second):
     waiting = [(mode, f"{first} {second} {place}") for place, mode in enumerate((first, second))]
@@ -69,9 +73,44 @@ def test_async_handlers_keep_their_own_modes(workers, first, second):
     assert slope_of(double) == 2
 
 
-def test_the_callers_no_grad_covers_an_async_handler(workers):
-    with autograd.context(), torch.no_grad():
-        assert rpc.rpc_sync(1, async_modes) == (False, False)
+@batched(max_size=8, max_wait=0.02)
+def batched_modes(items):
+    return [modes()] * len(items)
+
+
+def streamed_modes():
+    yield modes()
+    yield modes()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_callers_modes_cover_each_call_in_a_context_and_no_other(workers, mode):
+    block, expected = MODES[mode]
+    plain = MODES["plain"][1]
+    with autograd.context():
+        beside = rpc.rpc_async(1, batched_modes, (0,))
+        with block():
+            assert rpc.rpc_sync(1, batched_modes, (0,)) == expected
+            assert rpc.rpc_sync(1, modes) == rpc.rpc_sync(1, async_modes) == expected
+            assert rpc.rpc_sync(1, rpc.rpc_sync, (2, modes)) == expected
+            assert list(rpc.stream(1, streamed_modes)) == [expected] * 2
+        assert beside.wait() == plain
+    with block():
+        assert rpc.rpc_sync(1, modes) == rpc.rpc_sync(1, async_modes) == plain
+
+
+class Reporter(torch.nn.Module):
+    def forward(self):
+        return modes()
+
+
+@pytest.mark.parametrize("place", ["worker1", "worker1/meta"])
+def test_a_remote_module_follows_the_callers_modes_without_a_context(workers, place):
+    module = RemoteModule(place, Reporter)
+    for block, expected in MODES.values():
+        with block():
+            assert module() == module.forward_async().wait() == expected
+        assert module() == MODES["plain"][1]
 
 
 def test_a_handler_that_turns_gradients_off_does_so_for_itself_alone(workers):

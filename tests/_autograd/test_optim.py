@@ -172,3 +172,68 @@ def test_step_hooks_run(workers):
     with autograd.context() as context_id:
         optimizer.step(context_id)
     assert is_set("stepped")
+
+
+schedulers = optim.lr_scheduler
+SCHEDULES = {
+    "step": lambda each: schedulers.StepLR(each, 1, 0.5),
+    "lambda": lambda each: schedulers.LambdaLR(each, [lambda n: 1 / (n + 1), lambda n: n]),
+    "one_cycle": lambda each: schedulers.OneCycleLR(each, [0.1, 0.02], total_steps=10),
+    "sequential": lambda each: schedulers.SequentialLR(
+        each, [schedulers.LinearLR(each), schedulers.CosineAnnealingLR(each, 4)], [2]
+    ),
+}
+
+
+@pytest.mark.filterwarnings("error:.*lr_scheduler.step")
+@pytest.mark.parametrize("lr", [0.01, torch.tensor(0.01)], ids=["float", "tensor"])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_schedules_equal_the_local_ones(workers, name, lr):
+    def groups(members):
+        return [{"params": part, "lr": copy.deepcopy(lr)} for part in (members[:2], members[2:])]
+
+    rrefs, parameters = spread(), [make(index) for index in range(4)]
+    both = DistributedOptimizer(optim.Adam, groups(rrefs)), optim.Adam(groups(parameters))
+    schedules = [SCHEDULES[name](each) for each in both]
+    for _ in range(4):
+        step(both[0], rrefs)
+        step_locally(both[1], parameters)
+        for schedule in schedules:
+            schedule.step()
+    assert_same(rrefs, parameters)
+    saved = both[0].state_dict()
+    assert saved["param_groups"] == both[1].state_dict()["param_groups"]
+    resumed = DistributedOptimizer(optim.Adam, groups(rrefs))
+    resumed.load_state_dict(saved)
+    assert resumed.param_groups[1]["lr"] == both[1].param_groups[1]["lr"]
+    assert rpc.rpc_sync(1, DistributedOptimizer.state_dict, (both[0],)).keys() == saved.keys()
+
+
+def test_a_setting_reaches_each_part_of_a_group_that_its_owner_split(workers):
+    def split(parameters):
+        return optim.SGD([{"params": [each]} for each in parameters], lr=1)
+
+    rrefs = spread((1, 1, 1))
+    optimizer = DistributedOptimizer(split, rrefs)
+    optimizer.param_groups[0]["lr"] = 0
+    step(optimizer, rrefs)
+    assert_same(rrefs, [make(index) for index in range(3)])
+
+
+@pytest.mark.parametrize("max_norm", [0.5, 1e6])
+@pytest.mark.parametrize("norm_type", [1, 2.0, "inf"])
+def test_clipping_equals_the_local_one(workers, max_norm, norm_type):
+    rrefs, parameters = spread(), [make(index) for index in range(4)]
+    optimizer, local = DistributedOptimizer(optim.SGD, rrefs, lr=0.1), optim.SGD(parameters, lr=0.1)
+    loss_of(parameters).backward()
+    expected = torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+    local.step()
+    with autograd.context() as context_id:
+        assert optimizer.clip_grad_norm_(context_id, max_norm, norm_type) == 0
+        autograd.backward(context_id, [loss_of([each.to_here() for each in rrefs])])
+        norm = optimizer.clip_grad_norm_(context_id, max_norm, norm_type)
+        optimizer.step(context_id)
+        with pytest.raises(ValueError, match="max_norm"):
+            optimizer.clip_grad_norm_(context_id, -1)
+    torch.testing.assert_close(norm, expected)
+    assert_same(rrefs, parameters)

@@ -17,7 +17,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 def stage(device, peer, is_reply=False):
     from rpcfast._torch.codec import Codec
 
-    tensor = SimpleNamespace(device=torch.device(device), is_cuda=False, cpu=lambda: torch.ones(1))
+    tensor = SimpleNamespace(device=torch.device(device), is_cuda=True, cpu=lambda: torch.ones(1))
     payload = SimpleNamespace(peer=SimpleNamespace(name=peer), is_reply=is_reply)
     payload.per_peer = lambda make: make(payload.peer)
     rebuild, arguments = Codec(current_agent())._reduce_staged(tensor, False, payload)
@@ -33,6 +33,14 @@ def test_the_map_decides_where_a_tensor_goes_and_comes_back(cluster):
             stage(device, peer)
     with pytest.raises(rpc.RpcError, match="cannot come back"):
         stage("cuda:0", "worker1", is_reply=True)
+
+
+def test_sending_does_not_wait_for_the_whole_device(cluster, monkeypatch):
+    cluster(device_maps={"worker1": {0: "meta"}})
+    waits = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", waits.append)
+    assert stage("cuda:0", "worker1").is_meta and not waits
 
 
 def devices_of(tensors):
