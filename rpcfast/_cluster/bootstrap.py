@@ -1,5 +1,7 @@
 """Collects the first members of a group until it is complete. It runs on the control thread."""
 
+from collections.abc import Callable
+
 from rpcfast._cluster import rank_assignment, tuning
 from rpcfast._cluster.group import GroupState
 from rpcfast._cluster.membership import Member
@@ -92,6 +94,15 @@ class Bootstrap:
             reason = f"The group did not form: {cause}."
             self._send_to_all({"kind": "failed", "reason": reason, "timed_out": not self._failure})
             self.outcome.set_exception((StartupError if self._failure else StartupTimeout)(reason))
+
+    def complete_unless(self, group_lives: Callable[[], bool]) -> None:
+        """Begin an elastic group, unless one lives. Its members will then send a redirect."""
+        if self.outcome.done():
+            return
+        if group_lives():
+            self._control.after(tuning.REVIEW_SECONDS, self.complete_unless, group_lives)
+        else:
+            self.complete()
 
     def cancel(self, redirected: Redirected) -> None:
         if not self.outcome.done():

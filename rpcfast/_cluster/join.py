@@ -121,12 +121,24 @@ class Joiner:
         member, rank = self._own_record(address, hosting=True), self.rank or 0
         own = member._replace(name=self.name or f"worker{rank}", rank=rank)
         while True:
-            bootstrap = self.control.ask(self.rendezvous_host.form_group, own, self._avoids)
+            bootstrap = self.control.ask(
+                self.rendezvous_host.form_group, own, address, self._avoids
+            )
             try:
                 while self._has_time():
                     with contextlib.suppress(CallTimeout):
                         return bootstrap.outcome.wait(tuning.CHECK_SECONDS), address
-                self.control.ask(bootstrap.give_up if self.world_size else bootstrap.complete)
+                if self.world_size:
+                    self.control.ask(bootstrap.give_up)
+                elif self.control.ask(self.rendezvous_host.group_lives, address):
+                    self._status = (
+                        f"members of an earlier group at {self.location} are still running, and "
+                        "have not let this worker in. They may be frozen, hold the GIL, or have "
+                        "another secret"
+                    )
+                    return None
+                else:
+                    self.control.ask(bootstrap.complete)
                 return bootstrap.outcome.wait(), address
             except Redirected as redirected:
                 if state := self._follow(

@@ -2,11 +2,15 @@
 
 The host is the senior member among those that can listen at the group's address. When no such
 member is left, the coordinator opens a fallback port, and redirects to it any worker that starts
-at that address. Everything here runs on the control thread.
+at that address. Until the redirect comes, the marks of `presence.py` and the standing connections
+of a few members on other hosts keep that worker from beginning a second group.
+
+Everything here runs on the control thread.
 """
 
 import logging
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from rpcfast._cluster import rank_assignment, tuning
 from rpcfast._cluster.admission import Admission
@@ -14,12 +18,18 @@ from rpcfast._cluster.bootstrap import Bootstrap, Redirected
 from rpcfast._cluster.group import Group
 from rpcfast._cluster.membership import PROTOCOL, Member
 from rpcfast._cluster.monitor_server import serve_query
+from rpcfast._cluster.presence import FileMark, PortMark
 from rpcfast._cluster.rank_assignment import Refusal
 from rpcfast._cluster.redirect import Redirect
-from rpcfast._cluster.rendezvous_location import Endpoint, FileLocation, Location
+from rpcfast._cluster.rendezvous_location import Endpoint, FileLocation, Location, TcpLocation
 from rpcfast._config.options import Options
 from rpcfast._rpc.agent import Agent
-from rpcfast._transport.rendezvous import RendezvousServer, Request
+from rpcfast._transport.rendezvous import (
+    STANDING_CONNECTIONS,
+    RendezvousServer,
+    Request,
+    StandingConnection,
+)
 from rpcfast._transport.security.context import SecureContext
 from rpcfast.errors import StartupError
 
@@ -48,6 +58,10 @@ class RendezvousHost:
         # Afterwards:
         self._group: Group | None = None
         self._admission: Admission | None = None
+        self._host: Member | None = None
+        self._needs_mark = world_size is None
+        self._mark: PortMark | FileMark | None = None
+        self._standing: StandingConnection | None = None
 
     def _listen(self, address: str, ports: Iterable[int]) -> RendezvousServer:
         return RendezvousServer(self._context, self._agent.control, address, ports, self._route)
@@ -99,7 +113,7 @@ class RendezvousHost:
                 self._bootstrap.note_refusal(refusal)
             request.reply({"kind": "refused", "reason": str(refusal), "may_pass": refusal.may_pass})
 
-    def form_group(self, own: Member, avoids: Callable[[], int | None]) -> Bootstrap:
+    def form_group(self, own: Member, address: str, avoids: Callable[[], int | None]) -> Bootstrap:
         """`avoids()` is a group that this worker must not be redirected back into."""
         assert self._server is not None
         bootstrap = Bootstrap(self._agent.control, self._server, own, self._world_size)
@@ -107,9 +121,15 @@ class RendezvousHost:
         if self._world_size == 1:
             bootstrap.complete()
         elif self._world_size is None:
-            self._agent.control.after(self._location.redirect_seconds, bootstrap.complete)
+            lives, control = partial(self.group_lives, address), self._agent.control
+            control.after(self._location.redirect_seconds, bootstrap.complete_unless, lives)
         self._route_deferred()
         return bootstrap
+
+    def group_lives(self, address: str) -> bool:
+        """Whether members of an elastic group have outlived the last holder of this port."""
+        assert self._server is not None
+        return self._location.is_marked(address) or self._server.has_standing_connection()
 
     def _redirected(self, request: Request) -> None:
         request.reply({"kind": "noted", "group": self._group and self._group.id})
@@ -123,11 +143,41 @@ class RendezvousHost:
         if group.membership.is_client:
             return
         self._group, self._admission, self._bootstrap = group, Admission(group, star), None
-        group.listeners.append(lambda *_: self._agent.control.post(self._review))
+        group.listeners.append(self._members_changed)
         self._agent.control.every(tuning.REVIEW_SECONDS, self._review)
         if self._server:
             self._open_alias(group)
+        self._show_presence(group)
         self._route_deferred()
+
+    def _members_changed(self, *_: object) -> None:
+        if self._host is not None:  # or else a review is due already
+            self._host = None
+            self._agent.control.post(self._review)
+
+    def _show_presence(self, group: Group) -> Member:
+        """Returns the member that should hold the rendezvous port."""
+        location, address = self._location, group.rendezvous_address
+        if self._needs_mark:
+            try:
+                self._mark, self._needs_mark = location.mark(address), False
+            except OSError as error:
+                log.debug("Cannot mark the group as living yet: %s", error)
+        if self._host is None:
+            members = sorted(group.membership.live.values(), key=lambda m: (m.seniority, m.uid))
+            self._host = next((each for each in members if each.can_host), members[0])
+            standing = [each.uid for each in members if not each.can_host][:STANDING_CONNECTIONS]
+            number = standing.index(self._context.uid) if self._context.uid in standing else None
+            if self._standing and self._standing.number != number:
+                self._standing.close()
+                self._standing = None
+            if number is not None and self._world_size is None and not self._standing:
+                assert isinstance(location, TcpLocation)  # through a file, any member can host
+                port = location.endpoint_at(address).port
+                self._standing = StandingConnection(self._context, address, port, number)
+        if self._standing:
+            self._standing.drain()
+        return self._host
 
     def _open_alias(self, group: Group) -> None:
         if alias := self._location.alias:
@@ -145,11 +195,10 @@ class RendezvousHost:
             self.close()
             return
         admission.reply_to_pending()
-        members = group.membership.live.values()
-        host = min(members, key=lambda each: (not each.can_host, each.seniority, each.uid))
+        host = self._show_presence(group)
         if host.uid != self._context.uid:
             if not admission.pending:
-                self.close()
+                self._stop_hosting()
         elif self._server is None:
             try:
                 self._take_over(group, host.can_host)
@@ -186,6 +235,13 @@ class RendezvousHost:
             self._redirect = None
 
     def close(self) -> None:
+        self._stop_hosting()
+        for held in self._mark, self._standing:
+            if held:
+                held.close()
+        self._group = self._mark = self._standing = None
+
+    def _stop_hosting(self) -> None:
         self._stop_redirecting()
         if self._server:
             self._location.release()

@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl
 
 from rpcfast._cluster import launchers, tuning
 from rpcfast._cluster.launchers import Job
+from rpcfast._cluster.presence import FileMark, PortMark
 from rpcfast._config.options import Options, split_address
 from rpcfast._transport import addresses
 from rpcfast._transport.rendezvous import Header, RendezvousServer
@@ -146,6 +147,14 @@ class TcpLocation(_BaseLocation):
     def release(self) -> None:
         """The server here has closed."""
 
+    def mark(self, rendezvous_address: str) -> PortMark | None:
+        """None on another host than the group's. Raises OSError."""
+        is_here = addresses.is_local(rendezvous_address)
+        return PortMark(rendezvous_address, self._port) if is_here else None
+
+    def is_marked(self, rendezvous_address: str) -> bool:
+        return PortMark.is_held(rendezvous_address, self._port)
+
 
 class FileLocation(_BaseLocation):
     """The server is on any port, and a file beside the given path says where."""
@@ -222,6 +231,13 @@ class FileLocation(_BaseLocation):
         with contextlib.suppress(FileNotFoundError), self._locked(create=False) as file:
             if file.read() == self._written:
                 os.unlink(self._path)
+
+    def mark(self, rendezvous_address: str) -> FileMark:
+        """Raises OSError."""
+        return FileMark(f"{self._path}.members")
+
+    def is_marked(self, rendezvous_address: str) -> bool:
+        return FileMark.is_held(f"{self._path}.members")
 
 
 Location = TcpLocation | FileLocation

@@ -13,9 +13,9 @@ LEAST_CONNECT_SECONDS = 2  # for each step of `connect`, once it has found the g
 
 # A running group
 REVIEW_SECONDS = 0.25  # between attempts to take over the rendezvous port, and between redirects
-# The first worker of an elastic group listens this long for a redirect to one that is running:
+# The first worker of an elastic group listens this long for a sign of one that is running:
 LOCAL_REDIRECT_SECONDS = REVIEW_SECONDS
-REMOTE_REDIRECT_SECONDS = 3 * REVIEW_SECONDS  # with time for a name lookup and a slow network
+REMOTE_REDIRECT_SECONDS = 1.5  # with time for a standing connection to find its old end dead
 CATCH_UP_SECONDS = 0.3  # for the group's verdict, before we accuse a peer that holds us lost
 DEPARTED_MEMBERS = 64  # remembered by name, for `rpcfast status` and for their old ranks
 DEPARTURE_UPDATES = 1024  # kept for members that missed them because the coordinator died

@@ -52,6 +52,16 @@ def _with_port(address: str, port: int) -> Any:
     return socket.getaddrinfo(address, port, flags=socket.AI_NUMERICHOST)[0][4]
 
 
+def bind_udp(address: str, port: int, shared: bool) -> socket.socket:
+    """Raises OSError."""
+    with contextlib.ExitStack() as undo:
+        made = undo.enter_context(_probe(address))
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        made.bind(_with_port(address, port))
+        undo.pop_all()
+    return made
+
+
 def is_local(address: str) -> bool:
     try:
         with _probe(address) as probe:

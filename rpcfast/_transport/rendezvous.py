@@ -20,6 +20,11 @@ log = logging.getLogger("rpcfast")
 Header = dict[str, Any]
 _MAX_REQUEST_BYTES = 16 << 20  # far above any real request, and little to allocate
 _HANDSHAKE_SECONDS = 10  # rank 0 may be shaking hands with a thousand others
+STANDING_CONNECTIONS = 3
+# Each is far below the time for which the first worker of a group listens for one.
+_STANDING_RETRY_MILLISECONDS = 100
+_STANDING_PING_MILLISECONDS = 250
+_STANDING_PATIENCE_MILLISECONDS = 750
 
 
 class Request(NamedTuple):
@@ -76,6 +81,9 @@ class RendezvousServer:
         text = zmq.Frame(json.dumps(header).encode(), copy=True)  # one copy for the whole group
         return [client for client in clients if not self._send(client, text, b"")]
 
+    def has_standing_connection(self) -> bool:
+        return any(self._send(_standing_id(n), b"", b"") for n in range(STANDING_CONNECTIONS))
+
     def _send(self, client: bytes, text: bytes | zmq.Frame, payload: bytes) -> bool:
         if self._socket.closed:
             return False
@@ -91,6 +99,40 @@ class RendezvousServer:
 
     def close(self) -> None:
         self._control.unwatch(self._socket)
+        self._context.discard(self._socket)
+
+
+def _standing_id(number: int) -> bytes:
+    return b"member %d" % number
+
+
+class StandingConnection:
+    """A member's connection to the rendezvous port, which libzmq makes anew without the GIL.
+
+    It carries nothing. Whoever holds the port knows it by its routing id.
+    """
+
+    def __init__(self, context: SecureContext, address: str, port: int, number: int) -> None:
+        self._context, self.number = context, number
+        self._socket = context.socket(
+            zmq.DEALER,
+            [
+                *context.keys.curve_client_options(),
+                (zmq.IPV6, ":" in address),
+                (zmq.ROUTING_ID, _standing_id(number)),
+                (zmq.RECONNECT_IVL, _STANDING_RETRY_MILLISECONDS),
+                (zmq.CONNECT_TIMEOUT, _STANDING_PATIENCE_MILLISECONDS),
+                (zmq.HEARTBEAT_IVL, _STANDING_PING_MILLISECONDS),
+                (zmq.HEARTBEAT_TIMEOUT, _STANDING_PATIENCE_MILLISECONDS),
+            ],
+        )
+        self._socket.connect(addresses.tcp_endpoint(address, port))
+
+    def drain(self) -> None:
+        while self._socket.poll(0):
+            self._socket.recv_multipart()
+
+    def close(self) -> None:
         self._context.discard(self._socket)
 
 

@@ -1,9 +1,12 @@
 """Workers that come, go and come back."""
 
 import re
+import signal
 
 import pytest
 from groups import Member, everyone, form, local_url
+from hosts import network
+from support import is_running
 
 
 @pytest.fixture(params=["tcp", "file"])
@@ -49,8 +52,6 @@ def test_a_restarted_worker_gets_new_calls_only(launch, url, victim, elastic):
     members[victim]("support.wait_event('began')")
     members[victim].kill()
     assert "WorkerLost" in caller.begin("call.wait()").error()
-    if elastic:
-        members[1 - victim].keeps_the_address()
     again.join(url, name, *(() if elastic else (victim, 3))).result()
     caller.reaches(name, again)
     again.reaches("w2", caller)
@@ -99,3 +100,44 @@ def test_workers_that_came_and_went_leave_little_behind(launch):
         assert re.match("WorkerLost.*'v0'", server.begin(f"rpc.rpc_sync({forgotten}, int)").error())
     visitor.join(url, "v0").result()
     server.reaches("v0", visitor)
+
+
+def hold_the_gil(member, seconds):
+    member.begin(
+        f"import ctypes ;; os.write(1, b'holding\\n') and ctypes.PyDLL(None).sleep({seconds})"
+    )
+    member.process.expect("holding")
+
+
+def test_a_replacement_waits_for_a_group_whose_members_are_all_frozen(launch, url):
+    host, survivor = form([Member(launch), Member(launch)], url, elastic=True)
+    again = Member(launch)
+    survivor.process.signal(signal.SIGSTOP)
+    host.kill()
+    assert "an earlier group" in again.join(url, "w0", init_timeout=0.5).error()
+    again.join(url, "w0")
+    survivor.process.signal(signal.SIGCONT)
+    again.result()
+    again.sees("w0", "w1")
+
+
+def test_a_replacement_waits_for_members_on_other_hosts_that_hold_the_gil(launch):
+    with network(2) as hosts:
+        url = "tcp://10.77.0.1:7000"
+        host, survivor, again = (Member(launch, *hosts.on(each)) for each in (0, 1, 0))
+        form([host, survivor], url, elastic=True)
+        hold_the_gil(survivor, 3)
+        host.kill()
+        again.join(url, "w0").result()
+        assert again("names()") == ["w0", "w1"]
+
+
+def test_a_new_group_begins_once_the_last_member_has_died(launch, url, tmp_path):
+    first, second = Member(launch), Member(launch)
+    first.join(url, "w0").result()
+    child = first("os.fork() or __import__('signal').pause()")
+    first.kill()
+    second.join(url, "w0").result()
+    second("rpc.shutdown()")
+    assert is_running(child)
+    assert not list(tmp_path.glob("group*"))
