@@ -34,7 +34,6 @@ from rpcfast._worker.api import (
 )
 from rpcfast._worker.client import connect
 from rpcfast._worker.lifecycle import init_rpc, is_available, shutdown
-from rpcfast._worker.local_cluster import LocalCluster
 from rpcfast.errors import (
     CallCancelled,
     CallTimeout,
@@ -48,12 +47,14 @@ from rpcfast.errors import (
 # These load on first use, since they need modules that are slow to import.
 _LAZY = {
     "Executor": "rpcfast._executor.executor",
+    "LocalCluster": "rpcfast._processes.local_cluster",
     "forward_logs": "rpcfast._monitor.logs",
 }
 
 if TYPE_CHECKING:
     from rpcfast._executor.executor import Executor
     from rpcfast._monitor.logs import forward_logs
+    from rpcfast._processes.local_cluster import LocalCluster
 else:  # hidden from type checkers, which would take any misspelt name for a lazy one
 
     def __getattr__(name: str) -> object:
@@ -72,7 +73,7 @@ released_paths.install()
 watch_for_compiler()
 
 # Pickles and reprs name the public module, so that the private ones are free to move.
-for _public in BackendType, LocalCluster, Options, RRef, WorkerInfo:
+for _public in BackendType, Options, RRef, WorkerInfo:
     _public.__module__ = __name__
 
 __all__ = [

@@ -14,8 +14,8 @@ except ModuleNotFoundError as error:
         'rpcfast.joblib needs the joblib extra. In the checkout, run: pip install ".[joblib]"'
     ) from error
 
-from rpcfast._executor import cores
 from rpcfast._executor.executor import Executor, default_group
+from rpcfast._runtime.cgroup import usable_cores
 
 __all__ = ["register"]
 
@@ -47,7 +47,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         if n_jobs > 0:
             return n_jobs
         if (worker := default_group()) is None:
-            return max(cores.usable_cores() + 1 + n_jobs, 1)
+            return max(usable_cores() + 1 + n_jobs, 1)
         # With one job, joblib would run everything in this process.
         return max(len(worker.agent.live_peers()) + n_jobs, 2 if n_jobs == -1 else 1)
 

@@ -14,15 +14,16 @@ from concurrent.futures.process import BrokenProcessPool
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
+from rpcfast._config.checks import check_count
 from rpcfast._config.worker_info import WorkerInfo
-from rpcfast._executor import cores, inheritance, runner, tuning
+from rpcfast._executor import inheritance, runner, tuning
 from rpcfast._executor.scheduler import Scheduler
 from rpcfast._executor.tasks import MapJob, SubmittedTask, Task, collect
 from rpcfast._executor.workers import GroupWorkers, OwnProcesses, Workers
+from rpcfast._processes import main_script
 from rpcfast._rpc.plugins import name_of
-from rpcfast._serialize.main_module import is_importing_main
+from rpcfast._runtime.cgroup import usable_cores
 from rpcfast._worker import lifecycle
-from rpcfast._worker.local_cluster import check_count
 from rpcfast._worker.worker import Worker
 from rpcfast.errors import RpcError
 
@@ -167,7 +168,7 @@ class Executor(concurrent.futures.Executor):
         scheduler.wake()
 
     def _start(self) -> None:
-        if is_importing_main():
+        if main_script.is_importing():
             raise RpcError('Give an Executor its tasks under `if __name__ == "__main__":`.')
         self._workers.prepare()
         if isinstance(self._workers, GroupWorkers):
@@ -205,7 +206,7 @@ def _choose(workers: object) -> tuple[Workers, int]:
     """The source of workers, and how many it has now."""
     if workers is None:
         if (worker := default_group()) is None:
-            return _choose(cores.usable_cores())
+            return _choose(usable_cores())
         group = GroupWorkers(worker, None)
     elif isinstance(workers, numbers.Number):
         size = check_count("workers", workers, 1)

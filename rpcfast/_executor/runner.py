@@ -17,13 +17,14 @@ from typing import Any
 from rpcfast._config.options import Options
 from rpcfast._executor import inheritance, tuning
 from rpcfast._executor.journal import Journal
+from rpcfast._processes import serving
 from rpcfast._rpc.continuation import Handoff
 from rpcfast._rpc.packing import Payload
 from rpcfast._rpc.targets import DEFERRED_MARK
 from rpcfast._rref.rref import RRef
 from rpcfast._runtime.future import Future
 from rpcfast._serialize import exceptions
-from rpcfast._worker import lifecycle, processes
+from rpcfast._worker import lifecycle
 from rpcfast._worker.worker import Worker
 from rpcfast.errors import RpcError
 from rpcfast.functions import async_execution
@@ -222,7 +223,7 @@ def serve_process(rank: int, options: Options, journal_file: int, inherited: byt
         refuse_rrefs(worker)
         _runner = _Runner(worker, journal)
     try:
-        processes.finish_with_parent(worker)
+        serving.finish_with_parent(worker)
         signal.signal(signal.SIGINT, _runner.interrupt)
         _runner.serve()
     finally:

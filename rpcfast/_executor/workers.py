@@ -14,16 +14,18 @@ from contextlib import ExitStack
 from typing import Any
 
 from rpcfast._config.options import Options
-from rpcfast._executor import cores, inheritance, runner, tuning
+from rpcfast._executor import inheritance, runner, tuning
 from rpcfast._executor.journal import Journal
+from rpcfast._processes import serving, spawn
+from rpcfast._processes.child import Child, describe_exit, wait_for_exits
+from rpcfast._processes.restarts import restart_delay
+from rpcfast._processes.supervised import ranks_coming_back
+from rpcfast._processes.supervisor import Supervisor
+from rpcfast._processes.thread_limits import environment_for
 from rpcfast._rpc.agent import Agent
 from rpcfast._rpc.peer import Peer
-from rpcfast._serialize.main_module import describe_main
-from rpcfast._transport.socket_folder import sweep
-from rpcfast._worker import lifecycle, processes
-from rpcfast._worker.ended_ranks import anonymous_file
-from rpcfast._worker.local_cluster import ranks_coming_back
-from rpcfast._worker.processes import Child, describe_exit
+from rpcfast._runtime.files import anonymous_file
+from rpcfast._worker import lifecycle
 from rpcfast._worker.worker import Worker
 from rpcfast.errors import WorkerLost
 
@@ -143,13 +145,14 @@ class OwnProcesses(Workers):
 
     def prepare(self) -> None:
         # Now, since the script's `__file__` is gone by the time that tasks run at exit.
-        self._main: dict[str, Any] = describe_main()
-        self._environment = cores.environment_for(self._size)
+        self._parent = spawn.Parent.capture()
+        self._environment = environment_for(self._size)
 
     def open(self, wake: Callable[[], None]) -> None:
         super().open(wake)
+        self._supervisor = Supervisor()
         options = self._options = Options(
-            init_method=self._resources.enter_context(processes.loopback_url()),
+            init_method=self._resources.enter_context(serving.loopback_url()),
             init_timeout=0,
             secret=os.urandom(32).hex(),
             heartbeat_timeout=tuning.HEARTBEAT_SECONDS,
@@ -186,16 +189,17 @@ class OwnProcesses(Workers):
         file = anonymous_file("rpcfast-journal", tuning.JOURNAL_BYTES)
         try:
             self._journals[self._last_rank] = Journal(file)
-            self._children[self._last_rank] = Child(
+            child = spawn.python_child(
                 runner.serve_process,
-                self._last_rank,
-                self._options,
-                (file, inherited),
-                self._note_change,
-                main=self._main,
+                (self._last_rank, self._options, file, inherited),
+                rank=self._last_rank,
+                index=self._last_rank - 1,
+                on_exit=self._note_change,
+                parent=self._parent,
                 env=self._environment,
                 descriptors=[file, *descriptors],
             )
+            self._children[self._last_rank] = self._supervisor.start(child)
         finally:
             os.close(file)
 
@@ -208,7 +212,6 @@ class OwnProcesses(Workers):
         assert child.status is not None
         rank, how = child.rank, describe_exit(child.status)
         child.report_exit_to(self._worker)
-        child.close()
         del self._children[rank]
         self._journals.pop(rank, None)
         self._last_exits[rank] = child.status
@@ -222,7 +225,7 @@ class OwnProcesses(Workers):
                     f"The Executor's worker {child} {how} before it could take a task. "
                     "Any error of its own is printed above."
                 )
-            delay = processes.restart_delay(self._killed_starts // self._size)
+            delay = restart_delay(self._killed_starts // self._size)
             self._next_start = time.monotonic() + delay
         if child.status or rank not in self._retired:
             log.warning("The Executor's worker %s %s.", child, how)
@@ -259,11 +262,8 @@ class OwnProcesses(Workers):
                 if not patient or child.rank not in self._ready:
                     child.kill()
             self._resources.close()
-            processes.wait_for_exits(children)
+            wait_for_exits(children)
         finally:
-            for child in children:
-                child.close()
-                child.join_watcher()
+            self._supervisor.close()
             self._children.clear()
             self._journals.clear()
-            sweep()

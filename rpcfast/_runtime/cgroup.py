@@ -46,7 +46,16 @@ def cpu_quota() -> float:
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, whatever its quota."""
+    """The least of the machine's cores, this process's affinity, and its quota."""
+    return max(1, math.ceil(min(_affinity(), cpu_quota())))
+
+
+def has_cpu_quota() -> bool:
+    """Whether this process is stopped for a while if it keeps all its cores busy."""
+    return cpu_quota() < _affinity()
+
+
+def _affinity() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

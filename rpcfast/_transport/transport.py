@@ -104,9 +104,8 @@ class Transport:
             outgoing, control.mailbox, self._connecting, self._give_up, self._take_notice
         )
         self._reader = Reader(self._incoming, self._shares_memory)
-        has_quota = cgroup.cpu_quota() < cgroup.usable_cores()
         handler_limit = min(options.num_worker_threads, 1 << 20)
-        self.loop = Loop(self._reader, handler_limit, options.polling, has_quota)
+        self.loop = Loop(self._reader, handler_limit, options.polling, cgroup.has_cpu_quota())
         if self._folder:
             context.listen_ipc(self._incoming, self._folder.socket_path)
         control.watch(self._monitor, self._read_monitor)

@@ -12,13 +12,13 @@ from functools import partial
 
 from rpcfast._cluster import launchers
 from rpcfast._cluster.rendezvous_location import query_of
+from rpcfast._cluster.run_state import note_members, unfinished_ranks
 from rpcfast._config.checks import check_count
 from rpcfast._config.options import BackendType, Options
 from rpcfast._config.worker_info import check_name
 from rpcfast._rpc.agent import current_agent, set_current_agent
 from rpcfast._rpc.arguments import seconds_from
-from rpcfast._worker import tuning
-from rpcfast._worker.ended_ranks import unfinished_ranks
+from rpcfast._worker import handler_threads, tuning
 from rpcfast._worker.worker import Worker
 from rpcfast.errors import CallTimeout, RpcError, StartupError
 
@@ -35,6 +35,8 @@ _lifecycle = threading.RLock()
 start_hooks: list[Callable[[Worker], None]] = []  # each runs before a new worker serves
 # Each says whether work waits to be sent to the group, which would otherwise look idle.
 unsent_work: list[Callable[[], bool]] = []
+after_shutdown: list[Callable[[bool], None]] = []  # each is told whether it ended gracefully
+_ended_gracefully = False
 _private: set[Worker] = set()
 _inherited: list[Worker] = []  # never freed: their sockets and threads are the parent's
 
@@ -87,12 +89,18 @@ def init_rpc(
     own_rank, size = launchers.rank_and_size(given_rank, given_size)
     worker = start_worker(name, own_rank, size, options, partial(_check_others_run, size))
     worker.group.shutdown.ranks_coming_back = partial(_ranks_being_restarted, worker)
+    worker.group.listeners.append(partial(_tell_launcher, worker))
+    worker.agent.control.post(_tell_launcher, worker)
 
 
 def _check_others_run(world_size: int | None) -> None:
     ranks = unfinished_ranks(world_size)
     if ranks is not None and len(ranks) == 1 != world_size:
         raise StartupError("There is no group left to join: every other rank has ended.")
+
+
+def _tell_launcher(worker: Worker, *_: object) -> None:
+    note_members(worker.agent.own.rank, len(worker.group.membership.live), worker.world_size)
 
 
 def _ranks_being_restarted(worker: Worker) -> set[int]:
@@ -110,6 +118,11 @@ def _count(argument: str, value: object, minimum: int, query: dict[str, str]) ->
     return check_count(argument, value, minimum, bits=30)  # higher ranks are those of clients
 
 
+def check_not_initialized() -> None:
+    if _worker is not None:
+        raise RpcError("rpcfast is already initialized. Call shutdown first.")
+
+
 def start_worker(
     name: str | None,
     rank: int | None,
@@ -122,8 +135,7 @@ def start_worker(
     if name is not None:
         check_name(name)
     with _lifecycle:
-        if _worker is not None:
-            raise RpcError("rpcfast is already initialized. Call shutdown first.")
+        check_not_initialized()
         worker = Worker(copy.copy(options), world_size)
         try:
             worker.join(name, rank, _previous_group, check)
@@ -180,20 +192,22 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
             "A graceful shutdown inside a handler or a callback would wait for itself. "
             "Signal the main thread, or pass graceful=False."
         )
+    finished = False
     try:
         if graceful:
             worker.wait_for_group(_wait_for_unsent_work(max(timeout, 0)))
+            finished = True
     finally:
-        _close(worker)
+        _close(worker, finished)
 
 
 def _wait_for_unsent_work(timeout: float) -> float:
     """Returns what is left of the timeout, for which 0 is no limit."""
-    began, waited, report_at = time.monotonic(), 0.0, tuning.EXIT_REPORT_SECONDS
+    began, waited, report_at = time.monotonic(), 0.0, tuning.TASKS_REPORT_SECONDS
     while any(waits() for waits in list(unsent_work)):
         waited = time.monotonic() - began
         if waited > report_at:
-            report_at += tuning.EXIT_REPORT_SECONDS
+            report_at += tuning.TASKS_REPORT_SECONDS
             log.warning("shutdown has waited %.0f s for the tasks of an Executor", waited)
         if 0 < timeout <= waited:
             raise CallTimeout(
@@ -204,20 +218,24 @@ def _wait_for_unsent_work(timeout: float) -> float:
     return timeout and timeout - waited
 
 
-def _close(worker: Worker) -> None:
-    global _worker, _previous_group
+def _close(worker: Worker, gracefully: bool) -> None:
+    global _worker, _previous_group, _ended_gracefully
     with _lifecycle:
         if _worker is not worker:
             return
         try:
             worker.close()
         finally:
-            _worker, _previous_group = None, worker.group.id
+            _worker, _previous_group, _ended_gracefully = None, worker.group.id, gracefully
             set_current_agent(None, "rpcfast has shut down. Call init_rpc to start again.")
+    for hook in list(after_shutdown):
+        hook(gracefully)
 
 
 def _close_at_exit() -> None:
     shutdown(graceful=False)
+    if not _private:  # or an Executor's threads are still needed
+        handler_threads.end_all(patient=_ended_gracefully)
 
 
 def _after_fork() -> None:

@@ -1,19 +1,10 @@
-"""The constants that time child processes."""
+"""The constants that time a worker's shutdown and its exit."""
 
-# A worker that keeps dying at its start must not take a core for itself.
-FIRST_RESTART_DELAY_SECONDS = 0.2
-LONGEST_RESTART_DELAY_SECONDS = 10
-# `rpcfast run` cannot see a rank join, so one that fails sooner than this has failed at its start.
-START_SECONDS = 10
-# Long enough for the links to report a death themselves, after the dead worker's last replies.
-LAST_REPLIES_SECONDS = 0.25
-# A process that a dead child started may keep its output open for good.
-RELAY_SECONDS = 0.5
-# After an error in the block, a worker that is still busy by then is killed.
-ABORT_SECONDS = 0.3
-# The same after a `shutdown` inside the block, which may have been graceful.
-CLOSED_EARLIER_SECONDS = 2
-# A long wait for a worker's exit should not look like a hang.
-EXIT_REPORT_SECONDS = 10
+# A long wait for an Executor's tasks should not look like a hang.
+TASKS_REPORT_SECONDS = 10
 # A signal that lands on another thread does not end a wait, so waits are this short.
 POLL_SECONDS = 0.05
+# A closed stream's last step gets this long to end by itself. It may be waiting for ever.
+LAST_STEP_SECONDS = 5
+# Then an exception ends it as soon as it is back from compiled code.
+INTERRUPTED_SECONDS = 1

@@ -2,35 +2,33 @@
 
 import argparse
 import contextlib
-import ctypes
-import math
 import os
-import selectors
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
-from collections import Counter
-from collections.abc import Callable
+from functools import partial
 from types import FrameType
-from typing import IO, TextIO
+from typing import TextIO
 
 from rich.console import Console
 
 from rpcfast._cluster import launchers
 from rpcfast._cluster.rendezvous_location import port_beside
-from rpcfast._transport.socket_folder import sweep
+from rpcfast._cluster.run_state import RunState
+from rpcfast._processes import tuning
+from rpcfast._processes.child import Child
+from rpcfast._processes.output import Lines
+from rpcfast._processes.restarts import RestartPolicy
+from rpcfast._processes.supervisor import Supervisor
 from rpcfast._transport.transport import reserve_descriptors
-from rpcfast._worker import tuning
-from rpcfast._worker.ended_ranks import RunState
-from rpcfast._worker.processes import describe_exit, restart_delay
 
 _STOP_SECONDS = 3  # between asking the workers to stop and killing them
 _CAUSE_SECONDS = 2  # a worker that failed because it lost another may end before that one
-_LONGEST_LINE = 1 << 20
+_START_SECONDS = 10  # we cannot see a rank join, so one that fails sooner has failed at its start
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
-_PR_SET_PDEATHSIG = 1
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -43,11 +41,9 @@ def main(arguments: argparse.Namespace) -> int:
     command = [sys.executable, *(["-m"] if arguments.module else []), *words]
     group = {"WORLD_SIZE": arguments.n, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     reserve_descriptors(arguments.n)
-    with contextlib.closing(Job(command, group, arguments.n, arguments.restarts)) as job:
-        job.say(f"{arguments.n} workers at tcp://127.0.0.1:{port}")
-        for rank in range(arguments.n):
-            job.start(rank)
-        return job.watch()
+    with contextlib.closing(_Ranks(command, group, arguments.n, arguments.restarts)) as ranks:
+        ranks.say(f"{arguments.n} workers at tcp://127.0.0.1:{port}")
+        return ranks.run()
 
 
 def free_port() -> int:
@@ -60,168 +56,123 @@ def free_port() -> int:
     raise OSError("Found no free port. Pass --port.")
 
 
-class Relay:
-    """Copies one stream of one worker in whole, labelled lines."""
+class _Ranks:
+    """Each leads a session, so that a signal to it reaches whatever it started.
 
-    def __init__(self, source: IO[bytes], target: TextIO, rank: int) -> None:
-        self.source, self._target, self._rest = source, target.buffer, b""
-        self.last_line = b""
-        console = Console(file=target, markup=False, highlight=False)
-        with console.capture() as label:
-            console.print(f"[rank {rank}]", style=_COLOURS[rank % len(_COLOURS)], end=" ")
-        self._label = label.get().encode()
-        os.set_blocking(source.fileno(), False)
-
-    def pump(self) -> bool | None:
-        """False at the end of the stream, and None if there is nothing to read now."""
-        data = self.source.read(1 << 16)
-        if data is None:
-            return None
-        lines = (self._rest + data).splitlines(keepends=True)
-        # A lone CR ends a line of a progress bar, but the last one may be half of a CRLF.
-        whole = not data or lines[-1].endswith(b"\n") or len(lines[-1]) > _LONGEST_LINE
-        self._rest = b"" if whole else lines.pop()
-        self._write(lines)
-        return bool(data)
-
-    def drain(self) -> None:
-        for _ in range(64):  # a process that left the job may write for ever
-            if not self.pump():
-                break
-        self._write(self._rest.splitlines())
-        self._rest = b""
-
-    def _write(self, lines: list[bytes]) -> None:
-        for line in lines:
-            self._target.write(self._label + line + b"\n" * (not line.endswith((b"\n", b"\r"))))
-            self.last_line = line
-        self._target.flush()
-
-
-class Job:
-    """Each worker leads a session, so that a signal to it reaches whatever it started."""
+    The main thread only waits and takes signals. All else runs on the supervisor's thread.
+    """
 
     def __init__(
         self, command: list[str], variables: dict[str, object], size: int, restarts: int
     ) -> None:
-        self._command, self._size, self._restarts = command, size, restarts
-        self._state = RunState(size)
-        self._variables = {**variables, **(self._state.variables if restarts else {})}
-        self._workers: dict[int, tuple[subprocess.Popen[bytes], Relay, Relay]] = {}
-        self._started_at: dict[int, float] = {}
-        self._restarted: Counter[int] = Counter()
-        self._failed_starts: Counter[int] = Counter()
-        self._restart_at: dict[int, float] = {}
-        self._running: set[int] = set()
-        self._selector = selectors.DefaultSelector()
-        self._notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._command, self._size, self._policy = command, size, RestartPolicy(restarts)
+        self._state = RunState(size, restarts)
+        self._variables = {**variables, **self._state.variables}
+        self._unfinished = set(range(size))  # they run, or will
+        self._running: dict[Child, float] = {}  # since when
+        self._bystanders: list[Child] = []  # they failed after another had gone
         self._code: int | None = None  # set once the job is being stopped
-        self._bystander: tuple[int, int] | None = None
-        self._deadline = math.inf
-        self._alarm, alarm_writer = os.pipe()
-        os.set_blocking(alarm_writer, False)
-        self._selector.register(self._alarm, selectors.EVENT_READ)
-        signal.set_wakeup_fd(alarm_writer, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._error: OSError | None = None
+        self._done = threading.Event()
+        self._notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._supervisor = Supervisor()
+
+    def run(self) -> int:
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._on_signal)
-
-    def say(self, text: str) -> None:
-        self._notes.print(f"rpcfast run: {text}", style="bold")
-
-    def start(self, rank: int) -> None:
-        if self._code is not None:
-            return
-        own = {"RANK": rank, "LOCAL_RANK": rank, "RPCFAST_RESTART_COUNT": self._restarted[rank]}
-        settings = {name: str(value) for name, value in (self._variables | own).items()}
-        process = subprocess.Popen(
-            self._command,
-            env={"PYTHONUNBUFFERED": "1", **os.environ, **settings},
-            stdin=None if rank == 0 else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            bufsize=0,
-            pass_fds=[self._state.descriptor] if self._restarts else [],
-            start_new_session=True,
-            preexec_fn=_dying_with_parent(),
-        )
-        assert process.stdout and process.stderr
-        relays = Relay(process.stdout, sys.stdout, rank), Relay(process.stderr, sys.stderr, rank)
-        self._workers[rank], self._started_at[rank] = (process, *relays), time.monotonic()
-        self._running.add(rank)
-        for relay in relays:
-            self._selector.register(relay.source, selectors.EVENT_READ, relay)
-
-    def watch(self) -> int:
-        while self._running or (self._restart_at and self._code is None):
-            left = self._deadline - time.monotonic()
-            pause = min([self._deadline, *self._restart_at.values()]) - time.monotonic()
-            for key, _ in self._selector.select(min(max(pause, 0), 60)):
-                if key.data is None:
-                    os.read(self._alarm, 4096)
-                    self._reap()
-                elif key.data.pump() is False:
-                    self._selector.unregister(key.fileobj)
-            for rank in [rank for rank, at in self._restart_at.items() if at <= time.monotonic()]:
-                self._restart(rank)
-            if self._code is not None and left <= 0:
-                self._deadline = math.inf
-                self._signal_all(signal.SIGKILL)
-            elif self._bystander and self._code is None and (left <= 0 or not self._running):
-                self._fail(*self._bystander)
+        for rank in range(self._size):
+            self._supervisor.after(0, self._start, rank)
+        while not self._done.wait(tuning.POLL_SECONDS):
+            pass
+        if self._error:
+            raise self._error
         return self._code or 0
 
-    def _reap(self) -> None:
-        for rank in sorted(self._running):
-            process, output, errors = self._workers[rank]
-            if process.poll() is None:
-                continue
-            # Now, since its number may go to a stranger once its group is empty.
-            self._signal(rank, signal.SIGKILL)
-            self._running.remove(rank)
-            output.drain()
-            errors.drain()
-            if process.returncode and self._code is None and self._plan_restart(rank):
-                continue
-            self._state.mark_ended(rank)
-            if not process.returncode or self._code is not None:
-                continue
-            if process.returncode != 1 or b"WorkerLost" not in errors.last_line:
-                self._fail(rank, process.returncode)
-            elif self._bystander is None:
-                self._bystander = rank, process.returncode
-                self._deadline = time.monotonic() + _CAUSE_SECONDS
+    def close(self) -> None:
+        self._supervisor.close()
+        self._state.close()
 
-    def _plan_restart(self, rank: int) -> bool:
-        if self._restarted[rank] == self._restarts or self._is_last(rank):
+    def say(self, text: str) -> None:
+        with self._notes.capture() as note:
+            self._notes.print(f"rpcfast run: {text}", style="bold")
+        self._write(sys.stderr, b"", [note.get().encode()])
+
+    def _write(self, target: TextIO, label: bytes, lines: list[bytes]) -> None:
+        try:
+            for line in lines:
+                target.buffer.write(label + line + b"\n" * (not line.endswith((b"\n", b"\r"))))
+            target.buffer.flush()
+        except OSError as error:
+            self._abort(error)
+
+    def _labelled(self, target: TextIO, rank: int) -> Lines:
+        console = Console(file=target, markup=False, highlight=False)
+        with console.capture() as label:
+            console.print(f"[rank {rank}]", style=_COLOURS[rank % len(_COLOURS)], end=" ")
+        return Lines(partial(self._write, target, label.get().encode()))
+
+    def _start(self, rank: int) -> None:
+        if self._code is not None:
+            return
+        restarts = self._policy.restarts[rank]
+        own = {"RANK": rank, "LOCAL_RANK": rank, "RPCFAST_RESTART_COUNT": restarts}
+        settings = {name: str(value) for name, value in (self._variables | own).items()}
+        child = Child(
+            self._command,
+            rank,
+            self._exited,
+            env={"PYTHONUNBUFFERED": "1", **os.environ, **settings},
+            stdin=None if rank == 0 else subprocess.DEVNULL,
+            stdout=self._labelled(sys.stdout, rank),
+            stderr=self._labelled(sys.stderr, rank),
+            descriptors=[self._state.descriptor],
+            own_session=True,
+        )
+        self._state.mark_started(rank)
+        try:
+            self._running[self._supervisor.start(child)] = time.monotonic()
+        except OSError as error:
+            self._abort(error)
+
+    def _exited(self, child: Child) -> None:
+        had_started = time.monotonic() > self._running.pop(child) + _START_SECONDS
+        failed = child.status and self._code is None
+        if failed and self._plan_restart(child, had_started):
+            return
+        self._unfinished.remove(child.rank)
+        self._state.mark_ended(child.rank)
+        if failed and self._state.missed_a_member(child.rank):
+            self._bystanders.append(child)
+            self._supervisor.after(_CAUSE_SECONDS, self._fail, child)
+        elif failed:
+            self._fail(child)
+        if self._bystanders and not self._unfinished:
+            self._fail(self._bystanders[0])
+        self._end_if_done()
+
+    def _plan_restart(self, child: Child, had_started: bool) -> bool:
+        rank, policy = child.rank, self._policy
+        if self._size > 1 and self._unfinished == {rank}:  # it would find no group
             return False
-        was_brief = time.monotonic() < self._started_at[rank] + tuning.START_SECONDS
-        delay = restart_delay(self._failed_starts[rank] * was_brief)
-        self._failed_starts[rank] = (self._failed_starts[rank] + 1) * was_brief
-        self._restarted[rank] += 1
-        self._restart_at[rank] = time.monotonic() + delay
-        how = describe_exit(self._workers[rank][0].returncode)
+        if (delay := policy.after_exit(rank, had_started)) is None:
+            return False
+        count = f"{policy.restarts[rank]} of {policy.limit}"
         when = f" in {delay:g} s" if delay else ""
-        self.say(f"rank {rank} {how}; restart {self._restarted[rank]} of {self._restarts}{when}")
+        self.say(f"rank {rank} {child.describe_exit()}; restart {count}{when}")
+        self._supervisor.after(delay, self._start, rank)
         return True
 
-    def _is_last(self, rank: int) -> bool:
-        """Whether the others have all ended, so that it would find no group."""
-        return self._size > 1 and not (self._running | self._restart_at.keys()) - {rank}
+    def _fail(self, child: Child) -> None:
+        assert child.status
+        if self._code is None:
+            sequel = "; stopping the others" if self._running else ""
+            self.say(f"rank {child.rank} {child.describe_exit()}{sequel}")
+            self._stop(child.status if child.status > 0 else 128 - child.status, signal.SIGTERM)
 
-    def _restart(self, rank: int) -> None:
-        del self._restart_at[rank]
-        for relay in self._workers[rank][1:]:
-            if relay.source in self._selector.get_map():
-                self._selector.unregister(relay.source)
-            relay.source.close()
-        self.start(rank)
-
-    def _fail(self, rank: int, status: int) -> None:
-        self._stop(status if status > 0 else 128 - status, signal.SIGTERM)
-        how = describe_exit(status)
-        self.say(f"rank {rank} {how}" + ("; stopping the others" if self._running else ""))
+    def _abort(self, error: OSError) -> None:
+        self._error = self._error or error
+        self._stop(1, signal.SIGKILL)
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         if self._code is None:
@@ -230,33 +181,15 @@ class Job:
             self._signal_all(signal.SIGKILL)
 
     def _stop(self, code: int, number: int) -> None:
-        self._code, self._deadline = code, time.monotonic() + _STOP_SECONDS
+        self._code = code
         self._signal_all(number)
+        self._supervisor.after(_STOP_SECONDS, self._signal_all, signal.SIGKILL)
+        self._supervisor.after(0, self._end_if_done)
 
     def _signal_all(self, number: int) -> None:
-        for rank in self._running:
-            self._signal(rank, number)
+        for child in list(self._running):
+            child.send_signal(number)
 
-    def _signal(self, rank: int, number: int) -> None:
-        # Either error means that the group has no living process; the second is macOS's.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._workers[rank][0].pid, number)
-
-    def close(self) -> None:
-        self._signal_all(signal.SIGKILL)
-        self._running.clear()
-        for process, *relays in self._workers.values():
-            process.wait()
-            for relay in relays:
-                relay.source.close()
-        self._selector.close()
-        self._state.close()
-        sweep()
-
-
-def _dying_with_parent() -> Callable[[], object] | None:
-    """On Linux, workers end even if this command is killed outright."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    def _end_if_done(self) -> None:
+        if not self._running and (self._code is not None or not self._unfinished):
+            self._done.set()

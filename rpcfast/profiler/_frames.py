@@ -53,11 +53,10 @@ def program_frames(frames: list[FrameType], is_serving: bool = False) -> list[Fr
     """
     kept: list[FrameType] = []
     is_called_by_library = False
-    for index, frame in enumerate(frames):
-        code = frame.f_code
-        if code.co_filename.startswith(PACKAGE):
-            # `python -c` with a private function is how the library starts its own workers.
-            if index == 1 and code.co_name[0] == "_" and frames[0].f_code.co_filename == "<string>":
+    for frame in frames:
+        if frame.f_code.co_filename.startswith(PACKAGE):
+            # A spawned process, such as a worker that the library starts, begins in `python -c`.
+            if kept == frames[:1] and frames[1].f_code.co_name == "spawn_main":
                 kept.clear()
             is_called_by_library |= not kept
         elif kept or not _is_plumbing(frame):

@@ -19,7 +19,7 @@ import pytest
 from support import eventually, is_running
 
 import rpcfast as rpc
-from rpcfast._executor import cores
+from rpcfast._processes import thread_limits
 
 
 @pytest.fixture(scope="module")
@@ -243,14 +243,14 @@ def test_a_long_map_holds_little_more_than_its_results(pool):
 
 def test_the_cores_are_shared_out_unless_the_user_has_chosen(monkeypatch, pool):
     assert pool.submit(os.getenv, "OMP_NUM_THREADS").result() == os.environ["OMP_NUM_THREADS"]
-    monkeypatch.setattr(cores, "usable_cores", lambda: 8)
+    monkeypatch.setattr(thread_limits, "usable_cores", lambda: 8)
     monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
-    assert "OPENBLAS_NUM_THREADS" not in cores.environment_for(2)
+    assert "OPENBLAS_NUM_THREADS" not in thread_limits.environment_for(2)
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setenv("MKL_NUM_THREADS", "3")
-    chosen = cores.environment_for(2)
+    chosen = thread_limits.environment_for(2)
     assert [chosen[f"{each}_NUM_THREADS"] for each in ("OMP", "OPENBLAS", "MKL")] == list("443")
-    assert cores.environment_for(20)["OMP_NUM_THREADS"] == "1"
+    assert thread_limits.environment_for(20)["OMP_NUM_THREADS"] == "1"
 
 
 def test_the_progress_bar_counts_items(pool, capsys):

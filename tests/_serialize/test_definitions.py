@@ -133,4 +133,4 @@ def test_a_child_that_cannot_start_is_reported(launch):
     """
     output = launch.script(script).finish(status=1)
     assert "only in the child" in output
-    assert "rank 1 ended with status 1" in output
+    assert "exited with code 1 before it joined" in output

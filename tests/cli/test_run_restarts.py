@@ -53,8 +53,8 @@ def test_ranks_that_only_serve_wait_for_a_restarted_driver(run):
 def test_pauses_grow_and_the_last_failure_stops_the_job(run):
     job = run(2, 2, "import os, time; os._exit(4) if os.environ['RANK'] == '1' else time.sleep(60)")
     output = job.finish(4)
-    assert "restart 1 of 2\n" in output
-    assert "restart 2 of 2 in 0.2 s\n" in output
+    assert "restart 1 of 2 in 0.2 s\n" in output
+    assert "restart 2 of 2 in 0.4 s\n" in output
     assert "rank 1 exited with code 4; stopping the others" in output
 
 

@@ -10,7 +10,7 @@ import pytest
 from support import eventually, is_running
 
 import rpcfast as rpc
-from rpcfast._worker import processes, tuning
+from rpcfast._processes import restarts, tuning
 
 
 def test_workers_come_back_are_restarted_and_added(base_options, caplog):
@@ -46,7 +46,7 @@ def test_workers_come_back_are_restarted_and_added(base_options, caplog):
 def test_a_worker_that_keeps_dying_at_its_start_is_given_longer_pauses(launch):
     script = launch.script("""
         import logging, os, sys, rpcfast as rpc
-        from rpcfast._worker import processes
+        from rpcfast._processes import restarts
         from support import eventually
 
         def hook(): ...
@@ -56,8 +56,8 @@ def test_a_worker_that_keeps_dying_at_its_start_is_given_longer_pauses(launch):
 
         if __name__ == "__main__":
             streaks = []
-            processes.restart_delay = lambda failed_starts: streaks.append(failed_starts) or 0
-            with rpc.LocalCluster(1, restarts=2):
+            restarts.restart_delay = lambda failed_starts: streaks.append(failed_starts) or 0
+            with rpc.LocalCluster(1, restarts=3):
                 open("broken", "w").close()
                 rpc.rpc_async(1, os._exit, (1,)).exception()
                 eventually(lambda: len(streaks) == 3)
@@ -65,15 +65,15 @@ def test_a_worker_that_keeps_dying_at_its_start_is_given_longer_pauses(launch):
     """)
     output = script.finish()
     assert "[0, 1, 2]" in output
-    assert "exited with code 5. Restart 2 of 2 follows." in output
-    delays = [processes.restart_delay(count) for count in (0, 1, 2, 10**6)]
+    assert "exited with code 5. Restart 2 of 3 follows." in output
+    delays = [restarts.restart_delay(count) for count in (0, 1, 2, 10**6)]
     assert delays == [0, 0.2, 0.4, tuning.LONGEST_RESTART_DELAY_SECONDS]
 
 
 def test_prints_come_at_once_and_exits_are_waited_for(launch):
     program = """
         import atexit, ctypes, os, threading, time, rpcfast as rpc
-        from rpcfast._worker import tuning
+        from rpcfast._processes import tuning
 
         def save(name):
             while not os.path.exists(f"{name} may end"):

@@ -1,9 +1,8 @@
-"""How many cores this process may use, and how its children share them."""
+"""Shares this process's cores among the numerical libraries of its children."""
 
-import math
 import os
 
-from rpcfast._runtime import cgroup
+from rpcfast._runtime.cgroup import usable_cores
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -16,9 +15,9 @@ _THREAD_VARIABLES = (
 )
 
 
-def usable_cores() -> int:
-    """The least of the machine's cores, this process's affinity, and its cgroup's quota."""
-    return max(1, math.ceil(min(cgroup.usable_cores(), cgroup.cpu_quota())))
+def chosen_limits() -> dict[str, str]:
+    """Those that the user has set here."""
+    return {name: os.environ[name] for name in _THREAD_VARIABLES if os.environ.get(name)}
 
 
 def environment_for(processes: int) -> dict[str, str]:

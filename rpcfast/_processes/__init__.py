@@ -1,0 +1,1 @@
+"""Starts processes, here and on other hosts, and keeps them running."""
