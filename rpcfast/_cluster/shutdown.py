@@ -21,6 +21,7 @@ class Shutdown:
         self._agent, self._membership, self._send = agent, membership, send
         self.finished: Future[None] = Future()
         self.begun = False
+        self.on_leaving_alone: list[Callable[[], None]] = []  # it waits for the calls they make
         self.ranks_coming_back: Callable[[], set[int]] = set  # a fixed group waits for them
         self._work: dict[int, list[Work] | None] = {}
         self._described: Future[None] = Future()
@@ -204,6 +205,8 @@ class SoloShutdown(Shutdown):
 
     def begin(self) -> None:
         self.begun = True
+        for hook in self.on_leaving_alone:
+            hook()
         self._poll(self._try_to_leave)
 
     def waiting_for(self) -> list[int]:

@@ -10,10 +10,12 @@ cdef class Callee(RequestTable):
     cdef bytes last_name
     cdef Target last_target
     cdef readonly unsigned long long interrupted
+    cdef public object admits
 
     cdef int request_arrived(self, Peer peer, Message message) except -1
     cdef int request_completed(self, Message message) except -1
     cdef int withdraw(self, Peer peer, object call_id, int kind) except -1
+    cdef int dismiss(self, Request request) except -1
     cdef int stop(self, Request request) except -1
     cdef int credit_arrived(self, Peer peer, object call_id, unsigned int count) except -1
     cdef Target target_named(self, bytes name)

@@ -17,6 +17,7 @@ BUCKET_SECONDS: tuple[float, ...]
 @final
 class Callee(RequestTable):
     interrupted: int
+    admits: Callable[[Any], bool] | None
     def __init__(
         self,
         loop: Loop,

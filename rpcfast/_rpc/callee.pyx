@@ -61,7 +61,11 @@ cdef class Dismissal(Task):
 @cython.final
 cdef class Callee(RequestTable):
     """`run_coroutine(coroutine)` returns a future for its outcome, and `cancel_coroutine(info)`
-    cancels the task of a call."""
+    cancels the task of a call.
+
+    `admits(request)`, if set, sees each request with meta as it arrives, and must be compiled. One
+    that it does not admit is answered as if it had been cancelled.
+    """
 
     def __init__(self, Loop loop, Packer packer, control, run_coroutine, cancel_coroutine):
         self.loop, self.packer, self.control, self.plugins = loop, packer, control, ()
@@ -115,7 +119,10 @@ cdef class Callee(RequestTable):
             if before is not None:
                 before.successor = request
                 request.obstacles += 1
-        return request.clear_obstacle()
+        if self.admits is None or message.meta is None or self.admits(request):
+            return request.clear_obstacle()
+        request.clear_obstacle()
+        return self.dismiss(request)
 
     cdef int request_completed(self, Message message) except -1:
         cdef Request request = message.recipient
@@ -126,7 +133,6 @@ cdef class Callee(RequestTable):
 
     cdef int withdraw(self, Peer peer, object call_id, int kind) except -1:
         """For CANCEL, GAVE_UP and INTERRUPT. Each is answered by STARTED or by the reply."""
-        cdef Dismissal task = Dismissal.__new__(Dismissal)
         cdef Request request = peer.requests.get(call_id)
         if request is None or request.cancelled:
             return 0
@@ -141,10 +147,14 @@ cdef class Callee(RequestTable):
             if kind == INTERRUPT:
                 self.stop(request)
             return peer.link.signal(STARTED, call_id)
+        return self.dismiss(request)
+
+    cdef int dismiss(self, Request request) except -1:
         request.cancelled = True
         if request.state == OPENING:
             return 0
         request.set_state(OPENING)
+        cdef Dismissal task = Dismissal.__new__(Dismissal)
         task.request, task.lane = request, SYSTEM
         return self.loop.submit(task)
 

@@ -333,6 +333,13 @@ cdef class Caller(CallTable):
         self.time(call)
         return self.loop.submit(backlog) if backlog is fresh else 0
 
+    def series(self, unsigned int adopted=0):
+        """This thread's series. From now on its calls take their places in the `adopted` one."""
+        global thread_number
+        own = own_series()
+        thread_number = adopted or own
+        return own
+
     def room(self, Peer peer not None):
         """None if this thread has room for a call, and otherwise a future for when to ask again."""
         room = room_at(peer, self.loop)

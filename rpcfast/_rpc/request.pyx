@@ -176,7 +176,7 @@ cdef class Request(Task):
         cdef Plugin plugin
         cdef Interceptor interceptor
         failure = None
-        if self.message.meta is not None:
+        if self.meta is None and self.message.meta is not None:
             self.meta = meta_of(self.message)
         for plugin in self.callee.plugins:
             data = None if self.meta is None else self.meta.get(plugin.key)

@@ -43,6 +43,7 @@ def start_creation(
     timeout: float,
     subject: Reference | None = None,
     method: str | None = None,
+    stand_in: Any = None,
 ) -> _R: ...
 def broadcast_to(
     registry: Registry,

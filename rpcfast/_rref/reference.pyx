@@ -139,8 +139,11 @@ cdef inline int follow_creation(Call call, Reference rref) except -1:
 
 
 def start_creation(type kind, RegistryState registry not None, Peer owner not None, function, args,
-                   kwargs, timeout, Reference subject=None, str method=None):
-    """Start a call whose result stays on the callee, and return a reference of this class."""
+                   kwargs, timeout, Reference subject=None, str method=None, stand_in=None):
+    """Start a call whose result stays on the callee, and return a reference of this class.
+
+    `stand_in(interceptor)` gives another to use, for a subject that is no RRef.
+    """
     cdef Reference rref = kind.__new__(kind)
     number = registry.next_number()
     copy = registry.uid, number, registry.uid
@@ -149,6 +152,8 @@ def start_creation(type kind, RegistryState registry not None, Peer owner not No
     cdef Interceptor interceptor = asking(registry, subject, data)
     rref._claim = claim_of(registry.outbox, owner.uid, rref._id, copy)
     interceptor.on_sent = (<object>rref._claim).hold  # as a C method it has another signature
+    if stand_in is not None:
+        interceptor = stand_in(interceptor)
     rref._creation = registry.caller.call(
         owner, "remote", function, args, kwargs, timeout, interceptor, method
     )

@@ -9,7 +9,8 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from typing import Any, TypeVar, overload
+from functools import partial
+from typing import Any, Protocol, TypeVar, overload, runtime_checkable
 
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.agent import current_agent
@@ -106,11 +107,24 @@ def broadcast(
     return broadcast_to(worker.rrefs.registry, [*found], func, args, kwargs, timeout)
 
 
-async def wait_for_room(to: To) -> None:
-    """Wait, without blocking the event loop, until a call to this worker would not block."""
+@runtime_checkable
+class _Routed(Protocol):
+    """A service's handle, which is defined in a higher layer."""
+
+    def _room(self) -> Future[Any] | None: ...
+
+
+async def wait_for_room(to: To | RRef[Any] | _Routed) -> None:
+    """Wait, without blocking the event loop, until a call would be sent at once.
+
+    `to` is a worker, an RRef or a service's handle.
+    """
     agent = current_agent()
-    peer = agent.find(to)
-    while (room := agent.caller.room(peer)) is not None:
+    if isinstance(to, _Routed):
+        ask = to._room
+    else:
+        ask = partial(agent.caller.room, to._owner if isinstance(to, RRef) else agent.find(to))
+    while (room := ask()) is not None:
         await room
 
 
