@@ -58,7 +58,7 @@ class _Tracing(Plugin):
         self._own_name, self._tracer = own_name, trace.get_tracer("rpcfast")
 
     def _start(self, info: CallInfo, kind: Any, parent: Any, attributes: dict[str, str]) -> Any:
-        method = _encodable(info.name())
+        method = _encodable(info.full_name())
         attributes |= _SYSTEM | {"rpc.method": method}
         return self._tracer.start_span(method, parent, kind, attributes)
 
@@ -96,7 +96,7 @@ class _Server(Interceptor):
     span: Any
 
     def target(self, info: CallInfo, function: Any) -> Any:
-        method = _encodable(info.name())  # a function that came by value had no name until now
+        method = _encodable(info.full_name())  # the function was not loaded until now
         self.span.update_name(method)
         self.span.set_attribute("rpc.method", method)
         return function

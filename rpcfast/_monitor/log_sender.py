@@ -4,27 +4,34 @@ Whoever logs only adds to a bounded queue. One thread for each subscriber sends 
 for it to be handled before the next. So a slow subscriber costs records, and never a handler's
 time. The GIL guards the queues' counts, and `_lock` the subscriptions.
 
-Records are taken in `Logger.callHandlers`, and not by a handler. One on the root logger would miss
-loggers that do not propagate, turn `basicConfig` off, and be removed by `dictConfig`.
+While anyone subscribes, records are taken in `Logger.callHandlers`, and not by a handler. One on
+the root logger would miss loggers that do not propagate, turn `basicConfig` off, and be removed by
+`dictConfig`.
 """
 
+import contextlib
 import logging
 import os
 import queue
+import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rpcfast._monitor import tuning
 from rpcfast._rpc.agent import Agent, current_agent
 from rpcfast._rpc.peer import Peer
+from rpcfast._rpc.plugins import Plugin
 from rpcfast._runtime.future import Future
 from rpcfast.errors import RpcError
 from rpcfast.profiler._buffer import text_of
 
 Fields = dict[str, Any]
 Deliver = Callable[[str, list[Fields], int], None]
+Outputs = dict[str, set[Any]]  # by logger, the `output_of` each of its handlers
+
+_KEY = 22
 
 
 class _Lowered(int):
@@ -41,12 +48,14 @@ this_thread = _PerThread()
 _senders: dict[Peer, "_Sender"] = {}  # replaced on each change
 _latest: dict[int, int] = {}  # the number of each subscriber's last request, by its uid
 _lock = threading.Lock()
-_call_handlers: Any = None
+_call_handlers: Any = None  # the method that `_take` stands in for, while it does
 
 
 class _Sender:
-    def __init__(self, agent: Agent, peer: Peer, deliver: Deliver, level: int) -> None:
-        self.agent, self.peer, self.deliver, self.level = agent, peer, deliver, level
+    def __init__(self, agent: Agent, peer: Peer, deliver: Deliver) -> None:
+        self.agent, self.peer, self.deliver = agent, peer, deliver
+        self.level = logging.NOTSET
+        self.outputs: Outputs = {}
         # A record with its size, a future to complete once all before it are handled, or None.
         self.queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.characters = self.dropped = self.reported = 0
@@ -64,12 +73,7 @@ class _Sender:
         batch: list[Fields] = []
         size = 0
         while True:
-            try:
-                item = self.queue.get(timeout=tuning.LOST_CHECK_SECONDS)
-            except queue.Empty:
-                if self.peer.lost_because is not None:
-                    _change(self.agent, self.peer, self.deliver, None)
-                continue
+            item = self.queue.get()
             if type(item) is tuple:
                 batch.append(item[0])
                 size += item[1]
@@ -82,8 +86,6 @@ class _Sender:
                 return
             if type(item) is not tuple:
                 item.set_result(None)
-            elif self.peer.lost_because is not None:
-                _change(self.agent, self.peer, self.deliver, None)
 
     def _send(self, batch: list[Fields]) -> None:
         dropped = self.dropped - self.reported
@@ -98,65 +100,124 @@ class _Sender:
             self.reported += dropped
 
 
-def set_level(subscriber: int, number: int, level: int | None, deliver: Deliver) -> None:
+class _Watch(Plugin):
+    """Ends a subscription with its subscriber, and all of them at shutdown."""
+
+    def __init__(self) -> None:
+        self.key = _KEY
+
+    def peer_lost(self, peer: Peer) -> None:
+        with _lock:
+            _latest.pop(peer.uid, None)
+            _stop(peer)
+
+    def close(self) -> None:
+        with _lock:
+            _latest.clear()
+            for peer in _senders:
+                _stop(peer)
+
+
+def set_level(
+    subscriber: int, number: int, level: int | None, outputs: Outputs, deliver: Deliver
+) -> None:
     """Forward from this level, or stop. This returns when what was logged before has been handled.
 
     System calls can overtake each other, so the request with the highest number stands.
     """
+    global _senders
     agent = current_agent()
-    flushed = _change(agent, agent.peers[subscriber], deliver, level, number)
-    if flushed is not None:
-        flushed.wait()
-
-
-def _change(
-    agent: Agent, peer: Peer, deliver: Deliver, level: int | None, number: int | None = None
-) -> Future[None] | None:
-    global _senders, _call_handlers
+    peer, flushed = agent.peers[subscriber], Future[None]()
+    if _KEY not in agent.plugins:
+        agent.control.ask(agent.add_plugin, _Watch())
     with _lock:
-        if number is None:
-            _latest.pop(peer.uid, None)
-        elif number > _latest.get(peer.uid, -1):
-            _latest[peer.uid] = number
+        if number <= _latest.get(subscriber, -1) or peer.lost_because is not None:
+            return
+        _latest[subscriber] = number
+        if level is None and peer not in _senders:
+            return
+        sender = _senders.get(peer) or _Sender(agent, peer, deliver)
+        sender.queue.put(flushed)
+        if level is None:
+            _stop(peer)
         else:
-            return None
-        sender, flushed = _senders.get(peer), None
-        if sender is not None:
-            sender.queue.put(flushed := Future[None]())
-            if level is None:
-                _senders = {key: each for key, each in _senders.items() if key is not peer}
-                sender.queue.put(None)
-            else:
-                sender.level = level
-        elif level is not None:
-            if _call_handlers is None:
-                _call_handlers = logging.Logger.callHandlers
-                logging.Logger.callHandlers = _take  # type: ignore[method-assign,assignment]
-            _senders = {**_senders, peer: _Sender(agent, peer, deliver, level)}
-        _adjust_root_level()
-    return flushed
+            sender.level, sender.outputs = level, outputs
+            _senders = {**_senders, peer: sender}
+            _adjust_logging()
+    flushed.wait()
 
 
-def _adjust_root_level() -> None:
-    """Records below the root logger's level, which is WARNING at first, are never made."""
+def _stop(peer: Peer) -> None:
+    global _senders
+    if (sender := _senders.get(peer)) is not None:
+        _senders = {key: each for key, each in _senders.items() if key is not peer}
+        sender.queue.put(None)
+        _adjust_logging()
+
+
+def usual_level(level: int) -> int:
+    """A logger's level as the program set it."""
+    return level.usual if isinstance(level, _Lowered) else level
+
+
+def _adjust_logging() -> None:
+    global _call_handlers
+    if _senders and _call_handlers is None:
+        _call_handlers = logging.Logger.callHandlers
+        logging.Logger.callHandlers = _take  # type: ignore[method-assign,assignment]
+    # Records below the root logger's level, which is WARNING at first, are never made.
     root = logging.getLogger()
-    usual = root.level.usual if isinstance(root.level, _Lowered) else root.level
+    usual = usual_level(root.level)
     lowered = _Lowered(min([usual, *(sender.level for sender in _senders.values())]))
     lowered.usual = usual
     root.setLevel(lowered if lowered < usual else usual)
+    if not _senders and logging.Logger.callHandlers is _take:  # or another library is on top of it
+        logging.Logger.callHandlers = _call_handlers  # type: ignore[method-assign]
+        _call_handlers = None
+
+
+def output_of(handler: logging.Handler) -> Any:
+    """What tells whether two processes' handlers write to one place, or None."""
+    stream = (
+        getattr(handler, "stream", None) if isinstance(handler, logging.StreamHandler) else None
+    )
+    if stream is None:
+        return None
+    if stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        return "console"  # a worker's own is relayed to its launcher's, or is the same
+    if isinstance(handler, logging.FileHandler):
+        with contextlib.suppress(ValueError):  # it has just been closed, to be rotated
+            return handler.baseFilename, os.fstat(stream.fileno()).st_ino
+    return None
+
+
+def _lineage(logger: logging.Logger | None) -> Iterator[logging.Logger]:
+    """The loggers whose handlers get this one's records."""
+    while logger is not None:
+        yield logger
+        logger = logger.parent if logger.propagate else None
 
 
 def _take(logger: logging.Logger, record: logging.LogRecord) -> None:
-    is_sent = bool(_senders) and not this_thread.is_muted and _enqueue(record)
-    if is_sent and not logger.hasHandlers():
-        return  # the last resort would print it here as well
     level = logger.getEffectiveLevel()
-    if this_thread.is_muted or not isinstance(level, _Lowered) or record.levelno >= level.usual:
-        _call_handlers(logger, record)
+    is_muted = this_thread.is_muted
+    takers = [] if is_muted else _enqueue(record)
+    if not is_muted and isinstance(level, _Lowered) and record.levelno < level.usual:
+        return
+    if takers and not logger.hasHandlers():
+        return  # the last resort would print it here as well
+    loggers = list(_lineage(logger))
+    covered = {out for s in takers for each in loggers for out in s.outputs.get(each.name, ())}
+    if not covered:
+        return (_call_handlers or logging.Logger.callHandlers)(logger, record)
+    for each in loggers:
+        for handler in each.handlers:
+            if record.levelno >= handler.level and output_of(handler) not in covered:
+                handler.handle(record)
 
 
-def _enqueue(record: logging.LogRecord) -> bool:
-    item = None
+def _enqueue(record: logging.LogRecord) -> list[_Sender]:
+    item, takers = None, []
     for sender in _senders.values():
         if (record.levelno or 0) < sender.level:
             continue
@@ -166,7 +227,8 @@ def _enqueue(record: logging.LogRecord) -> bool:
         item = item or _as_plain(record)
         sender.characters += item[1]
         sender.queue.put(item)
-    return item is not None
+        takers.append(sender)
+    return takers
 
 
 def _as_plain(record: logging.LogRecord) -> tuple[Fields, int]:
@@ -212,7 +274,7 @@ def _after_fork() -> None:
     global _senders, _lock
     was_forwarding, _senders, _lock = bool(_senders), {}, threading.Lock()
     if was_forwarding:
-        _adjust_root_level()
+        _adjust_logging()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -38,18 +38,20 @@ class _Subscription(Plugin):
         self.blocks: list[forward_logs] = []
         self.counting: list[forward_logs] = []  # those, and the blocks that are ending
         self.wanted: tuple[int, int | None] = next(_numbers), None  # a request's number and level
+        self.outputs: log_sender.Outputs = {}
         self.joining: dict[Peer, tuple[Future[Any], float]] = {}
         self.last_record: dict[str, float] = {}  # when each worker's latest was handled
         worker.group.listeners.append(self._member_changed)
 
     def update(self) -> dict[Peer, Future[Any]]:
         """Tell every other worker what the open blocks want."""
+        self.outputs = _own_outputs()
         self.wanted = next(_numbers), min((block.level for block in self.blocks), default=None)
         others = [peer for peer in self.agent.live_peers() if peer is not self.agent.own]
         return {peer: self._tell(peer) for peer in others}
 
     def _tell(self, peer: Peer) -> Future[Any]:
-        args = self.agent.own.uid, *self.wanted, _deliver
+        args = self.agent.own.uid, *self.wanted, self.outputs, _deliver
         # With no timeout, so that a stuck worker gets it in the end.
         told = self.agent.caller.call(peer, None, log_sender.set_level, args, None, 0)
         told.add_done_callback(Future.exception)
@@ -74,6 +76,26 @@ class _Subscription(Plugin):
             _is_done_by(*entry)
 
 
+def _own_outputs() -> log_sender.Outputs:
+    """Where this process will write the records, so that their workers need not."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    return {
+        each.name: {*map(log_sender.output_of, each.handlers)} - {None}
+        for each in loggers
+        if isinstance(each, logging.Logger) and each.handlers
+    }
+
+
+def _is_enabled(logger: logging.Logger, level: int) -> bool:
+    """As `isEnabledFor`, but the block's level stands in for the root logger's default."""
+    setter = logger
+    while not setter.level and setter.parent is not None:
+        setter = setter.parent
+    least = log_sender.usual_level(setter.level)
+    is_default = setter is logging.root and least == logging.WARNING
+    return level > logger.manager.disable and (is_default or level >= least)
+
+
 def _is_done_by(future: Future[Any], deadline: float) -> bool:
     try:
         future.exception(max(1e-6, deadline - time.monotonic()))
@@ -96,7 +118,8 @@ def _handle(
         for fields in records:
             try:
                 record = logging.makeLogRecord(fields | {"worker": worker})
-                logging.getLogger(record.name).handle(record)
+                if _is_enabled(logger := logging.getLogger(record.name), record.levelno):
+                    logger.handle(record)
             except Exception:
                 log.exception("A handler or a filter raised on a record of %r", worker)
             subscription.last_record[worker] = time.monotonic()
@@ -112,9 +135,10 @@ def _handle(
 class forward_logs:
     """In this block, what other workers log at `level` or above goes to this process's loggers.
 
-    Each record has the name of its worker in `worker`, and any traceback in `exc_text`. Those that
-    were logged before the block ends have been handled when it has ended. `dropped` counts the
-    records that a flood has cost.
+    Those loggers' levels apply too, except for the root logger's default of WARNING. Each record
+    has the name of its worker in `worker`, and any traceback in `exc_text`. Those that were logged
+    before the block ends have been handled when it has ended. `dropped` counts the records that a
+    flood has cost.
     """
 
     def __init__(self, level: int | str = logging.INFO) -> None:

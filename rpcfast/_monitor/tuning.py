@@ -28,5 +28,3 @@ RECORD_CHARACTERS = 256 << 10
 SUBSCRIBE_SECONDS = 2.0
 # The end of the block waits while records keep coming, and this long for a silent worker.
 FLUSH_SECONDS = 5.0
-# How often an idle sender looks whether its subscriber has been lost.
-LOST_CHECK_SECONDS = 1.0

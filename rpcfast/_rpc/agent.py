@@ -57,10 +57,8 @@ class Agent:
         self._coroutines_lock = threading.Lock()
 
     def add_plugin(self, plugin: Plugin) -> None:
-        plugins = sorted({**self.plugins, plugin.key: plugin}.items())
-        self.plugins.clear()
-        self.plugins.update(plugins)
-        self.callee.plugins = tuple(self.plugins.values())
+        self.plugins[plugin.key] = plugin  # other threads may be looking up the rest
+        self.callee.plugins = tuple(self.plugins[key] for key in sorted(self.plugins))
         if plugin.follows is not None:
             self.caller.add_follower(plugin)
 
@@ -117,7 +115,7 @@ class Agent:
         peer.known_definitions = None
         self.caller.fail_calls_to(peer)
         self.callee.peer_lost(peer)
-        for plugin in self.plugins.values():
+        for plugin in self.callee.plugins:
             plugin.peer_lost(peer)
 
     def forget_peer(self, uid: int) -> None:
@@ -149,7 +147,7 @@ class Agent:
             peer.mark_lost("this worker has shut down", by_us=True)
             self.caller.fail_calls_to(peer)
             self.callee.peer_lost(peer)
-        for plugin in self.plugins.values():
+        for plugin in self.callee.plugins:
             plugin.close()
         if self._coroutines:
             self._coroutines.close(patience)

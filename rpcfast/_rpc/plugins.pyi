@@ -38,6 +38,7 @@ class CallInfo:
     value: Any
     error: BaseException | None
     def name(self) -> str: ...
+    def full_name(self) -> str: ...
 
 class Interceptor:
     key: int

@@ -74,6 +74,20 @@ cdef class CallInfo:
             self.label = name_of(self.function)
         return self.label
 
+    def full_name(self):
+        """`name`, after the function's module unless that is the script or `builtins`."""
+        function, name = self.function, self.name()
+        while type(function) is partial:
+            function = function.func
+        if function is None or not (own := name_of(function)).endswith(name):
+            return name
+        module = getattr(function, "__module__", None)
+        if type(module) is not str or module in ("__main__", "__mp_main__", "builtins"):
+            return own
+        # An object of ours, such as an operator, stands for a function that lives elsewhere.
+        is_whole = own.startswith(f"{module}.") or module.startswith("rpcfast.")
+        return own if is_whole else f"{module}.{own}"
+
 
 cdef class Interceptor:
     """One plugin's part in one call. `data`, unless None, travels with the request.

@@ -137,6 +137,51 @@ def test_a_workers_own_handlers_get_what_they_got_before(kept):
     assert kept.messages() == ["below its level", "at its level"]
 
 
+def test_this_processs_levels_apply(kept, monkeypatch):
+    def forwarded():
+        kept.records.clear()
+        with rpc.forward_logs():
+            rpc.rpc_sync(1, say, args=("info",))
+            rpc.rpc_sync(1, say, args=("error",), kwargs={"level": logging.ERROR})
+        return kept.messages()
+
+    assert forwarded() == ["info", "error"]
+    for owner, setting, level in [
+        (log, "level", logging.WARNING),
+        (logging.root, "level", logging.ERROR),
+        (logging.root.manager, "disable", logging.INFO),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, setting, level)
+            assert forwarded() == ["error"]
+
+
+def test_a_line_shows_once_where_both_processes_write_and_logging_is_restored(launch):
+    program = """
+        import logging, os, pathlib, rpcfast as rpc
+
+        handlers = [logging.FileHandler(name) for name in ("both.log", f"{os.getpid()}.log")]
+        logging.basicConfig(level=logging.INFO, handlers=[logging.StreamHandler(), *handlers])
+
+        def is_stock():
+            return logging.Logger.callHandlers.__module__ == "logging"
+
+        def subscribe():
+            rpc.forward_logs().__enter__()
+
+        if __name__ == "__main__":
+            with rpc.LocalCluster(1) as (worker,):
+                with rpc.forward_logs():
+                    rpc.rpc_sync(worker, logging.info, ("the line",))
+                assert rpc.rpc_sync(worker, is_stock)
+                rpc.rpc_sync(worker, subscribe)
+                assert not is_stock()
+            assert is_stock()
+            print([path.read_text().count("the line") for path in pathlib.Path().glob("*.log")])
+    """
+    assert launch.script(program).finish().splitlines() == ["INFO:root:the line", "[1, 1, 1]"]
+
+
 def test_misuse():
     with pytest.raises(ValueError, match="'loud'"):
         rpc.forward_logs("loud")

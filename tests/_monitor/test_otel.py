@@ -1,4 +1,6 @@
 import asyncio
+import json
+import marshal
 from typing import NamedTuple
 
 import pytest
@@ -50,7 +52,7 @@ def _tracing(workers):
 def finished(trace_id):
     return [
         Span(
-            f"{span.kind.name} {span.name}",
+            f"{span.kind.name} {span.name.removeprefix(__name__ + '.')}",
             span.context.span_id,
             span.parent and span.parent.span_id,
             dict(span.attributes),
@@ -114,7 +116,8 @@ def test_the_context_follows_a_call(handler):
     ends = [spans[label].end for label in path]
     assert ends == sorted(ends, reverse=True)
     for label in path[:2]:
-        expected = {"rpc.system.name": "rpcfast", "rpc.method": name, "server.address": "worker1"}
+        method = f"{__name__}.{name}"
+        expected = {"rpc.system.name": "rpcfast", "rpc.method": method, "server.address": "worker1"}
         assert expected.items() <= spans[label].attributes.items()
         assert not spans[label].is_error
 
@@ -154,6 +157,12 @@ def batch(items):
 def test_a_batch_and_a_broadcast():
     spans = traced(lambda: rpc.broadcast([1], batch, (0,))[0].wait(), 3)
     assert ancestry(spans, "INTERNAL work") == ["CLIENT batch", "SERVER batch"]
+
+
+def test_functions_of_one_name_are_told_apart_by_their_modules():
+    spans = traced(lambda: [rpc.rpc_sync(1, each.dumps, (0,)) for each in (json, marshal)], 4)
+    for name in "json.dumps", "marshal.dumps":
+        assert ancestry(spans, f"SERVER {name}") == [f"CLIENT {name}"]
 
 
 def test_both_sides_record_an_error():
