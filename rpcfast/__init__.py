@@ -49,12 +49,14 @@ _LAZY = {
     "Executor": "rpcfast._executor.executor",
     "LocalCluster": "rpcfast._processes.local_cluster",
     "forward_logs": "rpcfast._monitor.logs",
+    "share": "rpcfast._share.copying",
 }
 
 if TYPE_CHECKING:
     from rpcfast._executor.executor import Executor
     from rpcfast._monitor.logs import forward_logs
     from rpcfast._processes.local_cluster import LocalCluster
+    from rpcfast._share.copying import share
 else:  # hidden from type checkers, which would take any misspelt name for a lazy one
 
     def __getattr__(name: str) -> object:
@@ -109,6 +111,7 @@ __all__ = [
     "remote",
     "rpc_async",
     "rpc_sync",
+    "share",
     "shutdown",
     "start_service",
     "stream",

@@ -21,6 +21,7 @@ from rpcfast._rpc.agent import Agent, set_current_agent
 from rpcfast._rpc.plugins import Plugin
 from rpcfast._rref.rref import RRefPlugin
 from rpcfast._runtime.future import Future
+from rpcfast._share.plugin import SharePlugin
 from rpcfast._torch.lazy_codec import tensor_reducer_finder
 from rpcfast._transport.control_thread import ControlThread
 from rpcfast._transport.security.context import SecureContext
@@ -84,11 +85,12 @@ class Worker:
         self.barriers = BarrierPlugin(agent, elastic=self.world_size is None)
         agent.reducer_finders.append(tensor_reducer_finder(agent))
         plugins: list[Plugin] = [self.group, self.rrefs, self.barriers]
+        plugins += SharePlugin(agent, self.options), ProfilePlugin(agent.own.name)
         if self._private:
             self.group.highest_log_level = logging.DEBUG  # the Executor reports a death itself
         else:
             self.autograd = AutogradPlugin(agent)
-            plugins += ProfilePlugin(agent.own.name), self.autograd
+            plugins.append(self.autograd)
         for plugin in plugins:
             agent.add_plugin(plugin)
         self._joined = True

@@ -22,7 +22,7 @@ ROWS = [
     "_code",
     "_rpc",
     "_torch",
-    "profiler _rref _cluster _autograd",
+    "profiler _rref _share _cluster _autograd",
     "_worker functions",
     "_processes",
     "_executor _services _monitor",

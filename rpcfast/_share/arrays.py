@@ -1,0 +1,63 @@
+"""Puts numpy arrays in shared files, and sends those that are there as a place in their file.
+
+Each function gives a reduction, as `__reduce__` does, or None to leave the array to others.
+"""
+
+from typing import Any
+
+import numpy
+
+from rpcfast._share.files import Mapping, SharedFile
+
+_HOOKS = "__reduce__", "__reduce_ex__", "__setstate__"  # a subclass with its own keeps them
+
+
+def store(array: Any, file: SharedFile, mode: str = "r") -> Any:
+    """Copy an array into the file."""
+    if type(array) not in (numpy.ndarray, numpy.memmap):
+        return _by_base(array)
+    if array.dtype.hasobject or not array.nbytes:
+        return None
+    if not (array.flags.c_contiguous or array.flags.f_contiguous):
+        array = array.copy("C")
+    offset = file.append(numpy.asarray(array).ravel("A").view(numpy.uint8))
+    return _load, (file, mode, offset, array.dtype, array.shape, array.strides)
+
+
+def refer(array: Any) -> Any:
+    """For an array that lies in a shared file."""
+    mapping = array.base
+    while mapping is not None and type(mapping) is not Mapping:
+        mapping = mapping.obj if type(mapping) is memoryview else getattr(mapping, "base", None)
+    if mapping is None or mapping.mode != "r" or not array.nbytes:
+        return None
+    if type(array) is not numpy.ndarray:
+        return _by_base(array)
+    offset = array.__array_interface__["data"][0] - mapping.origin
+    return _load, (mapping.file, "r", offset, array.dtype, array.shape, array.strides)
+
+
+def _load(file: SharedFile, mode: str, offset: int, dtype: Any, shape: Any, strides: Any) -> Any:
+    memory = numpy.asarray(Mapping(file, mode, 0, file.size))
+    return numpy.ndarray(shape, dtype, memory, offset, strides)
+
+
+def _by_base(array: Any) -> Any:
+    """A subclass goes as the plain arrays that it is made of."""
+    cls = type(array)
+    if cls.__name__ == "MaskedArray" and cls is numpy.ma.MaskedArray:
+        return _masked, (array.data, numpy.ma.getmask(array), array.fill_value)
+    if any(getattr(cls, hook) is not getattr(numpy.ndarray, hook) for hook in _HOOKS):
+        return None
+    return _view, (numpy.asarray(array), cls, getattr(array, "__dict__", {}))
+
+
+def _masked(data: Any, mask: Any, fill_value: Any) -> Any:
+    return numpy.ma.MaskedArray(data, mask, fill_value=fill_value)
+
+
+def _view(base: Any, cls: type, attributes: dict[str, Any]) -> Any:
+    array = base.view(cls)
+    if attributes:
+        vars(array).update(attributes)
+    return array
