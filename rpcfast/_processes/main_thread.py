@@ -1,0 +1,44 @@
+"""Keeps the main thread of a supervised worker free for an Executor's tasks.
+
+Only there can a signal end a task's sleep, and only there may a task set a signal handler.
+"""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from rpcfast._runtime.future import Future
+
+_T = TypeVar("_T")
+_EXIT_SECONDS = 2  # for a task that is still running when its worker has closed
+_work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+
+
+def run(function: Callable[[], object]) -> None:
+    """Have the main thread call a function, which must return when the worker closes."""
+    _work.put(function)
+
+
+def keep_free(serve: Callable[[], _T]) -> _T:
+    """On the main thread: return `serve()`, which is called on another. It closes the worker."""
+    outcome: Future[_T] = Future()
+    is_free = threading.Event()
+
+    def call() -> None:
+        try:
+            outcome.set_result(serve())
+        except BaseException as error:
+            outcome.set_exception(error)
+        _work.put(None)
+        if not is_free.wait(_EXIT_SECONDS):
+            os._exit(1)
+
+    threading.Thread(target=call, name="rpcfast-serving", daemon=True).start()
+    try:
+        while function := _work.get():
+            function()
+    finally:
+        is_free.set()
+    return outcome.wait()
