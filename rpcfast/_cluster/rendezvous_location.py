@@ -207,7 +207,7 @@ class FileLocation(_BaseLocation):
     ) -> tuple[RendezvousServer, str] | None:
         """Take over from the server at `endpoints`, unless someone else just has."""
         local = "127.0.0.1" if self.bind in ("", *addresses.WILDCARDS) else self.bind
-        reachable = [self.chosen_address] if self.chosen_address else _own_addresses()
+        reachable = [self.chosen_address] if self.chosen_address else own_addresses()
         try:
             with self._locked(create=True) as file:
                 if self._read(file.read()) not in (endpoints, []):
@@ -243,7 +243,7 @@ class FileLocation(_BaseLocation):
 Location = TcpLocation | FileLocation
 
 
-def _own_addresses() -> list[str]:
+def own_addresses() -> list[str]:
     """This host's addresses, with the one that its name stands for first."""
     found = addresses.interface_addresses()
     if len(found) == 1:

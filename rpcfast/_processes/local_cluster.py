@@ -156,5 +156,8 @@ class _ThisHost:
         )
         return self._supervisor.start(child)
 
+    def note_wait(self) -> None:
+        pass
+
     def close(self) -> None:
         pass

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from rpcfast._config.options import Options
 from rpcfast._config.worker_info import WorkerInfo
-from rpcfast._processes import spawn
+from rpcfast._processes import main_thread, spawn
 from rpcfast._worker import handler_threads, lifecycle
 from rpcfast._worker.worker import Worker
 
@@ -50,7 +50,7 @@ def serve(rank: int, options: Options, world_size: int) -> None:
     """All that a cluster's worker does."""
     mark_supervised()
     finish_with_parent(lifecycle.start_worker(None, rank, world_size, options))
-    lifecycle.serve_until_shutdown()
+    main_thread.keep_free(lifecycle.serve_until_shutdown)
     wait_for_user_code()
 
 

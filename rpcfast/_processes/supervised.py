@@ -40,6 +40,9 @@ class Placement(Protocol):
     def start(self, rank: int, on_exit: Callable[[Process], None]) -> Process:
         """Start a worker, where any earlier one of that rank ran. Raises OSError."""
 
+    def note_wait(self) -> None:
+        """Called again and again while the group forms."""
+
     def close(self) -> None:
         """End what the supervisor cannot end by killing its children."""
 
@@ -85,7 +88,7 @@ class SupervisedWorkers:
     def start(self, options: Options) -> list[WorkerInfo]:
         with self._placement.open(self._supervisor, options) as count:
             processes = [self._start(rank) for rank in range(1, count + 1)]
-            check = partial(_check_started, processes)
+            check = partial(self._check_started, processes)
             worker = lifecycle.start_worker(None, 0, count + 1, options, check)
         with self._lock:
             self.worker = worker
@@ -96,6 +99,12 @@ class SupervisedWorkers:
                 if process.status is not None:  # too early for anything to be done about it
                     self._supervisor.after(0, self._exited, process)
         return [worker.agent.find(process.rank).info for process in processes]
+
+    def _check_started(self, processes: list[Process]) -> None:
+        self._placement.note_wait()
+        for process in processes:
+            if process.exited.is_set():
+                raise _failed_start(process)
 
     def is_open(self) -> bool:
         worker = self.worker
@@ -226,12 +235,6 @@ class SupervisedWorkers:
             self._placement.close()
         finally:
             self._supervisor.close()
-
-
-def _check_started(processes: list[Process]) -> None:
-    for process in processes:
-        if process.exited.is_set():
-            raise _failed_start(process)
 
 
 def _failed_start(process: Process) -> StartupError:

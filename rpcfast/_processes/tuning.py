@@ -16,3 +16,11 @@ EXIT_REPORT_SECONDS = 10
 POLL_SECONDS = 0.05
 # Output with no end of line is passed on when this much of it is held.
 LONGEST_LINE = 1 << 20
+
+# For the hosts of a Cluster.
+PROBE_SECONDS = 10  # for a host to connect back to the driver
+FURTHER_PROBES_SECONDS = 0.3  # for its other tries, once one has worked
+# The least silence after which a launcher is given up, since it is slower than a worker's link.
+HOST_SECONDS = 3
+ORPHAN_SECONDS = 0.5  # for idle workers to run their exit handlers, when the driver has gone
+HOST_CLOSE_SECONDS = 3  # for a host to reap the workers that it has killed

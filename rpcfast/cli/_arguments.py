@@ -37,9 +37,10 @@ Each line of output is labelled with its rank. A worker that fails with no
 restart left stops the rest, and its exit code becomes this command's."""
 
 _WORKER = """\
-Serve calls in an elastic group. On SIGTERM or Ctrl-C the worker finishes its
-calls and leaves; on a second signal it leaves at once. Functions that are sent
-by name are imported from the current folder and from PYTHONPATH."""
+Serve calls in an elastic group, and wait for that group for as long as it takes.
+On SIGTERM or Ctrl-C each worker finishes its calls and leaves; on a second
+signal it leaves at once. With -n or --restarts the workers are supervised
+children of this command."""
 
 _STATUS = """\
 Show each worker's state, calls, rates, errors, memory and RRefs, the calls that
@@ -148,15 +149,22 @@ def make_parser() -> argparse.ArgumentParser:
     )
     run.usage = "%(prog)s [-h] -n N [--port PORT] [--restarts N] [-m] SCRIPT [ARG ...]"
 
-    worker = command(
-        "worker", "serve in an elastic group", _WORKER, "--join tcp://head:29500 --name gpu3"
+    worker = command("worker", "serve in an elastic group", _WORKER, "--join tcp://head:29500 -n 8")
+    worker.add_argument("-n", type=_whole(1, 10_000), help="the number of workers (default: 1)")
+    worker.add_argument(
+        "--restarts",
+        type=_whole(0, 1_000_000),
+        metavar="R",
+        help="start each worker that fails or is lost again, up to R times (default: 0)",
     )
-    worker.add_argument("--name", help="its name (default: worker and its rank)")
+    worker.add_argument(
+        "--name", help="its name, or NAME-0, NAME-1... for several (default: worker and its rank)"
+    )
     worker.add_argument(
         "--timeout",
         type=_seconds,
         metavar="S",
-        help="how long to wait for the group (default: RPCFAST_INIT_TIMEOUT, or 60)",
+        help="how long to wait for the group (default: RPCFAST_INIT_TIMEOUT, or no limit)",
     )
 
     status = command("status", "show what a group is doing", _STATUS, "--join tcp://head:29500")
