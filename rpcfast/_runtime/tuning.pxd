@@ -20,5 +20,3 @@ cdef enum:
     PINNED_LIMIT = 8192  # threads of objects and generators, well within Linux's usual limits
     UNPINNED_THREADS = 2  # one reads messages, and one stands by
     UNRELATED_NESTING = 16  # tasks inside each other's waits, other than deeper calls
-
-    CONTROL_GARBAGE = 2000  # objects that the control thread may add before it has them collected

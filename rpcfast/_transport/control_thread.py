@@ -1,7 +1,7 @@
 """The control thread: one thread for timers, membership and bookkeeping, off the path of calls.
 
 What runs here runs one piece at a time, so it needs no locks. It must not block or run user code,
-and that includes finalizers: the cycle collector is paused whenever this thread is awake.
+and that includes finalizers: the cycle collector frees nothing on this thread.
 
 Other threads may use `post` and `ask`; all else is for this thread itself, or before `start`.
 """
@@ -10,6 +10,7 @@ import heapq
 import itertools
 import logging
 import math
+import select
 import threading
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from typing import Any, TypeVar
 
 import zmq
 
-from rpcfast._runtime.collector import CollectorPause
+from rpcfast._runtime.collector import NoCollection
 from rpcfast._runtime.future import Future, try_set_exception, try_set_result
 from rpcfast._transport.mailbox import Mailbox
 from rpcfast.errors import RpcError
@@ -99,22 +100,23 @@ class ControlThread:
             del self._descriptors[socket]
 
     def _run(self) -> None:
-        pause = CollectorPause()
-        pause.hold()
-        try:
+        with NoCollection():
             while self._running:
                 # A socket's descriptor signals again only once polling has found it empty.
                 if not self._read_sockets():
                     wait = self._timers[0][0] - time.monotonic() if self._timers else 60
-                    milliseconds = math.ceil(min(max(wait, 0), 60) * 1000)
-                    pause.sleep(list(self._descriptors.values()), milliseconds)
+                    self._sleep(min(max(wait, 0), 60))
                     self._read_sockets()
                 self._read_mail()
                 now = time.monotonic()
                 while self._timers and self._timers[0][0] <= now:
                     self._perform(*heapq.heappop(self._timers)[2:])
-        finally:
-            pause.release()
+
+    def _sleep(self, seconds: float) -> None:
+        poller = select.poll()
+        for descriptor in self._descriptors.values():
+            poller.register(descriptor, select.POLLIN)
+        poller.poll(math.ceil(seconds * 1000))
 
     def _read_sockets(self) -> bool:
         ready = self._poller.poll(0)

@@ -80,14 +80,27 @@ def test_the_control_thread_never_collects_cycles(worker):
         cycle = [Finalized(threads)]
         cycle.append(cycle)
         del cycle
+        assert gc.get_threshold() == thresholds and gc.isenabled()
         return len([[] for _ in range(20_000)])
 
-    thresholds = eventually(lambda: gc.get_threshold()[0] < 1e6 and gc.get_threshold())
+    thresholds = gc.get_threshold()
     for _ in range(5):
         current_agent().control.ask(make_garbage)
     eventually(lambda: gc.collect() >= 0 and len(threads) == 5)
     assert "rpcfast-control" not in threads
-    eventually(lambda: gc.get_threshold() == thresholds)
+
+
+def test_shutdown_leaves_the_collector_as_it_was(launch):
+    program = """
+        import gc, rpcfast as rpc
+
+        if __name__ == "__main__":
+            before = gc.get_threshold(), gc.callbacks[:]
+            with rpc.LocalCluster(1):
+                rpc.remote(1, int).to_here()
+            assert (gc.get_threshold(), gc.callbacks) == before
+    """
+    launch.script(program).finish()
 
 
 def read_error(_held, future):
