@@ -16,7 +16,7 @@ from rpcfast._runtime.thread_pool cimport SYSTEM, Pool
 from rpcfast._wire.frames cimport Header
 from rpcfast._transport.loop cimport Loop
 from rpcfast._transport.shared_memory.blocks cimport data_of, form_of, new_part, size_of
-from rpcfast._transport.shared_memory.copying cimport copy
+from rpcfast._transport.shared_memory.blocks cimport copy
 from rpcfast._serialize.plain cimport to_marshal
 from rpcfast._rpc.call cimport NEVER_STARTED, detach, wait_or_give_up
 from rpcfast._rpc.packing cimport Packer

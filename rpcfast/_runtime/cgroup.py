@@ -9,26 +9,37 @@ _ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
+    ("memory.high", "memory.current", "inactive_file"),  # past it, the kernel stalls the process
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 _NO_LIMIT = 1 << 62
 
 
-def _words(path: Path) -> list[str]:
+def _read(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes())
     except OSError:  # this version or this level has no such file
-        return []
+        return ""
+
+
+def _words(path: Path) -> list[str]:
+    return _read(path).split()
 
 
 def _folders(controller: str) -> list[Path]:
     """Our group and those above it. A container may see only the top of them."""
     folders = []
-    for line in _words(_MEMBERSHIP):
+    for line in _read(_MEMBERSHIP).splitlines():
         _, controllers, path = (*line.split(":", 2), "", "")[:3]
-        if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            folders += [_ROOT / controllers / level for level in (own, *own.parents)]
+        own = Path(path.lstrip("/"))
+        if not controllers:
+            mounts = [_ROOT]
+        elif controller in controllers.split(","):
+            # The mount need not list them in the same order: "cpuacct,cpu" is at "cpu,cpuacct".
+            mounts = [each for each in _ROOT.glob("*") if controller in each.name.split(",")]
+        else:
+            continue
+        folders += [mount / level for mount in mounts for level in (own, *own.parents)]
     return folders
 
 
@@ -65,7 +76,7 @@ def _memory_folders() -> list[Path]:
 
 
 def memory_headroom() -> float:
-    """The bytes that can still be taken before the kernel kills; infinity without a limit."""
+    """The bytes that can be taken before the kernel stalls or kills; infinity if no limit."""
     headroom = math.inf
     for folder in _memory_folders():
         for limit_file, usage_file, cache_name in _MEMORY_FILES:

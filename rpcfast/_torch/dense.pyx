@@ -4,8 +4,7 @@ from cpython.contextvars cimport get_value
 from libc.string cimport memcpy
 
 from rpcfast._rpc.packing cimport Payload
-from rpcfast._transport.shared_memory.blocks cimport Block, allocate, view_of, window
-from rpcfast._transport.shared_memory.copying cimport copy
+from rpcfast._transport.shared_memory.blocks cimport Block, allocate, copy, view_of, window
 
 from pickle import PickleBuffer
 

@@ -1,1 +1,5 @@
-# Only other Cython modules use this one, through libzmq.pxd.
+import zmq
+
+def serve_authentication(
+    socket: zmq.Socket[bytes], client_keys: bytes, password: bytes
+) -> None: ...

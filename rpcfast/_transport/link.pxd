@@ -4,8 +4,8 @@ from libc.stdint cimport uint64_t
 from rpcfast._runtime.future cimport Scheduler
 from rpcfast._transport.chunks cimport ChunkSender, ChunkSink
 from rpcfast._transport.message cimport Message, Transfer
-from rpcfast._transport.shared_memory.segments cimport Segment
-from rpcfast._transport.shared_memory.sharing cimport Sharing
+from rpcfast._transport.sequencer cimport Sequencer
+from rpcfast._transport.shared_memory.segments cimport Segment, SegmentPool
 from rpcfast._wire.frames cimport Header
 
 
@@ -18,6 +18,20 @@ cdef class Inbox:
 cdef class Fanout:
     cdef list snapshot
     cdef Segment segment
+
+
+@cython.final
+cdef class Sharing:
+    cdef Sequencer link
+    cdef SegmentPool pool
+    cdef double share_after
+    cdef dict mappings
+
+    cdef Segment write(self, list pieces, size_t size, bint for_several)
+    cdef int sent(self, Segment segment, uint64_t sequence) except -1
+    cdef bint map(self, Message message) except -1
+    cdef Transfer take_signal(self, int kind, uint64_t segment_id, list spans=*)
+    cdef int close(self) except -1
 
 
 @cython.final

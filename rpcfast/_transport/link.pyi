@@ -3,6 +3,7 @@ from typing import final
 from rpcfast._transport.channel import Channel
 from rpcfast._transport.chunks import ChunkSender, ChunkSink
 from rpcfast._transport.reader import Reader
+from rpcfast._transport.sequencer import Sequencer
 from rpcfast._transport.shared_memory.segments import SegmentPool
 
 FRAME_LIMIT: int
@@ -30,3 +31,9 @@ class Link(ChunkSink):
     ) -> None: ...
     def is_sending(self) -> bool: ...
     def close(self, reason: str) -> None: ...
+
+@final
+class Sharing:
+    def __init__(self, link: Sequencer, pool: SegmentPool | None) -> None: ...
+
+def drop_idle_segments(pool: SegmentPool) -> None: ...

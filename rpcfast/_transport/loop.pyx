@@ -28,7 +28,7 @@ from posix.unistd cimport close, read, write
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport NO_WAIT, PENDING, Latch, Waiter
-from rpcfast._transport.shared_memory.copying cimport pause_collector, resume_collector
+from rpcfast._transport.shared_memory.blocks cimport pause_collector, resume_collector
 from rpcfast._transport.polling.spinner cimport (
     POOL_THREAD, SOCKET_READABLE, TIMED_OUT, WAITING_THREAD
 )
@@ -161,9 +161,10 @@ cdef class Loop(Pool):
         self.closed = True
         self.spinner.placement.io_thread = 0
         self.driver = self.sleeper = NOBODY
-        self.close_kick_pipe()
+        self.close_pipes()
 
-    def close_kick_pipe(self):
+    def close_pipes(self):
+        self.reader.close_wake_pipe()
         if self.kick_fds[0] >= 0:
             close(self.kick_fds[0])
             close(self.kick_fds[1])
@@ -180,7 +181,7 @@ cdef class Loop(Pool):
             with nogil:
                 sched_yield()
         self.spinner.placement.io_thread = 0
-        self.close_kick_pipe()
+        self.close_pipes()
 
     cdef int pump(self, Future until) except -1:
         """Read a batch, and return how many frames it had."""
@@ -309,7 +310,7 @@ cdef class Loop(Pool):
 
     cdef bint spin(self, Token token, int* state) noexcept:
         """Poll, if that is likely to pay. False if the driver should sleep now."""
-        cdef bint by_ring = self.reader.since_ring <= 2  # wake-ups come by the socket
+        cdef bint by_ring = self.reader.since_ring <= 2  # a few frames take the socket even so
         cdef int outcome
         if not self.spinner.may_spin(token, self.pumped_at, by_ring):
             return False
@@ -324,10 +325,14 @@ cdef class Loop(Pool):
         return outcome != TIMED_OUT or must_read(self)
 
     cdef void sleep(self, Token token, int milliseconds) noexcept:
-        cdef pollfd fds[2]
+        cdef pollfd fds[3]
         cdef char byte
+        cdef int wake_fd = -1 if self.reader.wake_pipe is None else self.reader.wake_pipe.descriptor
         fds[0] = pollfd(self.reader.signal_fd, POLLIN, 0)
         fds[1] = pollfd(self.kick_fds[0], POLLIN, 0)
+        fds[2] = pollfd(wake_fd, POLLIN, 0)
+        if self.driver == token:
+            self.reader.empty_wake_pipe()
         if self.reader.doorbell.begin_sleep():
             self.in_poll += 1
             with nogil:
@@ -335,13 +340,14 @@ cdef class Loop(Pool):
                 if replace(&self.sleeper, NOBODY, token):
                     # `depose` writes `driver` and then reads `sleeper`: one of us sees the other.
                     if load(&self.driver) == token:
-                        poll(fds, 2, milliseconds)
+                        poll(fds, 3, milliseconds)
                     if not replace(&self.sleeper, token, NOBODY):
                         while read(self.kick_fds[0], &byte, 1) < 0:
                             pass
             self.in_poll -= 1
         self.reader.doorbell.end_sleep()
         self.has_waited = True
+        self.reader.was_woken |= fds[2].revents != 0
         if fds[0].revents:
             self.reader.is_armed = False
 

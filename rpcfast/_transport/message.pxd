@@ -19,6 +19,10 @@ cdef class Lease:
     cdef Mapping mapping
     cdef unsigned long long segment_id
     cdef long forks
+    cdef dict arrays  # the size of each that lives, by its offset
+    cdef size_t unused
+    cdef void leave_mapping(self) noexcept
+    cdef int trim(self) except -1
     cdef unsigned long long hand_back(self) noexcept
 
 

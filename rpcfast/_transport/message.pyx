@@ -10,17 +10,29 @@ from rpcfast._transport.shared_memory.blocks cimport (
     ALIGNMENT,
     AS_BLOCK,
     AS_BYTEARRAY,
+    copy,
     data_of,
+    keep_heap_warm,
     new_part,
     size_of,
     window,
 )
-from rpcfast._transport.shared_memory.copying cimport copy, keep_heap_warm
 from rpcfast._transport.shared_memory.segments cimport fork_count
-from rpcfast._transport.tuning cimport SMALL_PART_BYTES
-from rpcfast._wire.frames cimport IN_SEGMENT, INLINE, SEGMENT_KEPT, SEGMENT_RELEASED, Part
+from rpcfast._transport.tuning cimport SMALL_PART_BYTES, SPARSE_BYTES, SPARSE_TIME
+from rpcfast._wire.frames cimport (
+    IN_SEGMENT,
+    INLINE,
+    SEGMENT_KEPT,
+    SEGMENT_RELEASED,
+    SEGMENT_TRIMMED,
+    Part,
+    Span,
+)
+
+import os
 
 cdef size_t MAX_PART_BYTES = (<size_t>1) << 46
+cdef dict sparse = {}  # since when each Lease has been sparse, by its address; oldest first
 
 
 @cython.final
@@ -71,6 +83,7 @@ cdef class Lease:
     """Keeps the writer off a segment for as long as any array points into it."""
 
     def __dealloc__(self):
+        self.leave_mapping()
         if self.segment_id:
             kind = SEGMENT_RELEASED if self.forks == fork_count() else SEGMENT_KEPT
             self.link.signal(kind, self.segment_id)
@@ -80,8 +93,73 @@ cdef class Lease:
         cdef unsigned long long segment_id = self.segment_id
         if _Py_REFCNT(<PyObject*>self) > 1 or self.forks != fork_count():
             return 0
+        self.leave_mapping()
         self.segment_id = 0
         return segment_id
+
+    cdef void leave_mapping(self) noexcept:
+        """The writer may now fill it again, so neither a fork nor a trim may touch it for us."""
+        if self.mapping is not None:
+            self.mapping.leases -= 1
+            self.mapping = None
+        if sparse:
+            sparse.pop(<size_t><void*>self, None)
+
+    cdef int trim(self) except -1:
+        """Give up the segment's reuse, so that the remaining arrays hold only their own pages."""
+        cdef unsigned long long segment_id = self.segment_id
+        cdef Span span
+        cdef bytes spans = b""
+        if self.forks != fork_count():  # the child may have the arrays that are gone here
+            return 0
+        self.segment_id = 0
+        if not self.mapping.ref.copy_on_write:
+            self.mapping.trim(list(self.arrays.items()))
+            return self.link.signal(SEGMENT_KEPT, segment_id) if segment_id else 0
+        if segment_id:  # only its writer hears what all the readers keep
+            for offset, size in list(self.arrays.items()):
+                span = Span(offset, size)
+                spans += (<char*>&span)[:sizeof(Span)]
+            self.link.send_bytes(SEGMENT_TRIMMED, segment_id, <char*>spans, len(spans))
+        return 0
+
+
+@cython.final
+@cython.no_gc
+cdef class LeasedArray:
+    """Owns the memory of one array in a leased segment."""
+
+    cdef Lease lease
+    cdef size_t offset
+
+    def __dealloc__(self):
+        self.lease.unused += <size_t>self.lease.arrays.pop(self.offset)
+        note_if_sparse(self.lease)
+
+
+cdef int note_if_sparse(Lease lease) except -1:
+    if sparse is None:  # the interpreter is ending
+        return 0
+    if not lease.arrays:
+        sparse.pop(<size_t><void*>lease, None)
+    elif lease.unused > lease.mapping.size // 2:
+        sparse.setdefault(<size_t><void*>lease, now())
+    return 0
+
+
+def trim_sparse_segments(size_t allowed=SPARSE_BYTES):
+    cdef size_t address, unused = 0
+    cdef Lease lease
+    for address, since in reversed(list(sparse.items())):
+        if address in sparse:
+            lease = <Lease><void*>address
+            unused += lease.unused
+            if unused > allowed or now() - <double>since > SPARSE_TIME / 1e6:
+                del sparse[address]
+                lease.trim()
+
+
+os.register_at_fork(before=lambda: trim_sparse_segments(0))  # afterwards it is too late
 
 
 cdef size_t padded(size_t size) noexcept:
@@ -115,6 +193,7 @@ cdef class Message:
         self.lease = Lease.__new__(Lease)
         self.lease.link = link
         self.lease.mapping = mapping
+        mapping.leases += 1
         self.lease.segment_id = self.ref.id
         self.lease.forks = fork_count()
         return 0
@@ -123,6 +202,7 @@ cdef class Message:
         """Return all the parts. This may copy much, so the event loop does not call it."""
         cdef list parts = self.parts
         cdef Lease lease = self.lease
+        cdef LeasedArray array
         cdef char* data
         cdef size_t size
         self.lease = None
@@ -130,17 +210,24 @@ cdef class Message:
             raise self.error
         if lease is None:
             return parts
-        data = lease.mapping.data
-        # A small array that outlives its neighbours must not hold a large segment. One with several
-        # readers is paid for once, and its arrays tend to be replaced together.
+        if sparse:
+            trim_sparse_segments()
+        data, lease.arrays, lease.unused = lease.mapping.data, {}, lease.mapping.size
+        # Copying a small array costs less than the segment's reuse, should it outlive the others.
+        # In a segment with several readers the arrays tend to be replaced together.
         cdef size_t least = lease.mapping.size // (256 if self.ref.copy_on_write else 16)
         for index, form, size in self.outside:
             if form == AS_BLOCK and size >= min(<size_t>SMALL_PART_BYTES, least):
-                parts[index] = window(lease, data, size)
+                array = LeasedArray.__new__(LeasedArray)
+                array.lease, array.offset = lease, data - lease.mapping.data
+                lease.arrays[array.offset] = size
+                lease.unused -= size
+                parts[index] = window(array, data, size)
             else:
                 parts[index] = new_part(form, size)
                 copy(data_of(parts[index]), data, size)
             data += padded(size)
+        note_if_sparse(lease)
         return parts
 
 

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
-from rpcfast._transport.shared_memory.segments cimport Segment
+from rpcfast._transport.shared_memory.segments cimport Region, Segment
 from rpcfast._wire.frames cimport RingOffer
 from rpcfast._wire.ring cimport Doorbell, Ring
 
@@ -24,6 +24,8 @@ cdef class Reader:
     cdef Recipient last_recipient
     cdef Segment doorbell_memory
     cdef Doorbell doorbell
+    cdef Region wake_pipe
+    cdef bint was_woken  # so the pipe has bytes
     cdef list slots
     cdef uint64_t ready  # the rings that may have frames, though their doorbell bits are clear
     cdef int last_slot
@@ -31,6 +33,7 @@ cdef class Reader:
 
     cdef void refresh(self, double time) noexcept
     cdef bint has_input(self) noexcept nogil
+    cdef void empty_wake_pipe(self) noexcept
     cdef bint read_one(self) except -1
     cdef bint read_socket(self) except -1
     cdef bint read_rings(self) except -1

@@ -5,6 +5,7 @@ The loop lets one thread read at a time. The GIL guards all state.
 
 cimport cython
 from libc.string cimport memcmp, memcpy
+from posix.unistd cimport read
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._transport.libzmq cimport (
@@ -16,7 +17,7 @@ from rpcfast._transport.libzmq cimport (
     zmq,
     zmq_msg,
 )
-from rpcfast._transport.shared_memory.segments cimport new_segment
+from rpcfast._transport.shared_memory.segments cimport new_pipe, new_segment
 from rpcfast._transport.tuning cimport (
     LARGE_RING_BYTES,
     LARGE_RINGS,
@@ -74,7 +75,8 @@ cdef class Reader:
         self.signal_fd = socket.getsockopt(FD)
         self.recipients = {}
         self.slots = [None] * DOORBELL_SLOTS
-        self.doorbell_memory = new_segment(sizeof(uint64_t)) if with_rings else None
+        self.wake_pipe = new_pipe() if with_rings else None
+        self.doorbell_memory = None if self.wake_pipe is None else new_segment(sizeof(uint64_t))
         memory = bytearray(8) if self.doorbell_memory is None else self.doorbell_memory
         self.doorbell = Doorbell(memory)
 
@@ -86,6 +88,11 @@ cdef class Reader:
         self.handle = NULL
         if self.doorbell_memory is not None:
             self.doorbell_memory.close_descriptor()
+
+    def close_wake_pipe(self):
+        """Once no thread can be polling it."""
+        if self.wake_pipe is not None:
+            self.wake_pipe.close_descriptor()
 
     def route(self, bytes sender not None, Recipient recipient):
         """Give this sender's frames to a recipient, or with None drop them."""
@@ -114,6 +121,13 @@ cdef class Reader:
     cdef bint has_input(self) noexcept nogil:
         """Otherwise the doorbell or the socket's descriptor will tell of the next frame."""
         return self.handle != NULL and (self.ready != 0 or not self.is_armed)
+
+    cdef void empty_wake_pipe(self) noexcept:
+        """Only the driver may, before it looks at the doorbell: another could take its byte."""
+        cdef char scrap[256]
+        if self.was_woken:
+            self.was_woken = False
+            read(self.wake_pipe.descriptor, scrap, sizeof(scrap))
 
     cdef bint read_one(self) except -1:
         """Read a frame, from the rings and the socket in turn. False if there is none."""
@@ -173,6 +187,7 @@ cdef class Reader:
         if memory is not None:
             self.slots[slot] = recipient
             offer.ring, offer.doorbell, offer.slot = memory.ref, self.doorbell_memory.ref, slot
+            offer.wake_pipe = self.wake_pipe.ref
         return memory
 
     cdef int close_ring(self, int slot) except -1:

@@ -3,7 +3,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from rpcfast._transport.channel cimport Channel
 from rpcfast._transport.libzmq cimport zmq_msg
 from rpcfast._transport.reader cimport Reader, Recipient
-from rpcfast._transport.shared_memory.segments cimport Segment
+from rpcfast._transport.shared_memory.segments cimport Region, Segment
 from rpcfast._wire.frames cimport Header
 from rpcfast._wire.ring cimport Doorbell, Ring
 from rpcfast._wire.session cimport Session
@@ -34,6 +34,7 @@ cdef class Sequencer(Recipient):
     cdef int incoming_slot
     cdef Ring outgoing_ring
     cdef Doorbell doorbell
+    cdef Region wake_pipe
     cdef int outgoing_slot
 
     cdef char* begin(self, Draft* draft, const Header* header, size_t size,

@@ -9,10 +9,11 @@ Any thread may send; between `begin` and `commit` of a ring frame the GIL must b
 """
 
 from libc.string cimport memcpy, memset
+from posix.unistd cimport write
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._transport.libzmq cimport zmq
-from rpcfast._transport.shared_memory.segments cimport Mapping, map_segment
+from rpcfast._transport.shared_memory.segments cimport Mapping, map_segment, open_pipe
 from rpcfast._transport.tuning cimport RING_AFTER_FRAMES
 from rpcfast._wire.frames cimport (
     ACKNOWLEDGE,
@@ -21,7 +22,6 @@ from rpcfast._wire.frames cimport (
     PROBE,
     RING_ANSWERED,
     RING_OFFERED,
-    WAKE,
     Progress,
     RingOffer,
 )
@@ -50,7 +50,7 @@ cdef class Sequencer(Recipient):
         self.send_unnumbered(PROBE)
 
     def resume(self):
-        """A connection has been replaced. An acknowledgement or a wake-up may have gone with it."""
+        """A connection has been replaced. An acknowledgement may have gone with it."""
         self.send_unnumbered(ACKNOWLEDGE)
         self.probe()
 
@@ -101,7 +101,7 @@ cdef class Sequencer(Recipient):
             return sequence
         self.outgoing_ring.publish(draft.size)
         if self.doorbell.ring(self.outgoing_slot):
-            self.send_unnumbered(WAKE)
+            write(self.wake_pipe.descriptor, b"!", 1)  # if it is full, it wakes the reader anyway
         self.ring_frames += 1
         return sequence
 
@@ -138,7 +138,7 @@ cdef class Sequencer(Recipient):
 
     cdef int hang_up(self, object reason) except -1:
         self.closed_because = reason
-        self.outgoing_ring = self.doorbell = None
+        self.outgoing_ring = self.doorbell = self.wake_pipe = None
         close_incoming_ring(self)
         self.channel.close()
         return 0
@@ -207,7 +207,7 @@ cdef bytes receive_from_socket(Sequencer self, uint32_t epoch, const char* data,
     if self.incoming_ring is not None:
         self.reader.mark_ready(self.incoming_slot)
     if header.kind <= PROBE:
-        if header.kind == 0 or header.sequence:
+        if header.kind < ACKNOWLEDGE or header.sequence:
             raise ValueError("the header makes no sense")
         self.session.acknowledge(header.acknowledged, now() if header.kind == ACKNOWLEDGE else 0)
         self.sealed_session.acknowledge(header.id, now() if header.kind == ACKNOWLEDGE else 0)
@@ -276,8 +276,10 @@ cdef int map_ring(Sequencer self, const char* data, size_t size) except -1:
         raise ValueError("the offer of a ring makes no sense")
     if self.reader.doorbell_memory is not None:  # or else shared memory is turned off here
         ring, doorbell = map_segment(&offer.ring), map_segment(&offer.doorbell)
-    self.signal(RING_ANSWERED, ring is not None and doorbell is not None)
     if ring is not None and doorbell is not None:
+        self.wake_pipe = open_pipe(&offer.wake_pipe)
+    self.signal(RING_ANSWERED, self.wake_pipe is not None)
+    if self.wake_pipe is not None:
         ring.stop_tracking()
         doorbell.stop_tracking()
         self.doorbell, self.outgoing_slot = Doorbell(doorbell), offer.slot

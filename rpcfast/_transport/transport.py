@@ -22,15 +22,15 @@ from rpcfast._runtime import cgroup
 from rpcfast._transport import addresses, tuning
 from rpcfast._transport.channel import Channel, OutSocket
 from rpcfast._transport.control_thread import ControlThread
-from rpcfast._transport.link import FRAME_LIMIT, Link
+from rpcfast._transport.link import FRAME_LIMIT, Link, drop_idle_segments
 from rpcfast._transport.loop import Loop
+from rpcfast._transport.message import trim_sparse_segments
 from rpcfast._transport.reader import Reader, Rejection
 from rpcfast._transport.reconnector import EVENTS, Reconnector
 from rpcfast._transport.security import sealing
 from rpcfast._transport.security.context import SecureContext, SocketOptions, monitor_events
 from rpcfast._transport.shared_memory.blocks import keep_spares
 from rpcfast._transport.shared_memory.segments import SegmentPool
-from rpcfast._transport.shared_memory.sharing import drop_idle_segments
 from rpcfast._transport.socket_folder import SocketFolder, remove_if_abandoned
 from rpcfast._wire.recovery import HEARTBEAT_INTERVAL, HEARTBEAT_PATIENCE
 from rpcfast._wire.session import Session
@@ -315,6 +315,7 @@ class Transport:
                     self._keep_repairing()
         self.loop.read_unannounced()
         drop_idle_segments(self.segments)
+        trim_sparse_segments()
         keep_spares(tuning.SPARE_BLOCK_SECONDS)
 
     def close(self, patience: float) -> None:

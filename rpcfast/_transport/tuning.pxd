@@ -17,6 +17,10 @@ cdef enum:
     MAX_MAPPINGS = 256  # each costs a descriptor
     SEGMENT_IDLE_TIME = 10000000  # an unused one is given back after this
     SEGMENT_HELD_TIME = 1000000  # a reader that holds one for this long may be left to keep it
+    # A segment is sparse once over half of it holds no array any more. Trimming it rules out its
+    # reuse, so that waits for this long, or until so many bytes lie unused in sparse segments.
+    SPARSE_TIME = 1000000
+    SPARSE_BYTES = 134217728
     SHARE_RETRY_TIME = 10000000  # after a peer could not map one
 
     # Copies

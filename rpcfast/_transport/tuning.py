@@ -7,6 +7,7 @@ SPARE_BLOCK_SECONDS = 1  # how long freed blocks are kept for the next large mes
 LINGER_MILLISECONDS = 500  # for the last frames to a peer
 KEEPALIVE_SECONDS = 60  # below the idle limits of common NATs and load balancers
 REJECTED_PEERS = 256  # lost peers that are still told so; older ones find out by timeout
+CHUNKS_PER_KEY = 1 << 14  # 16 GiB at most, a twentieth of what TLS lets one AES-GCM key seal
 DESCRIPTORS_PER_LINK = 6
 # libzmq aborts the process if it cannot accept a same-host connection, so stay far from the limit.
 LEAST_DESCRIPTORS = 65536

@@ -8,7 +8,6 @@ from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
 cdef enum:
     # Kinds without a sequence number. Losing one costs only time.
-    WAKE = 1  # there is a frame in the ring
     ACKNOWLEDGE = 2  # `id` is the last sealed chunk received
     PROBE = 3  # answer with a Progress
     # Kinds that a link handles itself. `id` names a transfer or a segment.
@@ -17,11 +16,12 @@ cdef enum:
     SEGMENT_MAPPED = 6
     SEGMENT_REFUSED = 7  # send its content in chunks instead
     SEGMENT_RELEASED = 8
-    SEGMENT_KEPT = 9  # a forked child may still read it, so never write to it again
+    SEGMENT_KEPT = 9  # arrays in it are kept for good, so never write to it again
     SEGMENT_DROPPED = 10
     RING_OFFERED = 11  # a RingOffer follows the header
     RING_ANSWERED = 12  # `id` is 1 if it was mapped
     LINK_NOTICE = 13  # the bytes after the header are for the control thread
+    SEGMENT_TRIMMED = 14  # the Spans after the header are kept for good, and the rest is released
     FIRST_UPPER_KIND = 16
 
 cdef enum:
@@ -68,9 +68,14 @@ cdef packed struct SegmentRef:
     uint32_t descriptor
     uint8_t copy_on_write  # it has several readers
 
+cdef packed struct Span:
+    uint64_t offset
+    uint64_t size
+
 cdef packed struct RingOffer:
     SegmentRef ring
     SegmentRef doorbell
+    SegmentRef wake_pipe  # a byte there wakes the reader
     uint8_t slot
 
 # Authenticated with the chunk. The sequence number is also its nonce.

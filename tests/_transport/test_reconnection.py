@@ -16,6 +16,8 @@ from proxy import Proxy
 from support import echo, eventually
 
 import rpcfast as rpc
+from rpcfast._transport import tuning
+from rpcfast._transport.security.sealing import Cipher
 from rpcfast._worker.lifecycle import current_worker
 from rpcfast.futures import wait_all
 
@@ -218,6 +220,19 @@ def test_sealed_chunks_are_encrypted_and_may_span_many_arrays(relayed):
     assert all(map(numpy.array_equal, rpc.rpc_sync("far", echo, (arrays,)), arrays))
     assert sum(map(len, seen)) > 8e6
     assert b"plain-words" not in b"".join(seen)
+
+
+def test_the_key_is_renewed_as_a_transfer_goes_on(relayed, monkeypatch):
+    group = relayed()
+    group.far("rpc._transport.tuning.CHUNKS_PER_KEY = 3 ;; 0")
+    monkeypatch.setattr(tuning, "CHUNKS_PER_KEY", 3)
+    group.begin_sealing()
+    call = rpc.rpc_async("far", count, (0, BLOB))
+    group.sealed.cut()  # so that chunks under an earlier key are sent again
+    check_calls([call], [BLOB])
+    cipher = Cipher(bytes(32))
+    keys = [cipher._for(bytes([number, *[0] * 11])) for number in range(7)]
+    assert len({key.encrypt(bytes(12), b"same", b"") for key in keys}) == 3
 
 
 def test_large_transfers_go_on_if_the_sealed_port_cannot_be_reached(relayed, caplog):

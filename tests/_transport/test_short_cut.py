@@ -171,6 +171,17 @@ def test_the_limits_of_either_version_of_control_groups(control_group):
     assert (cgroup.cpu_quota(), cgroup.memory_headroom()) == (1.5, 800)
 
 
+def test_a_quota_is_found_in_whichever_order_its_controllers_are_listed(control_group):
+    files = {"cpu,cpuacct/x/cpu.cfs_quota_us": "50000", "cpu,cpuacct/x/cpu.cfs_period_us": "100000"}
+    control_group("2:cpuacct,cpu:/x\n", files)
+    assert cgroup.cpu_quota() == 0.5
+
+
+def test_the_limit_at_which_memory_is_throttled_counts(control_group):
+    control_group("0::/\n", {"memory.max": "1000", "memory.high": "800", "memory.current": "700"})
+    assert cgroup.memory_headroom() == 100
+
+
 def test_segments_stay_within_the_memory_limit(cluster, control_group):
     cluster()
     control_group("0::/\n", {"memory.max": str(108 << 20), "memory.current": str(100 << 20)})

@@ -126,7 +126,7 @@ class Bare:
         self.context, self.control = SecureContext(Keys(b"secret")), ControlThread()
         self.transport = Transport(self.context, self.control, rpc.Options(transport="auto"))
         self.broken = queue.SimpleQueue()
-        self.transport.on_broken = lambda link, reason: self.broken.put((link.uid, reason))
+        self.transport.on_broken = lambda link, reason, _: self.broken.put((link.uid, reason))
         self.control.start()
         self.transport.loop.start()
         self.own = self.transport.contact("127.0.0.1")

@@ -1,7 +1,10 @@
 from typing import final
 
-from rpcfast._transport.polling.placement import Placement
 from rpcfast._wire.ring import Doorbell
+
+@final
+class Placement:
+    io_thread: int
 
 @final
 class Spinner:

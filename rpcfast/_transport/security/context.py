@@ -14,7 +14,7 @@ from pathlib import Path
 import zmq
 
 from rpcfast._transport import addresses
-from rpcfast._transport.security.authenticator import serve_authentication
+from rpcfast._transport.libzmq import serve_authentication
 from rpcfast._transport.security.keys import Keys
 
 SocketOptions = list[tuple[int, int | bytes]]

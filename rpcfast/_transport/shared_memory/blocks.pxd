@@ -20,3 +20,7 @@ cdef object new_part(int form, size_t size)
 cdef char* data_of(object part) noexcept
 cdef size_t size_of(object part) noexcept
 cdef int form_of(object part) noexcept
+cdef void copy(char* target, const char* source, size_t size) noexcept
+cdef void keep_heap_warm() noexcept
+cdef bint pause_collector() noexcept
+cdef bint resume_collector() noexcept

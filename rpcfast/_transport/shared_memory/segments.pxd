@@ -10,6 +10,7 @@ cdef class Region:
     cdef int descriptor
     cdef SegmentRef ref
     cdef void close_descriptor(self) noexcept
+    cdef int trim(self, list spans) except -1
 
 
 @cython.final
@@ -21,11 +22,12 @@ cdef class Segment(Region):
     cdef bint is_retired
     cdef double since
     cdef list layout
+    cdef list kept  # the (offset, size) of each array that a reader keeps for good
 
 
 @cython.final
 cdef class Mapping(Region):
-    pass
+    cdef int leases
 
 
 @cython.final
@@ -46,5 +48,7 @@ cdef class SegmentPool:
 
 
 cdef Segment new_segment(size_t size)
+cdef Region new_pipe()
+cdef Region open_pipe(const SegmentRef* ref)
 cdef Mapping map_segment(const SegmentRef* ref)
 cdef long fork_count() noexcept

@@ -11,7 +11,7 @@ The GIL guards everything here.
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdio cimport snprintf
-from posix.fcntl cimport O_RDWR, open as open_file
+from posix.fcntl cimport O_NONBLOCK, O_RDWR, open as open_file
 from posix.mman cimport (
     MAP_FAILED,
     MAP_FIXED,
@@ -19,11 +19,12 @@ from posix.mman cimport (
     MAP_SHARED,
     PROT_READ,
     PROT_WRITE,
+    madvise,
     mmap,
     munmap,
 )
 from posix.stat cimport fstat, struct_stat
-from posix.unistd cimport close, getpid
+from posix.unistd cimport _SC_PAGESIZE, close, getpid, pipe, sysconf
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._transport.tuning cimport (
@@ -48,12 +49,14 @@ cdef extern from *:
     #define new_anonymous_file(name) (-1)
     #define reserve(file, size) (-1)
     #define MAP_POPULATE 0
+    #define MADV_REMOVE MADV_NORMAL
     #define O_PATH 0
     #endif
     """
     int new_anonymous_file(const char* name) nogil
     int reserve(int file, size_t size) nogil
     int MAP_POPULATE
+    int MADV_REMOVE
     int O_CLOEXEC
     int O_PATH
 
@@ -79,6 +82,15 @@ cdef class Region:
             close(self.descriptor)
             self.descriptor = -1
 
+    cdef int trim(self, list spans) except -1:
+        """Free every page of the file that none of these (offset, size) pairs touches."""
+        cdef size_t page = sysconf(_SC_PAGESIZE), start = 0, offset, size
+        for offset, size in [*sorted(spans), (self.size, 0)]:
+            if start < offset // page * page:
+                madvise(self.data + start, offset // page * page - start, MADV_REMOVE)
+            start = max(start, (offset + size + page - 1) // page * page)
+        return 0
+
 
 @cython.final
 cdef class Segment(Region):
@@ -94,7 +106,7 @@ cdef class Mapping(Region):
             mappings.discard(<size_t><void*>self)
 
     def stop_tracking(self):
-        """For memory that a forked child never touches. This frees a descriptor."""
+        """For memory that a fork need not make private. This frees a descriptor."""
         mappings.discard(<size_t><void*>self)
         self.close_descriptor()
 
@@ -134,12 +146,35 @@ cdef int open_segment(const SegmentRef* ref) noexcept:
         fstat(location, &status) == 0
         and <uint64_t>status.st_dev == ref.device
         and status.st_ino == ref.inode
-        and <uint64_t>status.st_size == ref.size
+        and (<uint64_t>status.st_size == ref.size or not ref.size)
     ):
         snprintf(path, sizeof(path), b"/proc/self/fd/%d", location)
-        file = open_file(path, O_RDWR | O_CLOEXEC)
+        file = open_file(path, O_RDWR | O_NONBLOCK | O_CLOEXEC)
     close(location)
     return file
+
+
+cdef Region new_pipe():
+    """A pipe that neighbours open as they do a segment, or None. One descriptor is both its ends,
+    so a write never raises SIGPIPE."""
+    cdef int ends[2]
+    cdef struct_stat status
+    if pipe(ends) != 0:
+        return None
+    fstat(ends[0], &status)
+    cdef SegmentRef ref = SegmentRef(0, 0, status.st_dev, status.st_ino, getpid(), ends[0], False)
+    try:
+        return open_pipe(&ref)
+    finally:
+        close(ends[0])
+        close(ends[1])
+
+
+cdef Region open_pipe(const SegmentRef* ref):
+    cdef Region opened = Region.__new__(Region)
+    opened.descriptor, opened.ref = open_segment(ref), ref[0]
+    opened.ref.descriptor = opened.descriptor
+    return opened if opened.descriptor >= 0 else None
 
 
 cdef Mapping map_segment(const SegmentRef* ref):
@@ -171,7 +206,7 @@ cdef size_t size_class(size_t size) noexcept:
 
 
 cdef inline bint is_free(Segment segment) except -1:
-    return not (segment.writers or segment.holders or segment.is_retired)
+    return not (segment.writers or segment.holders or segment.kept or segment.is_retired)
 
 
 cdef inline bint is_needed(Segment segment) except -1:
@@ -243,6 +278,9 @@ cdef class SegmentPool:
     cdef int review(self, Segment segment) except -1:
         """Its writers or readers have changed."""
         segment.since = now()
+        if segment.kept and not (segment.writers or segment.holders or segment.is_retired):
+            segment.trim(segment.kept)
+            segment.is_retired = True
         if segment.is_retired and not is_needed(segment):
             self.remove(segment)
         return 0
@@ -286,22 +324,28 @@ cdef long fork_count() noexcept:
     return forks
 
 
-def _count_fork():
-    global forks
-    forks += 1
-
-
 def _make_mappings_private():
-    """Keep a forked child's writes to received arrays from reaching its parent."""
+    """Around a fork, so that neither process sees what the other writes to a received array.
+
+    The file then stays as it is: a lease that has seen a fork never lets its writer reuse it. This
+    runs on both sides afterwards too, for what another thread received at the last moment.
+    """
+    global forks
     cdef Mapping mapping
     cdef size_t address
-    for address in mappings:
+    forks += 1
+    for address in list(mappings):
+        if address not in mappings or not (<Mapping><void*>address).leases:
+            continue
         mapping = <Mapping><void*>address
         if MAP_FAILED == mmap(mapping.data, mapping.size, PROT_READ | PROT_WRITE,
                               MAP_PRIVATE | MAP_FIXED, mapping.descriptor, 0):
-            raise MemoryError("A received array could not be made private to the forked child")
-        mapping.close_descriptor()
-    mappings.clear()  # mapping them afresh in a grandchild would undo this child's writes
+            raise MemoryError("A received array could not be made private for a fork")
+        mapping.stop_tracking()  # mapping it afresh at the next fork would undo our writes
 
 
-os.register_at_fork(before=_count_fork, after_in_child=_make_mappings_private)
+os.register_at_fork(
+    before=_make_mappings_private,
+    after_in_parent=_make_mappings_private,
+    after_in_child=_make_mappings_private,
+)

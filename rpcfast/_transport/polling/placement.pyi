@@ -1,5 +1,0 @@
-from typing import final
-
-@final
-class Placement:
-    io_thread: int

@@ -1,5 +1,0 @@
-import zmq
-
-def serve_authentication(
-    socket: zmq.Socket[bytes], client_keys: bytes, password: bytes
-) -> None: ...
