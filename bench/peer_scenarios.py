@@ -1,5 +1,6 @@
 """The work that is timed beside `peers`. Each scenario returns seconds by row."""
 
+import asyncio
 import os
 import statistics
 import time
@@ -16,6 +17,10 @@ class Result:
 
 
 def echo(value):
+    return value
+
+
+async def echo_async(value):
     return value
 
 
@@ -54,6 +59,17 @@ def one_server(contender, clock):
             "Call that computes for 2 ms": clock.median(lambda: call(compute, 2e-3), 2e-3),
             "Small call after a 10 ms pause": clock.median(lambda: call(echo, 7), 7, pause=0.01),
         }
+
+
+def awaited(contender, clock):
+    """Each piece of work is many calls, so that starting the loop does not count."""
+
+    async def calls():
+        return [await servers.awaited(echo_async, 7) for _ in range(200)]
+
+    with contender(1) as servers, asyncio.Runner() as runner:
+        seconds = clock.median(lambda: runner.run(calls()), [7] * 200)
+    return {"`await` of an `async def` handler": seconds / 200}
 
 
 def busy_host(contender, clock):

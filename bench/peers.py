@@ -5,11 +5,14 @@ Each contender is a context manager of a number of servers. It yields what it ha
     call(function, value)           run it on the first server
     each(function, value)           run it on every server at once
     items(function, value, ahead)   list what a generator yields on the first server
+    awaited(function, value)        run an `async def` on the first server, for `await`
     map(function, values)           spread tasks over the servers
 """
 
+import asyncio
 import contextlib
 import pickle
+import socket
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
@@ -27,6 +30,7 @@ def local_cluster(count, **options):
         first = workers[0]
         yield SimpleNamespace(
             call=lambda function, value: rpc.rpc_sync(first, function, (value,)),
+            awaited=lambda function, value: rpc.rpc_async(first, function, (value,)),
             each=lambda function, value: rpc.futures.wait_all(
                 rpc.broadcast(workers, function, (value,))
             ),
@@ -93,6 +97,30 @@ def pipe(count):
     for _, far in pairs:
         start(_serve, far.send, far.recv)
     yield _client([(near.send, near.recv) for near, _ in pairs])
+
+
+async def _serve_streams(end):
+    reader, writer = await asyncio.open_connection(sock=end)
+    while request := await reader.read(65536):  # one small message is in flight at a time
+        function, value = pickle.loads(request)
+        writer.write(pickle.dumps(await function(value)))
+
+
+@contextlib.contextmanager
+def asyncio_streams(count):
+    assert count == 1
+    near, far = socket.socketpair()
+    start(lambda: asyncio.run(_serve_streams(far)))
+    opened = []
+
+    async def awaited(function, value):
+        if not opened:
+            opened.extend(await asyncio.open_connection(sock=near))
+        reader, writer = opened
+        writer.write(pickle.dumps((function, value)))
+        return pickle.loads(await reader.read(65536))
+
+    yield SimpleNamespace(awaited=awaited)
 
 
 def _serve_pyzmq(endpoint):

@@ -36,7 +36,7 @@ class Table:
     needs_torch: bool = True
 
 
-_ALONE, _POOL = "ZeroMQ alone", "Process pool"
+_ALONE, _POOL, _STREAMS = "ZeroMQ alone", "Process pool", "asyncio streams"
 _PEERS = {
     "rpcfast": peers.local_cluster,
     _ALONE: peers.zeromq_alone,
@@ -60,7 +60,7 @@ TABLES = [
     Table(
         "peers",
         ["rpcfast", _ALONE],
-        ["Pipe", "pyzmq", "RPyC", _POOL],
+        ["Pipe", "pyzmq", "RPyC", _POOL, _STREAMS],
         [
             Part(
                 peer_scenarios.one_server,
@@ -73,6 +73,11 @@ TABLES = [
                     "Call that computes for 2 ms": 0.95,
                     "Small call after a 10 ms pause": 0,
                 },
+            ),
+            Part(
+                peer_scenarios.awaited,
+                {**_peers_but("Pipe", "pyzmq", "RPyC", _POOL), _STREAMS: peers.asyncio_streams},
+                {"`await` of an `async def` handler": 3.5},
             ),
             Part(
                 peer_scenarios.busy_host,
