@@ -15,7 +15,7 @@ from rpcfast._config import released_paths
 from rpcfast._config.options import BackendType, Options
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.callee import current_call
-from rpcfast._rpc.entry_points import rpc_async, rpc_sync
+from rpcfast._rpc.caller import rpc_async, rpc_sync
 from rpcfast._rpc.stream import Stream
 from rpcfast._rref.rref import RRef
 from rpcfast._services.api import lookup, start_service

@@ -105,7 +105,7 @@ def test_a_loops_calls_past_the_backlogs_limit_are_refused_and_the_rest_end_with
 
     async def main():
         calls = fill_the_window() + [rpc.rpc_async(1, len, (blob,)) for _ in range(300)]
-        with pytest.raises(rpc.errors.Overloaded, match="wait_for_room"):
+        with pytest.raises(rpc.Overloaded, match="wait_for_room"):
             rpc.remote(1, len, (blob,))
         room = asyncio.ensure_future(rpc.wait_for_room(1))
         assert not (await asyncio.wait([room], timeout=0.05))[0]
@@ -114,7 +114,7 @@ def test_a_loops_calls_past_the_backlogs_limit_are_refused_and_the_rest_end_with
         return await asyncio.gather(*calls, return_exceptions=True)
 
     kinds = [type(error) for error in asyncio.run(main())]
-    assert kinds == [rpc.WorkerLost] * 260 + [rpc.errors.Overloaded] * 44
+    assert kinds == [rpc.WorkerLost] * 260 + [rpc.Overloaded] * 44
 
 
 def test_a_blocking_call_stays_behind_its_threads_backlog(cluster):
