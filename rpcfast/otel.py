@@ -10,7 +10,6 @@ from typing import Any
 from rpcfast._rpc.plugins import CallInfo, Interceptor, Plugin
 from rpcfast._worker import lifecycle
 from rpcfast._worker.worker import Worker
-from rpcfast.errors import RpcError
 from rpcfast.profiler._buffer import text_of
 
 try:
@@ -31,14 +30,7 @@ _lock = threading.Lock()
 
 def install() -> None:
     """Trace the calls that this process makes and serves. Call it on each worker, at any time."""
-    with _lock:
-        if _add_plugin not in lifecycle.start_hooks:
-            lifecycle.start_hooks.append(_add_plugin)
-    try:
-        worker = lifecycle.current_worker()
-    except RpcError:  # the hook will see to it
-        return
-    _add_plugin(worker)
+    lifecycle.for_every_worker(_add_plugin)
 
 
 def _add_plugin(worker: Worker) -> None:

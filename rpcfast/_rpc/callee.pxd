@@ -1,3 +1,4 @@
+from rpcfast._runtime.future cimport Future
 from rpcfast._transport.message cimport Message
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.request cimport Request, RequestTable
@@ -10,6 +11,9 @@ cdef class Callee(RequestTable):
     cdef bytes last_name
     cdef Target last_target
     cdef readonly unsigned long long interrupted
+    # While a thread outside the pool waits on this future, it runs the requests with this meta.
+    cdef Future awaiting
+    cdef bytes awaited_meta
     cdef public object admits
 
     cdef int request_arrived(self, Peer peer, Message message) except -1

@@ -119,6 +119,10 @@ cdef class Callee(RequestTable):
             if before is not None:
                 before.successor = request
                 request.obstacles += 1
+        if self.awaiting is not None and request.obstacles == 1 and not info.is_system:
+            if message.meta == self.awaited_meta:
+                request.obstacles = 0
+                return self.loop.hand_over(self.awaiting, request)
         if self.admits is None or message.meta is None or self.admits(request):
             return request.clear_obstacle()
         request.clear_obstacle()

@@ -28,6 +28,7 @@ cdef class Continuation(Task):
     cdef Modes modes
     cdef bint has_started
     cdef bint is_held
+    cdef bint is_quiet  # whether its error stays out of the log
     cdef PinnedThread thread  # None if any will do
 
     cdef int attach(self, CalleeState callee, CallInfo info) except -1

@@ -239,7 +239,8 @@ cdef class Request(Task):
                 self.entered += 1
         self.load()
         function = info.function
-        reset_for_handler()
+        if current_pool_thread() is not None:  # the thread of an Executor's tasks keeps its modes
+            reset_for_handler()
         mark = None if function is None else deferred_mark_of(function)
         marked = function
         if interceptors is not None:
@@ -353,6 +354,7 @@ cdef class Request(Task):
         cdef CallInfo info = self.info
         cdef Payload payload
         cdef unsigned long long released
+        cdef bint is_quiet = self.continuation is not None and self.continuation.is_quiet
         info.value, info.error, info.finished = value, error, now()
         try:
             if not self.loaded and info.peer.lost_because is None:
@@ -360,7 +362,8 @@ cdef class Request(Task):
             self.message = self.meta = self.body = self.continuation = None
             if error is not None and not isinstance(error, CallCancelled) and not info.is_system:
                 self.callee.failed += 1
-                log.warning("%s, called by %r, raised %r", info.name(), info.peer.name, error)
+                if not is_quiet:
+                    log.warning("%s, called by %r, raised %r", info.name(), info.peer.name, error)
         except Exception as problem:
             info.error = problem if error is None else error
         try:

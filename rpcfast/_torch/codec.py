@@ -32,7 +32,10 @@ _saved_functions: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDiction
 
 
 class Codec:
-    def __init__(self, agent: Agent) -> None:
+    """`keeps_devices` is for an Executor's processes, which have no map and need none."""
+
+    def __init__(self, agent: Agent, keeps_devices: bool = False) -> None:
+        self._keeps_devices = keeps_devices
         self._own_name, self._device_maps = agent.own.name, agent.device_maps
 
     def reducer_for(self, cls: Any) -> Reducer | None:
@@ -71,6 +74,8 @@ class Codec:
         device = str(tensor.device)
         # `cpu()` waits for the current stream. Another stream may hold a collective that waits for
         # this very message, so a wait for the whole device could last for ever.
+        if self._keeps_devices:
+            return _placed, (_OnHost(tensor.cpu()), device, requires_grad)
         if payload.is_reply and payload.peer.name != self._own_name:  # only the caller has the map
             return _placed_back, (_OnHost(tensor.cpu()), self._own_name, device, requires_grad)
         mapped = payload.per_peer(lambda peer: self._map(device, peer.name))

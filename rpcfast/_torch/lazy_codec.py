@@ -5,14 +5,14 @@ import sys
 from rpcfast._rpc.agent import Agent, Reducer, ReducerFinder
 
 
-def tensor_reducer_finder(agent: Agent) -> ReducerFinder:
+def tensor_reducer_finder(agent: Agent, keeps_devices: bool) -> ReducerFinder:
     def find(cls: type) -> Reducer | None:
         torch = sys.modules.get("torch")
         if torch is None or not any(_is_torchs(base) for base in cls.__mro__):
             return None
         from rpcfast._torch.codec import Codec
 
-        return Codec(agent).reducer_for(cls)
+        return Codec(agent, keeps_devices).reducer_for(cls)
 
     return find
 

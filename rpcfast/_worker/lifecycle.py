@@ -33,6 +33,7 @@ _previous_group: int | None = None
 _serves_only = False
 _lifecycle = threading.RLock()
 start_hooks: list[Callable[[Worker], None]] = []  # each runs before a new worker serves
+_private_start_hooks: list[Callable[[Worker], None]] = []
 # Each says whether work waits to be sent to the group, which would otherwise look idle.
 unsent_work: list[Callable[[], bool]] = []
 after_shutdown: list[Callable[[bool], None]] = []  # each is told whether it ended gracefully
@@ -156,12 +157,23 @@ def start_worker(
     return worker
 
 
-def start_private_worker(rank: int, options: Options) -> Worker:
+def for_every_worker(hook: Callable[[Worker], None]) -> None:
+    """Like adding a start hook, but also for private workers, and for those that run already."""
+    for hooks in start_hooks, _private_start_hooks:
+        if hook not in hooks:
+            hooks.append(hook)
+    for worker in filter(None, [_worker, *list(_private)]):
+        hook(worker)
+
+
+def start_private_worker(rank: int, options: Options, name: str | None = None) -> Worker:
     """Found a group as rank 0, or join it. The public functions know nothing of this worker."""
     worker = Worker(options, 1, private=True)
     try:
-        worker.join(None, rank, None, None)
+        worker.join(name, rank, None, None)
         _private.add(worker)
+        for hook in _private_start_hooks:
+            hook(worker)
         worker.serve()
     except BaseException:
         close_private_worker(worker)

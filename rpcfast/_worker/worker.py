@@ -83,7 +83,7 @@ class Worker:
         self.group = Group(agent, self.transport, self._context.uid, state, rendezvous_address)
         self.rrefs = RRefPlugin(agent)
         self.barriers = BarrierPlugin(agent, elastic=self.world_size is None)
-        agent.reducer_finders.append(tensor_reducer_finder(agent))
+        agent.reducer_finders.append(tensor_reducer_finder(agent, keeps_devices=self._private))
         plugins: list[Plugin] = [self.group, self.rrefs, self.barriers]
         plugins += SharePlugin(agent, self.options), ProfilePlugin(agent.own.name)
         if self._private:

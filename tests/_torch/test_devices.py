@@ -14,13 +14,15 @@ torch = pytest.importorskip("torch")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-def stage(device, peer, is_reply=False):
+def stage(device, peer, is_reply=False, keeps_devices=False):
     from rpcfast._torch.codec import Codec
 
     tensor = SimpleNamespace(device=torch.device(device), is_cuda=True, cpu=lambda: torch.ones(1))
     payload = SimpleNamespace(peer=SimpleNamespace(name=peer), is_reply=is_reply)
     payload.per_peer = lambda make: make(payload.peer)
-    rebuild, arguments = Codec(current_agent())._reduce_staged(tensor, False, payload)
+    rebuild, arguments = Codec(current_agent(), keeps_devices)._reduce_staged(
+        tensor, False, payload
+    )
     return rebuild(torch.ones(1), *arguments[1:])
 
 
@@ -41,6 +43,8 @@ def test_sending_does_not_wait_for_the_whole_device(cluster, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "synchronize", waits.append)
     assert stage("cuda:0", "worker1").is_meta and not waits
+    for is_reply in False, True:  # as for an Executor's own processes
+        assert stage("meta", "worker2", is_reply, keeps_devices=True).is_meta
 
 
 def devices_of(tensors):
@@ -133,3 +137,11 @@ def test_a_cuda_tensor_without_a_map_is_refused(cluster):
     cluster()
     with pytest.raises(rpc.RpcError, match="device map"):
         rpc.rpc_sync(1, echo, (torch.ones(1, device="cuda"),))
+
+
+@needs_gpu
+def test_a_tensor_keeps_its_device_in_an_executors_own_processes():
+    with rpc.Executor(1) as pool:
+        tensor = torch.ones(2, device="cuda:0")
+        assert pool.submit(devices_of, [tensor]).result() == ["cuda:0"]
+        assert devices_of(pool.map(torch.neg, [tensor] * 20)) == ["cuda:0"] * 20
