@@ -39,7 +39,7 @@ cdef enum:
     ENDED_IDS_KEPT = 4096
 
 cdef double RELEASE_DELAY_SECONDS = 0.05  # how long a release waits for a request to travel with
-cdef object graph = None, passes = None  # these modules load torch, so they wait for first use
+cdef object loader = None, reduce_sent = None, reduce_unconnected = None, run_backward = None
 
 
 @cython.final
@@ -232,7 +232,8 @@ cdef class Scope:
         if self.context.ended:
             return None
         records = self.records_reply if payload.is_reply else is_recording()
-        return loaded_graph().reduce_sent(self.context, tensor, payload, records)
+        load()
+        return reduce_sent(self.context, tensor, payload, records)
 
 
 @cython.final
@@ -250,15 +251,23 @@ cdef class Outside:
         self.ids, self.carries_modes = ids, carries_modes
 
     def __call__(self, tensor, _payload):
-        return loaded_graph().reduce_unconnected(tensor, self.ids) if self.ids else None
+        if not self.ids:
+            return None
+        load()
+        return reduce_unconnected(tensor, self.ids)
 
 
-cdef object loaded_graph():
-    global graph
-    if graph is None:
-        from rpcfast._autograd import graph as module
-        graph = module
-    return graph
+def set_loader(function):
+    """It gives the functions that need torch, and is called when the first of them is needed."""
+    global loader
+    loader = function
+
+
+cdef inline int load() except -1:
+    global reduce_sent, reduce_unconnected, run_backward
+    if run_backward is None:
+        reduce_sent, reduce_unconnected, run_backward = loader()
+    return 0
 
 
 cdef tuple ids_beside(Contexts contexts, scope):
@@ -395,14 +404,11 @@ cdef class AutogradPlugin(Plugin):
         return interceptor
 
     def backward(self, context_id, roots, retain_graph):
-        global passes
-        if passes is None:
-            from rpcfast._autograd import passes as module
-            passes = module
+        load()
         context = self.contexts.find(context_id)
         outer = gradient_hook.set(Scope(context))
         try:
-            passes.backward(context, roots, bool(retain_graph))
+            run_backward(context, roots, bool(retain_graph))
         finally:
             gradient_hook.reset(outer)
 
