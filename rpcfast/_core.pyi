@@ -9,6 +9,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 
 decorated_code: WeakSet[CodeType]
+wrap_hooks: list[Callable[[], None]]
 
 @final
 class Observed: ...
@@ -26,6 +27,12 @@ class record_function:
     def end(self, error: BaseException | None = None) -> None: ...
     def end_on(self, future: Future[_T]) -> Future[_T]: ...
     def _call_end_callbacks_on_future(self, fut: Future[_T]) -> Future[_T]: ...
+
+class Dispatcher:
+    _base: str
+    _overload: str
+    def __init__(self, registry: dict[str, Any], base: str, overload: str) -> None: ...
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
 def observe_operator(
     function: _F, name: str, overload: str, count_flops: Callable[..., float] | None

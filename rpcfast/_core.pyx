@@ -12,7 +12,7 @@ Any thread may end what another started. The GIL guards all state.
 
 cimport cython
 from cpython.long cimport PyLong_AsVoidPtr, PyLong_FromVoidPtr
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyObject_Call
 
 from rpcfast._runtime.future cimport Future, adopt
 from rpcfast._observe.observer cimport (
@@ -41,6 +41,7 @@ from rpcfast.errors import RpcError
 cdef extern from "Python.h":
     ctypedef PyObject* (*vectorcallfunc)(PyObject*, PyObject* const*, size_t, PyObject*) noexcept
     ctypedef struct TypeSlots "PyTypeObject":
+        const char* tp_name
         unsigned long tp_flags
         Py_ssize_t tp_vectorcall_offset
         vectorcallfunc tp_vectorcall
@@ -53,6 +54,10 @@ cdef extern from "Python.h":
     object PyVectorcall_Call(object function, tuple args, dict kwargs)
     PyObject* PyObject_Vectorcall(PyObject*, PyObject* const*, size_t, PyObject*) noexcept
 
+cdef enum:
+    CACHED_CHOICES = 256  # for each operator
+
+wrap_hooks = []  # each is called whenever a function is about to be wrapped
 # The code of every decorated function, by which `with_modules` knows methods on the stack.
 decorated_code = WeakSet()
 
@@ -294,6 +299,8 @@ cdef object call_recorded(PyObject* self, PyObject* const* values, size_t count,
 
 
 def restore(function, *site):
+    for hook in wrap_hooks:
+        hook()
     code = code_of(function)
     if code is not None:
         decorated_code.add(code)
@@ -310,6 +317,38 @@ def observe(function, int scope, str name, str overload, args, count_flops):
 
 def observe_operator(function, str name, str overload, count_flops):
     return observe(function, OPERATOR, name, overload, None, count_flops)
+
+
+cdef class Dispatcher:
+    """The part of an operator that runs on each call: finding the overload by the arguments' types.
+
+    `registry` maps a base name to (overloads, cache). A subclass supplies `_choose`.
+    """
+
+    cdef dict registry
+    cdef readonly str _base
+    cdef readonly str _overload
+
+    def __init__(self, dict registry not None, str base not None, str overload not None):
+        self.registry, self._base, self._overload = registry, base, overload
+
+    def __call__(self, /, *args, **kwargs):
+        cdef dict cache
+        cdef list parts = [self._overload]
+        overloads, cache = self.registry.get(self._base) or ((), {})
+        for value in args:
+            parts.append(type(value))
+        for keyword, value in kwargs.items():
+            parts.append(keyword)
+            parts.append(type(value))
+        key = tuple(parts)
+        function = cache.get(key)
+        if function is None:
+            function = self._choose(overloads, args, kwargs)
+            if len(cache) < CACHED_CHOICES and not any([each.reads_values for each in overloads]):
+                cache[key] = function
+        # The choice is made by now, so an error in the function cannot pass for a mismatch.
+        return PyObject_Call(function, args, kwargs)
 
 
 cdef Record start_operator(str name, str overload, tuple inputs):
@@ -364,6 +403,8 @@ cdef int enable_vectorcall() except -1:
     slots.tp_vectorcall_offset = <char*>&sample.entry - <char*><PyObject*>sample
     slots.tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR
     (<TypeSlots*><PyObject*>record_function).tp_vectorcall = <vectorcallfunc>new_scope
+    # So that a pickle, too, fetches the class from there, which prepares for torch.compile.
+    (<TypeSlots*><PyObject*>record_function).tp_name = "rpcfast.profiler.record_function"
     return 0
 
 

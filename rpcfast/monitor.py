@@ -1,24 +1,20 @@
 """Looks into a running group from outside: with its secret, without a rank."""
 
-import logging
-import os
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from rpcfast._cluster.monitor_client import query_group
 from rpcfast._config.checks import check_seconds
 from rpcfast._monitor import inspection, py_spy
 from rpcfast._monitor.status import answers_in, make_report
-from rpcfast._monitor.tuning import COLLECT_SECONDS, QUERY_SECONDS, RATE_SECONDS
-from rpcfast.errors import CallTimeout, RpcError
+from rpcfast._monitor.tuning import QUERY_SECONDS, RATE_SECONDS
+from rpcfast.errors import CallTimeout
 from rpcfast.profiler import _group as captures
 from rpcfast.profiler._output import printable
-from rpcfast.profiler._tuning import CAPTURE_GRACE_SECONDS
 
 __all__ = ["metrics", "profile", "stacks", "status"]
-
-log = logging.getLogger("rpcfast")
 
 
 def _ask(
@@ -101,28 +97,4 @@ def profile(
     """
     check_seconds("seconds", seconds, positive=True)
     check_seconds("timeout", timeout, positive=True)
-    captures.WorkerProfile(**settings)  # a bad setting is reported here, once
-    token = os.urandom(8).hex()
-
-    def ask(limit: float, function: Any, *args: Any) -> Any:
-        return _ask(url, secret, limit, function, *args)
-
-    try:
-        lease = timeout + seconds + CAPTURE_GRACE_SECONDS
-        began, absent = ask(timeout, inspection.start_captures, timeout, token, lease, settings)
-        time.sleep(seconds)
-        collecting = max(timeout, COLLECT_SECONDS)
-        shifted, lost = ask(2 * collecting, inspection.finish_captures, collecting, token, began)
-    except KeyboardInterrupt:
-        _cancel(url, secret, token)
-        raise
-    if absent:  # one that was only slow has begun since
-        _cancel(url, secret, token)
-    return captures.GroupProfile(shifted, {n: RpcError(why) for n, why in (absent | lost).items()})
-
-
-def _cancel(url: str, secret: str | bytes | None, token: str) -> None:
-    try:
-        query_group(url, inspection.cancel_captures, (token,), secret=secret, timeout=QUERY_SECONDS)
-    except RpcError as error:
-        log.warning("The workers will go on recording until their lease ends: %s", error)
+    return captures.capture_group(partial(_ask, url, secret), seconds, timeout, settings)

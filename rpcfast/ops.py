@@ -10,8 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from rpcfast._core import observe_operator
-from rpcfast._observe.dispatch import Dispatcher
+from rpcfast._core import Dispatcher, observe_operator
 from rpcfast._observe.overloads import Overload, choose
 from rpcfast.errors import RpcError
 

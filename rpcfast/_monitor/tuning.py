@@ -4,8 +4,6 @@
 RATE_SECONDS = 0.5
 # For the way to the group and back, on top of the wait for its workers.
 QUERY_SECONDS = 3
-# A capture may be large.
-COLLECT_SECONDS = 60
 
 # A worker may have millions of calls in flight, and a person reads these.
 LONGEST_CALLS = 10

@@ -16,6 +16,7 @@ cdef enum:
     MEMORY = 32
     TORCH = 64
     REMOTE_EVENTS = 128
+    RECURSION = 256  # a record's `recursed_ns`
 
 cdef int64_t countdown[3]
 

@@ -42,6 +42,7 @@ cdef list steady = [None] * SCOPES  # a ready Audience, where a table is the sam
 cdef int64_t armed_at[3]
 cdef Py_ssize_t open_collectors = 0
 cdef uint64_t changes = 0
+cdef bint watches_collections = False
 cdef bint ever_muted = False  # Python caches the lookup of a variable only if it is set
 
 
@@ -149,6 +150,7 @@ cdef int install(Observer observer, int scopes, double probability, seed, bint l
         membership = Membership.__new__(Membership)
         membership.key = observer.key
         memberships.set((*kept, membership))
+    watch_collections()
     observer.enabled = True
     installed[observer.key] = observer
     return rebuild()
@@ -256,6 +258,7 @@ cdef void count_collectors(int change) noexcept:
 cdef int open_collector(Observer collector, CollectorFinder finder) except -1:
     """Give `collector` every record that starts where `finder()`, the same for all, returns it."""
     global find_collector
+    watch_collections()
     find_collector = finder
     collector.enabled = True
     count_collectors(1)
@@ -290,6 +293,23 @@ def note_collection(phase, _info):
     thread_collects = phase == "start"
 
 
+cdef inline int watch_collections() except -1:
+    global watches_collections
+    if not watches_collections:
+        watches_collections = True
+        if sys.version_info < (3, 12):
+            gc.callbacks.append(note_collection)
+    return 0
+
+
+def stop_watching_collections():
+    """At shutdown, unless an observer is left."""
+    global watches_collections, thread_collects
+    if not installed and not open_collectors and note_collection in gc.callbacks:
+        gc.callbacks.remove(note_collection)
+        watches_collections = thread_collects = False
+
+
 cdef object mute_context():
     """The way that also follows callbacks, forks and tasks. Returns a token to undo it."""
     global ever_muted
@@ -313,6 +333,7 @@ cdef class paused:
         self.tokens = []
 
     def __enter__(self):
+        watch_collections()
         self.tokens.append(mute_context())
         for hook in pause_hooks:
             hook(1)
@@ -350,5 +371,3 @@ def add_callbacks(start, end, int scopes, double probability, seed, inputs, outp
 
 
 rebuild()
-if sys.version_info < (3, 12):
-    gc.callbacks.append(note_collection)

@@ -60,6 +60,7 @@ cdef class Record:
     cdef int64_t resumed_ns
     cdef int64_t paused_ns
     cdef int64_t children_ns
+    cdef int64_t recursed_ns  # of the records of its own name inside it
 
     cdef Notes noted(self)
     cdef int begin(self, tuple inputs, dict keyword_inputs) except -1

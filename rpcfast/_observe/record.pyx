@@ -20,6 +20,7 @@ from rpcfast._observe.observer cimport (
     INPUTS,
     MODULES,
     OUTPUTS,
+    RECURSION,
     SHAPES,
     TORCH,
     may_set_variables,
@@ -179,6 +180,8 @@ cdef class Record:
                 parent.children_ns += self.end_ns - self.resumed_ns
                 if parent.start_ns <= self.start_ns:
                     self.parent_id = parent.id
+                    if self.audience.wants & RECURSION:
+                        note_recursion(self)
         unlink(self)
         for sink in self.audience.sinks:
             (<Sink>sink).take(self)
@@ -248,6 +251,15 @@ cdef class Record:
             each.strand = strand
             each = next_above(each)
         note_pause(self, time)
+
+
+cdef int note_recursion(Record record) except -1:
+    cdef void* outer = record.below
+    while outer != NULL and (<Record>outer).name != record.name:
+        outer = (<Record>outer).below
+    if outer != NULL:
+        (<Record>outer).recursed_ns += record.end_ns - record.start_ns - record.paused_ns
+    return 0
 
 
 cdef inline Record next_above(Record record):

@@ -1,5 +1,11 @@
-"""Loads `compiler_support` just after torch's compiler, without importing either of them."""
+"""Loads `compiler_support` just after torch's compiler, without importing either of them.
 
+The compiler has no way to register for that, so it takes an import hook. The hook is installed only
+when a program takes `record_function` or wraps a function, and leaves when its work is done.
+"""
+
+import contextlib
+import functools
 import importlib
 import importlib.util
 import logging
@@ -30,6 +36,8 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._loader.exec_module(module)
+        with contextlib.suppress(ValueError):  # the program has cleared its hooks
+            sys.meta_path.remove(_Finder)
         _support_compiler()
 
 
@@ -48,6 +56,7 @@ class _Finder:
         return spec
 
 
+@functools.cache
 def watch_for_compiler() -> None:
     if _COMPILER in sys.modules:
         _support_compiler()

@@ -144,6 +144,7 @@ def has_step_hooks(optimizer: Any) -> bool:
 is_profiling = _find("autograd._profiler_enabled")
 start_legacy_profiler = _find("autograd._enable_profiler_legacy")
 stop_legacy_profiler = _find("autograd._disable_profiler_legacy")
+current_backward = _find("_C._current_graph_task_id")  # -1 outside torch's engine
 push_function_mode = _find("_C._push_on_torch_function_stack")
 pop_function_mode = _find("_C._pop_torch_function_stack")
 count_function_modes = _find("_C._len_torch_function_stack")
@@ -168,6 +169,8 @@ def end_scope(scope: Any) -> None:
 
 
 # torch.compile
+
+set_frame_hook = _find("_C._dynamo.eval_frame.set_eval_frame")
 
 
 def substitute_class(cls: type, traceable: Callable[..., Any]) -> None:

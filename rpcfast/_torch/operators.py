@@ -5,36 +5,27 @@ times in ns on our clock. An allocation or a release is one with no name and no 
 Each object here belongs to one thread.
 """
 
-import math
 import threading
 import time
 from bisect import bisect
 from collections.abc import Callable
 from functools import partial
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from rpcfast._torch import flops as formulas
 from rpcfast._torch.internals import count_function_modes, pop_function_mode, push_function_mode
 
 now = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
+_here = threading.local()
 
 # Torch's own bookkeeping, which is no work of the program.
-_HIDDEN = ("profiler::", "aten::is_leaf", "aten::output_nr", "aten::_version", "[OutOfMemory]")
-# For each product, where its left factor is among the inputs.
-_PRODUCTS = {
-    "mm": 0,
-    "bmm": 0,
-    "mv": 0,
-    "dot": 0,
-    "addmm": 1,
-    "baddbmm": 1,
-    "addbmm": 1,
-    "addmv": 1,
-}
-_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+_HIDDEN = (
+    *("profiler::", "aten::is_leaf", "aten::output_nr", "aten::_version", "[OutOfMemory]"),
+    *("PythonDispatchMode", "PythonSubclass"),
+)
 
 
 def _wall_to_monotonic() -> int:
@@ -45,6 +36,23 @@ def _wall_to_monotonic() -> int:
 
 def _is_origin(record: Any) -> bool:
     return record.kind() == "mark" and record.name() == "__start_profile"
+
+
+def _repeats(name: str | None, parent: str | None) -> bool:
+    """An operator is reported again as it passes through a kernel, autocast or Python dispatch."""
+    return name == parent and name is not None and name.startswith("aten::")
+
+
+def _without_repeats(operators: list[Any]) -> list[Any]:
+    kept: list[Any] = []
+    outer: list[Any] = []
+    for operator in sorted(operators, key=lambda each: (each[1], -each[2])):
+        while outer and outer[-1][2] < operator[2]:
+            outer.pop()
+        if not outer or not _repeats(operator[0], outer[-1][0]):
+            kept.append(operator)
+            outer.append(operator)
+    return kept
 
 
 class Reader:
@@ -82,13 +90,13 @@ class Reader:
         for records in threads:
             if len(threads) > 1 and (not records or records[0].thread_id() != origin.thread_id()):
                 continue
-            just_pushed = None
             for record in records:
-                kind, name = record.kind(), None
+                kind = record.kind()
                 if kind == "push":
                     name = record.name()
-                    # An operator that only passes itself on to a kernel is reported twice.
-                    is_repeat = name == just_pushed and name.startswith("aten::")
+                    is_repeat = unfinished and _repeats(
+                        name, next(reversed(unfinished.values()))[0]
+                    )
                     if name and not is_repeat and not name.startswith(_HIDDEN):
                         at = zero + int(elapsed_us(record) * 1e3)
                         unfinished[record.handle()] = name, at, record.shapes()
@@ -100,7 +108,6 @@ class Reader:
                 elif kind == "memory_alloc":
                     at = zero + int(elapsed_us(record) * 1e3)
                     operators.append(self._allocation(at, record.cpu_memory_usage()))
-                just_pushed = name
         return operators
 
     def read_kineto(self, result: Any) -> list[Any]:
@@ -119,22 +126,10 @@ class Reader:
             elif event.correlation_id():  # the Python calls that `with_stack` adds have none
                 span = event.name(), start, start + event.duration_ns(), self.thread
                 operators.append((*span, event.shapes(), None, 0, None, 0))
-        return operators
+        return _without_repeats(operators)
 
     def _allocation(self, at: int, size: int) -> tuple[Any, ...]:
         return None, at, at, self.thread, None, None, 0, None, size
-
-
-def flops_from_shapes(name: str, shapes: list[Any]) -> int:
-    """Two for each multiply-add of a product, and one for each element of an add or a mul."""
-    kind = name.removeprefix("aten::").removesuffix("_") if name.startswith("aten::") else ""
-    if kind in _PRODUCTS and len(shapes) > _PRODUCTS[kind] + 1:
-        left, right = shapes[_PRODUCTS[kind] : _PRODUCTS[kind] + 2]
-        return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)
-    if kind in ("add", "mul") and len(shapes) > 1:
-        pairs = zip_longest(shapes[0][::-1], shapes[1][::-1], fillvalue=1)
-        return math.prod(right if left == 1 else left for left, right in pairs)
-    return 0
 
 
 class Mark(NamedTuple):
@@ -152,12 +147,17 @@ class Annotator(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.is_installed = self.is_wanted = False
+        self.is_installed = self.is_wanted = self.counts_flops = self.is_in_function = False
+        self.when_out: Callable[[], None] | None = None  # what had to wait for that to end
         self.module_path: Callable[[], str | None] | None = None
         self.marks: list[Mark] = []
+        self.backward_flops: list[tuple[int, int]] = []  # of convolutions, with a time just after
 
     def configure(self, flops: bool, module_path: Callable[[], str | None] | None) -> None:
         self.is_wanted, self.module_path = flops or module_path is not None, module_path
+        self.counts_flops, _here.annotator = flops, self
+        if flops:
+            formulas.load()
         if self.is_wanted and not self.is_installed:
             push_function_mode(self)
             self.is_installed = True
@@ -183,19 +183,28 @@ class Annotator(TorchFunctionMode):
             for each in (*args, *kwargs.values())
             if type(each) in (torch.Tensor, torch.nn.Parameter) and not each.is_nested
         ]
-        start = now()
-        result = func(*args, **kwargs)
-        end, flops = now(), 0
-        if name.partition(".")[0] in _CONVOLUTIONS:
-            weight = args[1] if len(args) > 1 else kwargs["weight"]
-            flops = 2 * result.numel() * math.prod(weight.shape[1:])
-        self.marks.append(Mark(start, end, module, tensors, flops))
+        self.is_in_function = True
+        try:
+            start = now()
+            result = func(*args, **kwargs)
+            end, flops, kind = now(), 0, name.partition(".")[0]
+            if self.counts_flops and kind in formulas.CONVOLUTIONS:
+                flops = formulas.of_convolution(kind, args, kwargs, result, _note_backward)
+            self.marks.append(Mark(start, end, module, tensors, flops))
+        finally:
+            self.is_in_function = False
+        if self.when_out is not None:
+            waiting, self.when_out = self.when_out, None
+            waiting()
         return result
 
     def annotate(self, operators: list[Any], with_flops: bool) -> list[Any]:
         marks, self.marks = self.marks, []
+        noted, self.backward_flops = self.backward_flops, []
         if not marks and not with_flops:
             return operators
+        backward = sorted(each[1] for each in operators if each[0] == formulas.CONVOLUTION_BACKWARD)
+        by_start = {backward[at - 1]: n for time, n in noted if (at := bisect(backward, time))}
         starts = [mark.start for mark in marks]
         annotated, counted_until = [], 0
         for operator in sorted(operators, key=lambda each: (each[1], -each[2])):
@@ -209,13 +218,22 @@ class Annotator(TorchFunctionMode):
                 module, dtypes = mark.module, _match_dtypes(shapes, mark.tensors)
             # What an operator with a count does inside is part of that count.
             if with_flops and start >= counted_until:
-                if mark is not None and name.removeprefix("aten::") in _CONVOLUTIONS:
+                if mark is not None and name.removeprefix("aten::") in formulas.CONVOLUTIONS:
                     flops = mark.convolution_flops
+                elif name == formulas.CONVOLUTION_BACKWARD:
+                    flops = by_start.get(start, 0)
                 else:
-                    flops = flops_from_shapes(name, shapes)
+                    flops = formulas.from_shapes(name, shapes)
                 counted_until = end if flops else counted_until
             annotated.append((name, start, end, thread, shapes, dtypes, flops, module, 0))
         return annotated
+
+
+def _note_backward(flops: int) -> None:
+    """Backward may run on another thread than its forward did, or when nobody counts any more."""
+    annotator = getattr(_here, "annotator", None)
+    if annotator is not None and annotator.counts_flops:
+        annotator.backward_flops.append((now(), flops))
 
 
 _PLAIN_ATTRIBUTES = [

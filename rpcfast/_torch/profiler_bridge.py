@@ -2,17 +2,22 @@
 
 Torch allows one profiler per thread, and only that thread can start or stop it. So each thread
 has one ThreadProfiler, which runs torch's legacy profiler while anyone listens, and gives each
-listener what fell within its time. Another thread may only mark a listener closed; the owner acts
-on that at its next use, when it reads the profile, or when it ends. The main thread is asked at
-once.
+listener what fell within its time. Another thread may only mark a listener closed, and ask the
+owner to act on that.
 
-Torch's own profilers come first. The functions through which they start and stop are wrapped, so
-that ours steps aside for them and afterwards takes its operators from their result.
+Torch holds every operator until its profiler stops. So a watcher thread asks each owner to stop and
+start it again, before it can have gathered more than the listeners have room for.
+
+Torch's own profilers come first. While anyone listens, the functions through which they start and
+stop are wrapped, so that ours steps aside for them and then takes its operators from their result.
 """
 
 import atexit
-import ctypes
+import functools
+import os
 import threading
+import time
+import weakref
 from bisect import bisect
 from collections.abc import Callable
 from threading import get_ident
@@ -25,15 +30,29 @@ from rpcfast._torch.internals import (
     KINETO_SWITCHES,
     LEGACY_SWITCHES,
     REPORTS_OPEN_SCOPES,
+    current_backward,
     is_profiling,
     legacy_profiler_config,
+    set_frame_hook,
     start_legacy_profiler,
     stop_legacy_profiler,
 )
 from rpcfast._torch.operators import Annotator, Reader, now
 from rpcfast._torch.scopes import end_early
 
+# torch runs at most one operator in this time. It turns a listener's room into a period.
+_OPERATOR_NS = 1000
+# A shorter period would cost more than it saves: 50,000 operators take 30 MB.
+_SHORTEST_PERIOD_NS = 50_000_000
+_LONGEST_SLEEP_NS = 1_000_000_000
+# Reading this many operators takes long enough to deserve an event, lest a scope be blamed for it.
+_NOTABLE_READ = 1000
+
 _local = threading.local()
+_owners: weakref.WeakSet["ThreadProfiler"] = weakref.WeakSet()
+_lock = threading.RLock()  # guards that and these two
+_wake_watcher: threading.Event | None = None  # None while nobody listens
+_wrappers: dict[tuple[Any, str], Any] = {}
 
 
 class Listener:
@@ -46,6 +65,8 @@ class Listener:
         self,
         deliver: Callable[[list[Any]], None],
         on_close: Callable[[int], None],
+        room: Callable[[], int],
+        run_soon: Callable[..., None],
         shapes: bool,
         memory: bool,
         flops: bool,
@@ -54,10 +75,15 @@ class Listener:
     ) -> None:
         self.deliver, self.on_close, self.patient = deliver, on_close, patient
         self.shapes, self.memory, self.flops, self.module_path = shapes, memory, flops, module_path
+        self.room, self.run_soon = room, run_soon
         self.start = now()
         self.end: int | None = None
         self.owner = owner = _thread_profiler()
         owner.listeners.append(self)
+        if (wake := _wake_watcher) is None:
+            _start_watching()
+        elif room() * _OPERATOR_NS < _LONGEST_SLEEP_NS:
+            wake.set()
         if flops or module_path or not owner.start_alone(shapes, memory):
             owner.settle()
 
@@ -68,8 +94,16 @@ class Listener:
             if owner.thread == get_ident():
                 if not owner.stop_alone(self):
                     self.catch_up()
-            elif owner.thread == threading.main_thread().ident:
-                ctypes.pythonapi.Py_AddPendingCall(_settle_main_thread, None)
+            else:
+                self.ask_owner()
+
+    def finish(self) -> None:
+        """`close`, for the listener that a profile has from its start."""
+        self.close()
+        release_if_idle()
+
+    def ask_owner(self) -> None:
+        self.run_soon(self.owner.thread, self.owner.drain_if_safe, set_frame_hook)
 
     def catch_up(self) -> None:
         """Deliver what has been seen so far, if the calling thread is the one that can."""
@@ -84,7 +118,7 @@ class ThreadProfiler:
         self.running: tuple[bool, bool] | None = None  # (shapes, memory) while torch records for us
         self.busy = self.asked_again = False
         self.began = (0, 0)
-        self.pause_depth = 0
+        self.pause_depth = self.delivered = 0
         self.pauses: list[int] = []  # the starts and ends of `paused` blocks
         self.reader = Reader(self.thread)
         self.annotator = Annotator()
@@ -168,6 +202,38 @@ class ThreadProfiler:
             start_legacy_profiler(config)
             self.running, self.began = wanted, (before, now())
 
+    def drain_if_safe(self) -> None:
+        """It runs at any point of the thread's code. If that is a bad one, it is asked again."""
+        # At the end of a node, torch's engine puts back the profiler that it began with.
+        if (
+            self.running is None
+            or self.busy
+            or self.thread != get_ident()
+            or current_backward() >= 0
+        ):
+            return
+        if self.annotator.is_in_function:
+            self.annotator.when_out = self.drain_if_safe
+            return
+        before, delivered = now(), self.delivered
+        self.settle(drain=True)
+        if self.delivered - delivered >= _NOTABLE_READ:
+            reading = "rpcfast::read_operators", before, now(), self.thread, None, None, 0, None, 0
+            for listener in self.listeners:
+                if listener.end is None and listener.room() > 0:
+                    listener.deliver([reading])
+
+    def ask_if_due(self) -> int:
+        """On the watcher's thread. Returns the ns until it should look again."""
+        listeners = self.listeners[:]
+        if not listeners:
+            return _LONGEST_SLEEP_NS
+        room = min(each.room() if each.end is None else 0 for each in listeners)
+        left = self.began[1] + max(room * _OPERATOR_NS, _SHORTEST_PERIOD_NS) - now()
+        if left <= 0 and self.running is not None:
+            listeners[0].ask_owner()
+        return max(left, _SHORTEST_PERIOD_NS)
+
     def note_exit(self, name: str) -> None:
         if self.thread == get_ident():
             self.deliver(self.reader.finish(name))
@@ -185,6 +251,7 @@ class ThreadProfiler:
         self.deliver(operators)
 
     def deliver(self, operators: list[Any]) -> None:
+        self.delivered += len(operators)
         for listener in self.listeners if operators else ():
             end = listener.end or now()
             listener.deliver([op for op in operators if listener.start <= op[1] and op[2] <= end])
@@ -207,6 +274,8 @@ def _thread_profiler() -> ThreadProfiler:
         return _local.holder.owner
     except AttributeError:
         _local.holder = _Holder(ThreadProfiler())
+        with _lock:
+            _owners.add(_local.holder.owner)
         return _local.holder.owner
 
 
@@ -219,10 +288,48 @@ def _note_pause(change: int) -> None:
         ours.pauses.append(now())
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
-def _settle_main_thread(_unused: object) -> int:
-    _thread_profiler().settle()
-    return 0
+def _start_watching() -> None:
+    global _wake_watcher
+    with _lock:
+        if _wake_watcher is None:
+            _give_way(profiler, *KINETO_SWITCHES, False)
+            _give_way(profiler_legacy, *LEGACY_SWITCHES, True)
+            wake = _wake_watcher = threading.Event()
+            threading.Thread(target=_watch, args=(wake,), name="rpcfast-torch", daemon=True).start()
+
+
+def _watch(wake: threading.Event) -> None:
+    while True:
+        with _lock:
+            if wake is not _wake_watcher:
+                return
+            waits = [owner.ask_if_due() for owner in list(_owners)]
+        if wake.wait(min([_LONGEST_SLEEP_NS, *waits]) / 1e9):
+            time.sleep(_SHORTEST_PERIOD_NS / 1e9)  # or each profiled handler could wake it
+            wake.clear()
+        else:
+            release_if_idle()
+
+
+def release_if_idle() -> None:
+    """If nobody listens, end the watcher and give torch its own functions back."""
+    global _wake_watcher
+    with _lock:
+        # Cleared before the look, so a new listener is either seen here or waits for the lock.
+        wake, _wake_watcher = _wake_watcher, None
+        if wake is None or any(owner.listeners for owner in list(_owners)):
+            _wake_watcher = wake
+            return
+        wake.set()
+        for (module, name), wrapper in list(_wrappers.items()):
+            if getattr(module, name) is wrapper:  # or another library is on top of it
+                setattr(module, name, wrapper.__wrapped__)
+                del _wrappers[module, name]
+
+
+def _after_fork() -> None:
+    global _lock, _wake_watcher
+    _lock, _wake_watcher = threading.RLock(), None
 
 
 def _give_way(module: Any, start_name: str, stop_name: str, is_legacy: bool) -> None:
@@ -254,11 +361,12 @@ def _give_way(module: Any, start_name: str, stop_name: str, is_legacy: bool) -> 
         finally:
             ours.settle()
 
-    setattr(module, start_name, start_theirs)
-    setattr(module, stop_name, stop_theirs)
+    for name, wrapper, own in (start_name, start_theirs, start), (stop_name, stop_theirs, stop):
+        if (module, name) not in _wrappers:
+            _wrappers[module, name] = functools.wraps(own)(wrapper)
+            setattr(module, name, wrapper)
 
 
 atexit.register(lambda: _thread_profiler().close_all())
 pause_hooks.append(_note_pause)
-_give_way(profiler, *KINETO_SWITCHES, False)
-_give_way(profiler_legacy, *LEGACY_SWITCHES, True)
+os.register_at_fork(after_in_child=_after_fork)

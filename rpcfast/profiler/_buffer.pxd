@@ -44,6 +44,7 @@ cdef struct CalleeFacts:
     uint64_t thread
     int64_t events
     int64_t dropped
+    int64_t batch_size  # 0 for a call that was in no batch
 
 cdef struct CallFacts:
     bint is_served
@@ -86,3 +87,4 @@ cdef class Buffer:
 
 
 cdef Breakdown breakdown_of(const CallFacts* call, int64_t total) noexcept
+cdef bytes parent_indexes(Buffer buffer)

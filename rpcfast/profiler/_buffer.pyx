@@ -147,6 +147,30 @@ def unpack(bytes events not None, list labels, list threads, list details):
     return buffer
 
 
+cdef bytes parent_indexes(Buffer buffer):
+    """A uint32 for each event: its parent's index, which is above its own, or 0."""
+    cdef size_t slot, mask = 1
+    cdef Py_ssize_t index
+    while mask < <size_t>buffer.size * 2:
+        mask = mask * 2 + 1
+    cdef bytes found = bytes(buffer.size * 4 + 4), table = bytes(mask * 4 + 4)
+    cdef uint32_t* parents = <uint32_t*><char*>found
+    cdef uint32_t* by_id = <uint32_t*><char*>table  # a hash table of the later events
+    for index in reversed(range(buffer.size)):
+        if buffer.events[index].parent:
+            slot = slot_of(buffer, by_id, mask, buffer.events[index].parent)
+            parents[index] = by_id[slot]
+        by_id[slot_of(buffer, by_id, mask, buffer.events[index].id)] = index
+    return found
+
+
+cdef inline size_t slot_of(Buffer buffer, uint32_t* by_id, size_t mask, uint32_t number) noexcept:
+    cdef size_t slot = (number * 0x9E3779B97F4A7C15ULL >> 32) & mask
+    while by_id[slot] and buffer.events[by_id[slot]].id != number:
+        slot = (slot + 1) & mask
+    return slot
+
+
 cdef Breakdown breakdown_of(const CallFacts* call, int64_t total) noexcept:
     """Split a call's time into four parts that add up to it. No two clocks are compared."""
     cdef Breakdown parts = Breakdown(0, 0, 0, 0)
@@ -172,7 +196,7 @@ def read_call(bytes facts not None, int64_t total):
         call.is_served != 0, call.peer, call.number, call.request_bytes, call.reply_bytes,
         call.sent, call.answered, far.received, far.started, far.finished, far.replied, far.thread,
         parts.serializing, parts.in_transit, parts.queued, parts.running,
-        call.is_unfinished != 0, call.was_awaited != 0, call.had_callbacks != 0,
+        call.is_unfinished != 0, call.was_awaited != 0, call.had_callbacks != 0, far.batch_size,
     )
 
 

@@ -66,6 +66,7 @@ class FunctionEvent:
     cpu_parent: "FunctionEvent | None" = field(default=None, repr=False)
     cpu_children: "list[FunctionEvent]" = field(default_factory=list, repr=False)
     is_unfinished: bool = False
+    batch_size: int = 0
 
     __setstate__ = _restore
 
@@ -102,12 +103,15 @@ class Average:
     p99_us: float
     max_us: float
     unfinished: int = 0
+    answered: int = 0
+    nested_us: float = 0.0
+    batch_size: float = 0.0
 
     __setstate__ = _restore
 
     @property
     def cpu_time(self) -> float:
-        return self.cpu_time_total / self.count
+        return (self.cpu_time_total + self.nested_us) / self.count
 
 
 class Averages(list[Average]):
@@ -220,6 +224,7 @@ def _add_detail(event: FunctionEvent, detail: Detail, span: int) -> None:
     if detail.call is not None:
         call = Call(*read_call(detail.call, span))
         event.call, event.is_unfinished = call_stats(call), call.is_unfinished
+        event.batch_size = call.batch_size
 
 
 class Grouping(NamedTuple):
@@ -270,7 +275,8 @@ def _average(key: Any, counters: Counters, wants: int, weight: float) -> Average
     name, overload, shapes, module = (key, "", (), "") if isinstance(key, str) else key[:4]
     sums, (least, median, high, most) = counters.read()
     scaled = (each * weight for each in sums)
-    count, total, own, flops, memory, own_memory, errors, unfinished, *call = scaled
+    count, total, own, flops, memory, own_memory, errors, unfinished, *rest = scaled
+    nested, answered, batched, batches, *call = rest
     serializing, in_transit, queued, running = (time / 1e3 for time in call[:4])
     stats = CallStats(serializing, in_transit, queued, running, round(call[4]), round(call[5]))
     return Average(
@@ -295,4 +301,7 @@ def _average(key: Any, counters: Counters, wants: int, weight: float) -> Average
         p99_us=high / 1e3,
         max_us=most / 1e3,
         unfinished=round(unfinished),
+        answered=round(answered),
+        nested_us=nested / 1e3,
+        batch_size=round(batched / batches, 6) if batches else 0.0,
     )

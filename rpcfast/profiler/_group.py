@@ -1,8 +1,8 @@
 """Profiles every worker of a running group at once, and merges the results.
 
-`start_capture`, `finish_capture` and `read_clock` run on the workers, as ordinary calls; their
-names and arguments are part of the protocol. `capture_group` drives them through any function
-that can make such a call, so it also serves a process that is no member.
+`capture_group` has one member start the captures, and later collect them. It reaches that member
+through any function, so it also serves a process that is outside the group. The functions that run
+on workers are called by name, so they are part of the protocol.
 """
 
 import logging
@@ -15,16 +15,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rpcfast._config.checks import check_seconds
 from rpcfast._observe.observer import paused
 from rpcfast._rpc.agent import current_agent
+from rpcfast._rpc.system_calls import ask_all, system_call
 from rpcfast._runtime.future import Future
 from rpcfast.errors import RpcError
 from rpcfast.profiler._interceptors import add_earlier_request, close_with_unfinished
 from rpcfast.profiler._profile import profile
 from rpcfast.profiler._report import Report
 from rpcfast.profiler._sinks import WANTS, Recorder
-from rpcfast.profiler._tuning import CAPTURE_GRACE_SECONDS, CLOCK_PROBES
+from rpcfast.profiler._tuning import CAPTURE_GRACE_SECONDS, CLOCK_PROBES, COLLECT_SECONDS
 
 if TYPE_CHECKING:
     from rpcfast.profiler._timelines import Timeline
+
+Missing = dict[str, BaseException]
 
 log = logging.getLogger("rpcfast")
 _running: dict[str, tuple[profile, threading.Timer]] = {}
@@ -134,49 +137,75 @@ class GroupProfile(Report):
         return self._dropped
 
 
-def clock_shift(ask: Callable[..., Future[Any]]) -> int:
+def _clock_shift(uid: int, timeout: float) -> int:
     from rpcfast.profiler._timelines import best_shift
 
-    probes = [(read_clock(), ask(read_clock).wait(), read_clock()) for _ in range(CLOCK_PROBES)]
+    probes = [
+        (read_clock(), system_call(uid, timeout, read_clock).wait(), read_clock())
+        for _ in range(CLOCK_PROBES)
+    ]
     return best_shift(
         max(sent - read for sent, read, _ in probes), min(back - read for _, read, back in probes)
     )
 
 
-def capture_group(
-    workers: list[str],
-    call: Callable[[str, Callable[..., Any], tuple[Any, ...]], Future[Any]],
-    seconds: float,
-    **settings: Any,
-) -> GroupProfile:
-    """Profile the named workers through `call(worker, function, args)`, which returns a future."""
-    check_seconds("seconds", seconds)
-    WorkerProfile(**settings)  # a bad setting is reported here, once
-    token = os.urandom(8).hex()
-    missing: dict[str, BaseException] = {}
-
-    def ask_all(function: Callable[..., Any], *args: Any) -> dict[str, Any]:
-        asked = {name: call(name, function, args) for name in workers if name not in missing}
-        missing.update({name: e for name, each in asked.items() if (e := each.exception())})
-        return {name: each.value() for name, each in asked.items() if name not in missing}
-
+def start_captures(
+    timeout: float, token: str, lease_seconds: float, settings: dict[str, Any]
+) -> tuple[dict[int, str], Missing]:
+    """Return the names of the workers that began, by uid, and the errors of the others."""
+    names = {peer.uid: peer.name for peer in current_agent().live_peers()}
     with paused():
-        try:
-            ask_all(start_capture, token, seconds + CAPTURE_GRACE_SECONDS, settings)
-            time.sleep(seconds)
-        except BaseException:
-            for name in workers:
-                call(name, cancel_capture, (token,)).add_done_callback(Future.exception)
-            raise
-        captures = []
-        for name, capture in ask_all(finish_capture, token).items():
+        began, errors = ask_all(names, timeout, start_capture, token, lease_seconds, settings)
+    return {uid: names[uid] for uid in began}, {names[uid]: each for uid, each in errors.items()}
+
+
+def finish_captures(
+    timeout: float, token: str, names: dict[int, str]
+) -> tuple[list[tuple[Capture, int]], Missing]:
+    """Return each capture with the shift of its clock, and the errors of the other workers."""
+    shifted = []
+    with paused():
+        finished, errors = ask_all(names, timeout, finish_capture, token)
+        for uid, capture in finished.items():
             try:
-                captures.append((capture, clock_shift(lambda f, to=name: call(to, f, ()))))
+                shifted.append((capture, _clock_shift(uid, timeout)))
             except RpcError as error:
-                missing[name] = error
-    for name, problem in missing.items():
-        log.warning("The profile lacks %r: %s", name, problem)
-    return GroupProfile(captures, missing)
+                errors[uid] = error
+    return shifted, {names[uid]: error for uid, error in errors.items()}
+
+
+def cancel_captures(token: str) -> None:
+    with paused():
+        for peer in current_agent().live_peers():
+            system_call(peer.uid, 1, cancel_capture, token).add_done_callback(Future.exception)
+
+
+def capture_group(
+    on_member: Callable[..., Any], seconds: float, timeout: float, settings: dict[str, Any]
+) -> GroupProfile:
+    """`on_member(limit, function, *args)` runs a function that takes up to `limit` seconds."""
+    WorkerProfile(**settings)  # a bad setting is reported here, once
+    token, lease = os.urandom(8).hex(), timeout + seconds + CAPTURE_GRACE_SECONDS
+    collecting = timeout and max(timeout, COLLECT_SECONDS)
+
+    def cancel() -> None:
+        try:
+            on_member(0, cancel_captures, token)
+        except RpcError as error:
+            log.warning("The workers will go on recording until their lease ends: %s", error)
+
+    try:
+        began, absent = on_member(timeout, start_captures, timeout, token, lease, settings)
+        time.sleep(seconds)
+        shifted, lost = on_member(2 * collecting, finish_captures, collecting, token, began)
+    except RpcError:  # the member cannot be reached, so it cannot cancel either
+        raise
+    except BaseException:
+        cancel()
+        raise
+    if absent:  # one that was only slow has begun since
+        cancel()
+    return GroupProfile(shifted, absent | lost)
 
 
 def profile_group(seconds: float, **settings: Any) -> GroupProfile:
@@ -185,11 +214,8 @@ def profile_group(seconds: float, **settings: Any) -> GroupProfile:
     `settings` are those of `profile`, and the result is read like one. Workers that failed to
     answer are in its `missing`.
     """
-    agent = current_agent()
-    peers = {peer.name: peer for peer in agent.live_peers()}
-
-    def call(name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Future[Any]:
-        # As a system call, it is answered even while all of a worker's handlers are busy.
-        return agent.caller.call(peers[name], None, function, args, None, -1)
-
-    return capture_group(list(peers), call, seconds, **settings)
+    seconds, timeout = check_seconds("seconds", seconds), current_agent().caller.default_timeout
+    prof = capture_group(lambda _, function, *args: function(*args), seconds, timeout, settings)
+    for name, problem in prof.missing.items():
+        log.warning("The profile lacks %r: %s", name, problem)
+    return prof

@@ -24,6 +24,7 @@ from rpcfast._observe.observer cimport (
     INPUTS,
     OUTPUTS,
     Observer,
+    RECURSION,
     REMOTE_EVENTS,
     TORCH,
     audience_of,
@@ -41,6 +42,7 @@ from rpcfast.profiler._sinks cimport STACKS, Store
 import sys
 from types import FunctionType
 
+from rpcfast._observe.observer import stop_watching_collections
 from rpcfast._rpc.agent import PROFILE
 from rpcfast.profiler import _tuning
 from rpcfast.profiler._sampler import start_sampler
@@ -63,6 +65,7 @@ cdef void* newest_open = NULL  # the head of the list of open spans
 cdef struct RequestHead:
     uint32_t wants
     uint32_t number
+    int64_t limit  # the most events that any of those profiles keeps
 
 
 cdef inline int64_t in_ns(double seconds) noexcept:
@@ -91,12 +94,13 @@ cdef class Collector(Store):
 
 
 cdef bytes request_data_for(Record record):
-    cdef RequestHead head = RequestHead(0, record.id)
+    cdef RequestHead head = RequestHead(0, record.id, 0)
     cdef Observer sink
     cdef Py_ssize_t size = sizeof(RequestHead), length
     for sink in record.audience.sinks:
         if sink.wants & REMOTE_EVENTS:
-            head.wants |= sink.wants & ~(INPUTS | OUTPUTS)
+            head.wants |= sink.wants & ~(INPUTS | OUTPUTS | RECURSION)
+            head.limit = max(head.limit, (<Store>sink).limit)
             keys_of(sink, &length)
             size += length
     cdef bytes data = PyBytes_FromStringAndSize(NULL, size)
@@ -327,7 +331,7 @@ cdef class Inbound(Span):
         facts.received, facts.finished = in_ns(info.arrived), in_ns(info.finished)
         facts.began = in_ns(info.began) if info.started else facts.finished
         facts.started = in_ns(info.started) if info.started else facts.finished
-        facts.thread = self.thread
+        facts.thread, facts.batch_size = self.thread, info.batch_size
         facts.replied = now_ns()
         times = PyBytes_FromStringAndSize(<char*>&facts, sizeof(CalleeFacts))
         return times if events is None else (times, events)
@@ -348,7 +352,9 @@ cdef int end_served(Record record, CallInfo info, uint32_t number) except -1:
         record.is_async = True  # the handler returned a future, and this is its callback
     if record.audience.sinks:
         memset(&facts, 0, sizeof(CallFacts))
-        facts.is_served, facts.number = True, number
+        facts.is_served, facts.number, facts.callee.batch_size = True, number, info.batch_size
+        if info.batch_size:  # until its batch began, it was queued
+            record.start_ns = max(record.start_ns, in_ns(info.started))
         note_call(record, info, &facts)
     if info.error is None:
         record.set_output(info.value)
@@ -428,7 +434,7 @@ cdef class ProfilePlugin(Plugin):
         if interceptor.head.wants:
             collector = interceptor.collector = Collector.__new__(Collector)
             collector.request_data, collector.wants = data, interceptor.head.wants
-            collector.limit = REPLY_EVENTS
+            collector.limit = min(REPLY_EVENTS, interceptor.head.limit)
             if audience is not None:
                 others = [each for each in audience.sinks if not collector.replaces(each)]
                 due = [*audience.callbacks, *others]
@@ -442,3 +448,6 @@ cdef class ProfilePlugin(Plugin):
 
     def close(self):
         update_identity()
+        stop_watching_collections()
+        if (bridge := sys.modules.get("rpcfast._torch.profiler_bridge")) is not None:
+            bridge.release_if_idle()

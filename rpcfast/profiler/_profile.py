@@ -12,7 +12,7 @@ from rpcfast.profiler._report import Report
 from rpcfast.profiler._sampler import start_sampler
 from rpcfast.profiler._samples import Samples
 from rpcfast.profiler._sinks import WANTS, Recorder, Totals, update_identity
-from rpcfast.profiler._tuning import AGGREGATE_NAMES
+from rpcfast.profiler._tuning import AGGREGATE_NAMES, REPLY_EVENTS
 
 if TYPE_CHECKING:
     from rpcfast._torch.profiler_bridge import Listener
@@ -102,7 +102,7 @@ class profile(Report):
         if self._aggregate:
             from rpcfast.profiler._timelines import fold_reply
 
-            recorder = Recorder(self._wants, 0, Totals(AGGREGATE_NAMES), fold_reply)
+            recorder = Recorder(self._wants, REPLY_EVENTS, Totals(AGGREGATE_NAMES), fold_reply)
         else:
             recorder = Recorder(self._wants, self._limit, None, None)
         self._start_ns = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
@@ -132,7 +132,7 @@ class profile(Report):
         if recorder.samples is not None:
             recorder.samples.close()
         if self._listener is not None:
-            self._listener.close()
+            self._listener.finish()
         if recorder.dropped:
             log.warning(
                 "The profile dropped %d events past max_events=%d", recorder.dropped, self._limit

@@ -1,16 +1,20 @@
-"""Who takes the samples of each thread's stack. Every request under such a profile opens a taker.
+"""The profiler's reach into other threads: who takes the samples of each, and running code on one.
 
-A sample goes to the profiles that the sampled thread's `contextvars` context names. So it follows
-a request through its callbacks, tasks and nested handlers, at no cost to any of them. It also goes
-to the profiles of all threads, unless it will reach them in a reply.
+Every request under a profile that samples stacks opens a taker. A sample goes to the profiles that
+the sampled thread's `contextvars` context names. So it follows a request through its callbacks,
+tasks and nested handlers, at no cost to any of them. It also goes to the profiles of all threads,
+unless it will reach them in a reply.
 
 The GIL guards the state here. Only the sampler's thread adds to the counts.
 """
 
 cimport cython
 from cpython.object cimport PyObject
+from cpython.pythread cimport PyThread_get_thread_ident
+from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 
 from contextvars import ContextVar
+from threading import main_thread
 from time import monotonic
 
 
@@ -18,6 +22,10 @@ cdef extern from "Python.h":
     ctypedef struct ThreadState "PyThreadState":
         unsigned long thread_id
         PyObject* context
+        void* c_tracefunc
+        void* c_profilefunc
+    int Py_AddPendingCall(int (*function)(void*) except -1, void* argument)
+    ThreadState* PyThreadState_Get()
     void* PyInterpreterState_Get()
     ThreadState* PyInterpreterState_ThreadHead(void* interpreter)
     ThreadState* PyThreadState_Next(ThreadState* state)
@@ -104,3 +112,53 @@ def thread_contexts():
             contexts[state.thread_id] = <object>state.context
         state = PyThreadState_Next(state)
     return contexts
+
+
+# Python has a public way to interrupt the main thread only. Another gets a trace or a profile
+# function for one event, by the setters that debuggers use, which not every version exports.
+ctypedef int (*HookSetter)(ThreadState* state, void* function, PyObject* argument) except -1
+cdef HookSetter set_trace = <HookSetter>dlsym(dlopen(NULL, RTLD_LAZY), "_PyEval_SetTrace")
+cdef HookSetter set_profile = <HookSetter>dlsym(dlopen(NULL, RTLD_LAZY), "_PyEval_SetProfile")
+cdef dict requests = {}  # by thread
+
+
+def run_soon(unsigned long thread, function, set_frame_hook):
+    """Have a thread call the function in the course of its Python code, if there is a way.
+
+    Meanwhile `set_frame_hook`, which returns the former one, keeps a compiler from tracing it.
+    """
+    cdef bint is_main = thread == main_thread().ident, is_asked = thread in requests
+    requests[thread] = function, set_frame_hook
+    if is_main:
+        if not is_asked and Py_AddPendingCall(run_request, NULL) < 0:
+            del requests[thread]
+        return
+    cdef ThreadState* state = PyInterpreterState_ThreadHead(PyInterpreterState_Get())
+    while state != NULL and state.thread_id != thread:
+        state = PyThreadState_Next(state)
+    if state == NULL:
+        del requests[thread]
+    elif state.c_tracefunc == <void*>on_event or state.c_profilefunc == <void*>on_event:
+        return
+    elif state.c_tracefunc == NULL and set_trace != NULL:
+        set_trace(state, <void*>on_event, NULL)
+    elif state.c_profilefunc == NULL and set_profile != NULL:
+        set_profile(state, <void*>on_event, NULL)
+
+
+cdef int on_event(PyObject* _argument, void* _frame, int _kind, PyObject* _value) except -1:
+    cdef ThreadState* state = PyThreadState_Get()
+    (set_trace if state.c_tracefunc == <void*>on_event else set_profile)(state, NULL, NULL)
+    return run_request(NULL)
+
+
+cdef int run_request(void* _unused) except -1:
+    request = requests.pop(<unsigned long>PyThread_get_thread_ident(), None)
+    if request is not None:
+        function, set_frame_hook = request
+        hook = set_frame_hook(None)
+        try:
+            function()
+        finally:
+            set_frame_hook(hook)
+    return 0

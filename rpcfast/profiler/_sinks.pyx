@@ -8,6 +8,7 @@ cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.math cimport ceil
+from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 
 from rpcfast._observe.observer cimport (
@@ -15,6 +16,7 @@ from rpcfast._observe.observer cimport (
     FLOPS,
     MEMORY,
     MODULES,
+    RECURSION,
     REMOTE_EVENTS,
     SCOPES,
     SHAPES,
@@ -35,6 +37,7 @@ from rpcfast.profiler._buffer cimport (
     Event,
     IS_ASYNC,
     breakdown_of,
+    parent_indexes,
 )
 
 import logging
@@ -45,6 +48,7 @@ from weakref import WeakSet
 from rpcfast._rpc.agent import current_agent
 from rpcfast.errors import RpcError
 from rpcfast.profiler._describe import describe_inputs, module_path
+from rpcfast.profiler._samples import run_soon
 
 
 cdef extern from *:
@@ -52,6 +56,7 @@ cdef extern from *:
 
 cdef enum:
     CELLS = 768  # reaches 26 days
+    WHOLE = -1
 
 OTHER_NAMES = "(other names)"
 
@@ -184,6 +189,8 @@ cdef class Store(Sink):
         listener = listen_to_torch(
             self._take_torch_ops,
             self._listener_closed,
+            self._room,
+            run_soon,
             self.wants & (SHAPES | FLOPS) != 0,
             self.wants & MEMORY != 0,
             self.wants & FLOPS != 0,
@@ -193,6 +200,9 @@ cdef class Store(Sink):
         self.listened_threads.add(thread)
         self.listened_thread = thread
         return listener
+
+    def _room(self):
+        return self.limit - self.held
 
     def _listener_closed(self, unsigned long thread):
         self.listened_threads.discard(thread)
@@ -246,7 +256,7 @@ cdef class Recorder(Store):
     """The sink of one profile. With `totals` it keeps sums and no events."""
 
     def __init__(self, int wants, int64_t limit, Totals totals, fold_reply):
-        self.wants, self.limit = wants, limit
+        self.wants, self.limit = wants if totals is None else wants | RECURSION, limit
         self.totals, self.fold_reply = totals, fold_reply
         self.in_python = totals is not None
         self.buffer = Buffer.__new__(Buffer)
@@ -264,7 +274,7 @@ cdef class Recorder(Store):
         if record.notes is not None and record.notes.reply is not None:
             own = max(0, own - self.fold_reply(self.totals, self.wants, record.name, detail))
         return (<Totals>self.totals).counters_for(record.name, self.node, False).add(
-            span, own, detail
+            span, own, detail, min(record.recursed_ns, span - record.paused_ns)
         )
 
 
@@ -292,6 +302,7 @@ cdef class Counters:
 
     cdef int64_t count
     cdef int64_t total_ns
+    cdef int64_t nested_ns  # which is part of another of these events, and so not of the total
     cdef int64_t self_ns
     cdef int64_t least
     cdef int64_t most
@@ -301,20 +312,27 @@ cdef class Counters:
     cdef int64_t reply_bytes
     cdef int64_t errors
     cdef int64_t unfinished
+    cdef int64_t answered
+    cdef int64_t batched
+    cdef double batches
     cdef double flops
     cdef Breakdown parts
     cdef int64_t* cells
     cdef Py_ssize_t room
+    cdef bint has_children
     cdef public object node
     cdef public bint is_remote
 
     def __dealloc__(self):
         PyMem_Free(self.cells)
 
-    cdef int add(self, int64_t span, int64_t self_ns, tuple detail) except -1:
+    cdef int add(self, int64_t span, int64_t self_ns, tuple detail, int64_t nested_ns) except -1:
+        """`nested_ns` may be WHOLE."""
         if detail is not None:
             span -= <int64_t>detail[D_PAUSED_NS]
             add_detail(self, span, detail)
+            self.memory += 0 if nested_ns == WHOLE else <int64_t>detail[D_MEMORY]
+        nested_ns = span if nested_ns == WHOLE else nested_ns
         if self.count == self.room and self.count <= CELLS:
             grow(self)
         if self.count < CELLS:
@@ -324,7 +342,8 @@ cdef class Counters:
         self.least = span if self.count == 0 else min(self.least, span)
         self.most = max(self.most, span)
         self.count += 1
-        self.total_ns += span
+        self.total_ns += span - nested_ns
+        self.nested_ns += nested_ns
         self.self_ns += self_ns
         return 0
 
@@ -332,8 +351,9 @@ cdef class Counters:
         """(sums, spread): what grows with the count, and (least, p50, p99, most) in ns."""
         sums = (
             self.count, self.total_ns, self.self_ns, self.flops, self.memory, self.self_memory,
-            self.errors, self.unfinished, self.parts.serializing, self.parts.in_transit,
-            self.parts.queued, self.parts.running, self.request_bytes, self.reply_bytes,
+            self.errors, self.unfinished, self.nested_ns, self.answered, self.batched, self.batches,
+            self.parts.serializing, self.parts.in_transit, self.parts.queued, self.parts.running,
+            self.request_bytes, self.reply_bytes,
         )
         return sums, (self.least, percentile(self, 0.5), percentile(self, 0.99), self.most)
 
@@ -375,7 +395,6 @@ cdef int add_detail(Counters counters, int64_t total, tuple detail) except -1:
     cdef CallFacts call
     cdef Breakdown parts
     counters.flops += <double>detail[D_FLOPS]
-    counters.memory += <int64_t>detail[D_MEMORY]
     counters.self_memory += <int64_t>detail[D_SELF_MEMORY]
     counters.errors += detail[D_ERROR] is not None
     if detail[D_CALL] is not None:
@@ -386,6 +405,10 @@ cdef int add_detail(Counters counters, int64_t total, tuple detail) except -1:
         counters.parts.queued += parts.queued
         counters.parts.running += parts.running
         counters.unfinished += call.is_unfinished
+        counters.answered += call.callee.replied != 0
+        if call.callee.batch_size:
+            counters.batched += 1
+            counters.batches += 1.0 / call.callee.batch_size
         counters.request_bytes += call.request_bytes
         counters.reply_bytes += call.reply_bytes
     return 0
@@ -420,6 +443,7 @@ cdef class Totals:
         cdef Py_ssize_t index
         cdef Event event
         cdef Counters counters
+        cdef list rows = []
         for index in range(buffer.size):
             event = buffer.events[index]
             detail = buffer.details[event.detail]
@@ -432,4 +456,17 @@ cdef class Totals:
                     key = key_of(buffer.labels[event.label], None)
                     counters = self.counters_for(key, node, is_remote)
                     known[event.label] = counters
-            counters.add(event.end - event.start, event.self_ns, detail)
+            rows.append(counters)
+        cdef bytes found = parent_indexes(buffer)
+        cdef const uint32_t* parents = <const uint32_t*><char*>found
+        cdef uint32_t outer
+        for index in range(buffer.size):
+            if parents[index]:
+                (<Counters>rows[parents[index]]).has_children = True
+        for index in range(buffer.size):
+            event, counters = buffer.events[index], <Counters>rows[index]
+            outer = parents[index] if counters.has_children else 0
+            while outer and rows[outer] is not counters:
+                outer = parents[outer]
+            detail = buffer.details[event.detail]
+            counters.add(event.end - event.start, event.self_ns, detail, WHOLE if outer else 0)

@@ -31,6 +31,7 @@ _SORT_KEYS = [
     "self_cpu_memory_usage",
     "errors",
     "unfinished",
+    "batch_size",
     "node_id",
 ]
 
@@ -79,6 +80,7 @@ def _main_columns(rows: list[Any], by_node: bool) -> list[Column]:
         *column("p99", 5, "p99_us", show_time),
         *column("Errors", 1, "errors", lambda count: str(count or "-")),
         *column("Unfinished", 0, "unfinished", lambda count: str(count or "-")),
+        *column("Batch", 1, "batch_size", lambda size: f"{size:.1f}" if size else "-"),
         *column("FLOPs", 1, "flops", lambda n: _scaled(n, 1000, ("", *"kMGTP")) if n else "-"),
         *column("Memory", 1, "cpu_memory_usage", _size),
         *column("Input shapes", 0, "input_shapes", lambda shapes: str(shapes or "")),
@@ -93,7 +95,9 @@ def _call_columns(rows: list[Any]) -> list[Column]:
     columns = [Column("Mean per call", [_name(row) for row in calls], True, 0)]
     for index, title in enumerate(("Serialize", "Transit", "Queued", "Running", "Sent", "Back")):
         show = show_time if index < 4 else _size
-        cells = [show(row.call[index] / row.count) for row in calls]
+        # A call that got no reply has only the size of its request.
+        counts = [row.count if title == "Sent" else row.answered or row.count for row in calls]
+        cells = [show(row.call[index] / count) for row, count in zip(calls, counts, strict=True)]
         columns.append(Column(title, cells, False, int(index >= 4)))
     return columns
 

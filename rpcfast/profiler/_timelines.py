@@ -58,6 +58,7 @@ class Call(NamedTuple):
     is_unfinished: bool
     was_awaited: bool
     had_callbacks: bool
+    batch_size: int
 
 
 class Timeline:

@@ -172,6 +172,8 @@ class Writer:
                 args |= {key: value for key, value in call_stats(call)._asdict().items() if value}
                 if call.is_unfinished:
                     args["unfinished"] = True
+                if call.batch_size:
+                    args["batch_size"] = call.batch_size
                 if call.is_served:
                     self.served[call.peer, timeline.node, call.number] = at
                 elif call.sent:

@@ -9,6 +9,8 @@ AGGREGATE_NAMES = 4096
 
 # A worker forgets a capture this long after it should have been collected.
 CAPTURE_GRACE_SECONDS = 300.0
+# A capture may be large, so collecting it may take this long whatever the timeout.
+COLLECT_SECONDS = 60
 # The quickest of these round trips bounds the offset between two clocks.
 CLOCK_PROBES = 5
 

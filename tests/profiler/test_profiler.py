@@ -311,3 +311,27 @@ def test_a_failed_export_leaves_the_old_file(tmp_path):
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("trace.json", "old")]
     with pytest.raises(FileNotFoundError, match="missing"):
         prof.export_chrome_trace(tmp_path / "missing" / "trace.json")
+
+
+@record_function("even")
+def even(depth):
+    return odd(depth - 1) if depth else time.sleep(0.002)
+
+
+@record_function("odd")
+def odd(depth):
+    even(depth - 1)
+    even(0)
+
+
+@pytest.mark.parametrize("aggregate", [False, True])
+def test_recursion_counts_no_moment_twice_in_a_total(aggregate):
+    with profile(aggregate=aggregate) as prof, record_function("all"):
+        even(6)
+        even(2)
+    rows = {row.key: row for row in prof.key_averages()}
+    assert (rows["even"].count, rows["odd"].count) == (10, 4)
+    inside = rows["all"].cpu_time_total - rows["all"].self_cpu_time_total
+    assert rows["even"].cpu_time_total == pytest.approx(inside)
+    assert 8000 <= rows["odd"].cpu_time_total < inside
+    assert rows["even"].min_us <= rows["even"].cpu_time <= rows["even"].max_us

@@ -15,6 +15,7 @@ import rpcfast.profiler
 from rpcfast import observers, ops
 from rpcfast.futures import fork, wait_all
 from rpcfast.profiler import profile_group, record_function
+from rpcfast.profiler._table import show_time
 
 profile = partial(rpcfast.profiler.profile, torch_ops=False)
 OP = "#remote_op: "
@@ -388,3 +389,36 @@ def test_decorated_functions_of_a_script_and_clocks_far_apart(tmp_path, skewed):
             assert (caller.returncode, callee.wait(30)) == (0, 0)
         finally:
             callee.kill()
+
+
+@rpc.functions.batched(max_size=3, max_wait=0.1)
+def in_batches(items):
+    return items
+
+
+def test_the_wait_for_a_batch_is_queued_and_sizes_show(tmp_path):
+    with profile() as prof:
+        wait_all([rpc.rpc_async(1, in_batches, (number,)) for number in range(3)])
+        rpc.rpc_async(1, in_batches, (3,)).wait()
+    sizes = [event.batch_size for event in prof.events()]
+    alone = prof.events()[-1]
+    assert sizes[-1] == 1 and alone.call.queued_us >= 100_000 > alone.call.running_us
+    (row,) = prof.key_averages()
+    assert row.batch_size == pytest.approx(4 / sum(1 / size for size in sizes), 1e-4) != 1
+    assert "Batch" in prof.key_averages().table(width=200)
+    prof.export_chrome_trace(path := tmp_path / "trace.json")
+    assert '"batch_size":1' in path.read_text()
+
+
+def test_the_means_of_a_call_leave_out_those_with_no_reply():
+    with profile() as prof:
+        unfinished = [rpc.rpc_async(1, wait_event, ("no mean",)) for _ in range(3)]
+        rpc.rpc_sync(1, set_event, ("one mean",))
+        rpc.rpc_async(1, wait_event, ("one mean",)).wait()
+    rpc.rpc_sync(1, set_event, ("no mean",))
+    wait_all(unfinished)
+    (row,) = [each for each in prof.key_averages() if "wait_event" in each.key]
+    assert (row.count, row.unfinished, row.answered) == (4, 3, 1)
+    means = prof.key_averages().table(width=200).partition("Mean per call")[2]
+    (line,) = [each for each in means.splitlines() if "wait_event" in each]
+    assert line.split()[-3] == show_time(row.call.running_us)

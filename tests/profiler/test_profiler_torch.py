@@ -1,3 +1,5 @@
+import contextlib
+import sys
 import threading
 import time
 
@@ -158,7 +160,20 @@ WORK = {
     "baddbmm": lambda: torch.baddbmm(ones(2, 3, 5), ones(2, 3, 4), ones(2, 4, 5)),
     "conv": lambda: torch.conv2d(ones(2, 4, 17, 19), ones(6, 2, 3, 2), None, (2, 3), 1, (2, 1), 2),
     "same": lambda: torch.conv2d(ones(4, 9, 9), weight=ones(6, 4, 3, 3), padding="same"),
+    "conv training": lambda: train(nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 3, padding=1)),
+    "unbatched": lambda: train(nn.Conv1d(4, 6, 3), nn.Conv1d(6, 4, 3, groups=2), shape=(4, 9)),
+    "transposed": lambda: train(nn.Conv2d(4, 5, 3), nn.ConvTranspose2d(5, 3, 3, 2)),
+    "frozen": lambda: train(nn.Conv2d(4, 5, 3), nn.Conv2d(5, 3, 3).requires_grad_(False)),
+    "autocast": torch.autocast("cpu")(lambda: train(nn.Conv2d(4, 5, 3), nn.Linear(7, 2))),
 }
+
+
+def train(*layers, shape=(2, 4, 9, 9)):
+    nn.Sequential(*layers)(ones(*shape)).sum().backward()
+
+
+def counted_in(prof):
+    return sum(each.flops for each in prof.key_averages() if each.key != "aten::add_")
 
 
 @pytest.mark.parametrize("kind", WORK)
@@ -169,8 +184,59 @@ def test_flops_agree_with_torchs_counter(kind):
         WORK[kind]()
     with profile(with_flops=True) as prof:
         WORK[kind]()
-    counted = sum(each.flops for each in prof.key_averages() if "aten::add_" not in each.key)
-    assert counted == counter.get_total_flops() > 0
+    assert counted_in(prof) == counter.get_total_flops() > 0
+
+
+def test_flops_of_attention_and_its_backward():
+    query, key = ones(2, 4, 8, 16).requires_grad_(), ones(2, 2, 32, 16)
+    with profile(with_flops=True) as prof:
+        nn.functional.scaled_dot_product_attention(
+            query, key, key, enable_gqa=True
+        ).sum().backward()
+    product = 2 * (2 * 4 * 8 * 32 * 16)
+    assert counted_in(prof) == (2 + 5) * product
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("beside_torchs_profiler", [False, True])
+def test_an_operator_counts_once_under_python_dispatch_and_autocast(beside_torchs_profiler):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    x = ones(8, 8)
+    theirs = torch.profiler.profile() if beside_torchs_profiler else contextlib.nullcontext()
+    with profile() as prof, theirs:
+        with FlopCounterMode(display=False):
+            torch.mm(x, x)
+        with torch.autocast("cpu"):
+            torch.mm(x, x)
+    assert count(prof, "aten::mm") == 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"with_flops": True}], ids=["plain", "flops"])
+@pytest.mark.parametrize("place", ["main", "thread"])
+def test_torch_holds_no_more_than_max_events_allows(place, settings):
+    def work():
+        x, made, deadline = ones(2).requires_grad_(), 0, time.monotonic() + 30
+        x.register_hook(lambda _: time.sleep(0.001))  # where the profiler must not be restarted
+        with profile(max_events=10, **settings) as prof:
+            while not prof.dropped:  # which, unlike reading the events, asks nothing of torch
+                assert time.monotonic() < deadline
+                x.sum().backward()
+                made += 1
+        with profile(**settings) as one:
+            x.sum().backward()
+        assert len(prof.events()) == 10 and sys.gettrace() is tracer
+        assert prof.dropped >= made * len(one.events()) - 20
+
+    tracer = sys.gettrace()
+    work() if place == "main" else fork(work).wait()
+
+
+def test_torch_has_its_own_functions_back_after_a_profile():
+    own = torch.autograd.profiler._enable_profiler
+    with profile():
+        assert torch.autograd.profiler._enable_profiler is not own
+    assert torch.autograd.profiler._enable_profiler is own
 
 
 def test_flops_of_add_and_mul_count_the_broadcast_result():
