@@ -178,7 +178,7 @@ class Agent:
 
             with self._coroutines_lock:
                 if self._coroutines is None:
-                    self._coroutines = CoroutineRunner()
+                    self._coroutines = CoroutineRunner(self.callee)
                     self.caller.runs_handlers_loop = self._coroutines.is_current
         return self._coroutines.run(coroutine)
 

@@ -15,8 +15,15 @@ cdef class Callee(RequestTable):
     cdef Future awaiting
     cdef bytes awaited_meta
     cdef public object admits
+    # The last call of an `async def`, and whether it came right after one just like it.
+    cdef Target async_target
+    cdef bytes async_meta
+    cdef double async_arrived
+    cdef readonly bint is_in_async_run
+    cdef Future asyncio_poll  # while the asyncio thread reads messages
 
     cdef int request_arrived(self, Peer peer, Message message) except -1
+    cdef bint continues_async_run(self, Request request) except -1
     cdef int request_completed(self, Message message) except -1
     cdef int withdraw(self, Peer peer, object call_id, int kind) except -1
     cdef int dismiss(self, Request request) except -1

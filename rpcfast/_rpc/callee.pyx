@@ -17,6 +17,7 @@ from rpcfast._rpc.caller cimport Caller
 from rpcfast._rpc.continuation cimport Continuation
 from rpcfast._rpc.packing cimport Packer
 from rpcfast._rpc.plugins cimport (
+    BODY_HAS_FUNCTION,
     CANCEL,
     CREDIT,
     GAVE_UP,
@@ -24,6 +25,7 @@ from rpcfast._rpc.plugins cimport (
     ITEM,
     ITEMS,
     NOTICE,
+    PICKLED,
     REPLY,
     REQUEST,
     STARTED,
@@ -37,7 +39,7 @@ from rpcfast._rpc.producer cimport Producer
 from rpcfast._rpc.request cimport DEFERRED, HELD, OPENING, QUEUED, RUNNING
 from rpcfast._rpc.stream cimport StreamCall, item_completed
 from rpcfast._rpc.targets cimport Counters, StartOrder
-from rpcfast._rpc.tuning cimport CACHED_TARGETS
+from rpcfast._rpc.tuning cimport CACHED_TARGETS, QUICK_REPLY_US
 
 from rpcfast._rpc import targets
 
@@ -124,9 +126,48 @@ cdef class Callee(RequestTable):
                 request.obstacles = 0
                 return self.loop.hand_over(self.awaiting, request)
         if self.admits is None or message.meta is None or self.admits(request):
+            if self.asyncio_poll is not None and request.obstacles == 1:
+                if self.continues_async_run(request):
+                    request.obstacles, request.is_for_asyncio = 0, True
+                    return self.loop.hand_over(self.asyncio_poll, request)
             return request.clear_obstacle()
         request.clear_obstacle()
         return self.dismiss(request)
+
+    cdef bint continues_async_run(self, Request request) except -1:
+        """Whether it is like the last call of an `async def`, and needs no pickle to load."""
+        return (
+            request.target is self.async_target
+            and request.message.meta == self.async_meta
+            and not request.message.header.flags & (PICKLED | BODY_HAS_FUNCTION)
+        )
+
+    cdef int note_coroutine(self, Request request) except -1:
+        self.is_in_async_run = (
+            request.info.arrived - self.async_arrived < 2 * QUICK_REPLY_US * 1e-6
+            and request.info.turns is None
+            and self.continues_async_run(request)
+        )
+        self.async_target = request.target if request.info.turns is None else None
+        self.async_meta, self.async_arrived = request.message.meta, request.info.arrived
+        return 0
+
+    def poll_on_asyncio_thread(self):
+        """Poll for the next call of the run and start it here, which saves waking this thread.
+
+        Unless this is called again soon, `leave_reading_to_pool` must follow.
+        """
+        if not self.loop.spinner.is_enabled:
+            return False
+        self.asyncio_poll = Future.__new__(Future)
+        try:
+            return self.loop.take_turn(self.asyncio_poll, now() + QUICK_REPLY_US * 1e-6)
+        finally:
+            self.asyncio_poll = None
+
+    def leave_reading_to_pool(self):
+        self.loop.expect_traffic()
+        self.loop.dispatch_queued()
 
     cdef int request_completed(self, Message message) except -1:
         cdef Request request = message.recipient

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Coroutine
 from typing import Any
 
+from rpcfast._rpc.callee import Callee
 from rpcfast._rpc.grad_modes import InModes, Modes
 from rpcfast._rpc.plugins import CallInfo, call_being_served
 from rpcfast._runtime.future import Future
@@ -17,10 +18,15 @@ log = logging.getLogger("rpcfast")
 
 
 class CoroutineRunner:
-    def __init__(self) -> None:
+    def __init__(self, callee: Callee) -> None:
+        self._callee = callee
+        self._will_poll = self._is_polling = False
+        self._has_reading = False  # whether the pool has left the messages to this thread
+        self._no_call = contextvars.Context()
         self._loop = asyncio.new_event_loop()
         self._loop.set_task_factory(_subtask)
         self._stopped = False
+        self._unstarted: set[Future[Any]] = set()
         self._tasks: dict[asyncio.Task[None], tuple[Coroutine[Any, Any, Any], Future[Any]]] = {}
         self._cancelled: set[asyncio.Task[None]] = set()
         self._thread = threading.Thread(target=self._serve, name="rpcfast-asyncio", daemon=True)
@@ -29,16 +35,20 @@ class CoroutineRunner:
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
         """Coroutines start in the order given, each in a copy of the current context."""
         outcome: Future[Any] = Future()
-        context = contextvars.copy_context()
         if (call := call_being_served()) is not None:
             call.task = coroutine  # until it has a task, so that status sees it wait for the loop
-        self._loop.call_soon_threadsafe(self._start, coroutine, outcome, Modes(), context=context)
+        self._unstarted.add(outcome)
+        if self._is_polling and len(self._unstarted) == 1 and self.is_current():
+            self._start(coroutine, outcome, Modes())
+        else:
+            self._loop.call_soon_threadsafe(self._start, coroutine, outcome, Modes())
         return outcome
 
     def _start(
         self, coroutine: Coroutine[Any, Any, Any], outcome: Future[Any], modes: Modes
     ) -> None:
         call = call_being_served()
+        self._unstarted.remove(outcome)
         try:
             task = asyncio.Task(InModes(_settle(coroutine, outcome), modes), loop=self._loop)
         except BaseException as error:
@@ -50,6 +60,23 @@ class CoroutineRunner:
             call.task = task
             if call.is_stopping:
                 self._cancel(call)
+        if self._callee.is_in_async_run and not self._will_poll:
+            self._will_poll = True
+            self._loop.call_soon(self._poll, context=self._no_call)
+
+    def _poll(self) -> None:
+        """After a handler's first step. If it has ended, and no other is waiting, nothing needs
+        this loop more than the next call does."""
+        self._will_poll = False
+        if not self._unstarted and all(map(asyncio.Task.done, self._tasks)):
+            self._is_polling = self._has_reading = True
+            try:
+                self._callee.poll_on_asyncio_thread()
+            finally:
+                self._is_polling = False
+        if self._has_reading and not self._will_poll:
+            self._has_reading = False
+            self._callee.leave_reading_to_pool()
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         coroutine, outcome = self._tasks.pop(task)

@@ -116,7 +116,10 @@ cdef class Interceptor:
         return None
 
     cpdef object enter(self, CallInfo info):
-        """On the handler's thread, before the arguments are loaded."""
+        """On the handler's thread, before the arguments are loaded.
+
+        A request that turns out to need another thread calls `leave`, and starts again from here.
+        """
 
     cpdef object target(self, CallInfo info, object function):
         """The arguments are loaded. Return the function to call."""

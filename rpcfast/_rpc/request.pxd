@@ -8,6 +8,8 @@ from rpcfast._rpc.targets cimport Counters, StartOrder, Target
 cdef enum:
     QUEUED, OPENING, HELD, RUNNING, DEFERRED, DONE
 
+cdef class Request
+
 
 cdef class RequestTable(CalleeState):
     cdef public tuple plugins
@@ -18,6 +20,8 @@ cdef class RequestTable(CalleeState):
     cdef PinnedThread last_home
     cdef readonly unsigned long long served
     cdef readonly unsigned long long failed
+
+    cdef int note_coroutine(self, Request request) except -1
 
 
 cdef class Request(Task):
@@ -35,6 +39,7 @@ cdef class Request(Task):
     cdef object series
     cdef PinnedThread pinned_thread
     cdef Continuation continuation
+    cdef bint is_for_asyncio  # it was handed to the asyncio thread, in the hope of an `async def`
     cdef bint cancelled
     cdef bint loaded
     cdef bint counted

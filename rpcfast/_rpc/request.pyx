@@ -17,7 +17,7 @@ from libc.string cimport memset
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport Future, PyContext_Enter, PyContext_Exit, Waiter, adopt
-from rpcfast._runtime.thread_pool cimport Pool, current_pool_thread
+from rpcfast._runtime.thread_pool cimport Pool, PoolThread, current_pool_thread
 from rpcfast._wire.frames cimport Header
 from rpcfast._rpc.batches cimport batch_item
 from rpcfast._rpc.grad_modes cimport reset_for_handler, run_apart
@@ -58,6 +58,9 @@ cdef dict no_keywords = {}
 
 cdef class RequestTable(CalleeState):
     """The part of the callee that its requests use."""
+
+    cdef int note_coroutine(self, Request request) except -1:
+        return 0
 
 
 @cython.final
@@ -112,7 +115,9 @@ cdef class Request(Task):
         if self.state != QUEUED:  # dismissed while it waited
             return self.let_successor_go()
         self.set_state(OPENING)
-        if self.pinned_thread is not None and current_pool_thread().nesting:
+        cdef PoolThread thread = current_pool_thread()
+        self.is_for_asyncio &= thread is None
+        if self.is_for_asyncio or (self.pinned_thread is not None and thread.nesting):
             return run_apart(self._perform_nested)
         return self.perform(False)
 
@@ -163,7 +168,10 @@ cdef class Request(Task):
             if info.thread == thread:
                 info.thread = 0
             PyContext_Exit(context)
-        if is_moving:
+        if is_moving and self.is_for_asyncio:
+            self.set_state(QUEUED)
+            self.callee.loop.submit(self)
+        elif is_moving:
             self.set_state(QUEUED)
             # Later calls wait for it to start only if that is a matter of moments.
             if not self.pinned_thread.is_free() and self.queue_successor():
@@ -218,7 +226,7 @@ cdef class Request(Task):
     cdef object call(self):
         """Return the function's result or, in the state DEFERRED, a future for it.
 
-        The state stays OPENING if the request has to move to `pinned_thread`.
+        The state stays OPENING if the request has to move to another thread.
         """
         cdef CallInfo info = self.info
         cdef Interceptor interceptor
@@ -237,7 +245,8 @@ cdef class Request(Task):
             for interceptor in interceptors:
                 interceptor.enter(info)
                 self.entered += 1
-        self.load()
+        if self.body is None:
+            self.load()
         function = info.function
         if current_pool_thread() is not None:  # the thread of an Executor's tasks keeps its modes
             reset_for_handler()
@@ -248,6 +257,8 @@ cdef class Request(Task):
                 given, function = function, interceptor.target(info, function)
                 if mark is None and function is not given:
                     marked, mark = function, deferred_mark_of(function)
+        if self.is_for_asyncio and (mark is not None or not is_coroutine_function(function)):
+            return None
         cdef tuple args = self.body[0]
         cdef dict kwargs = self.body[1]
         self.body = None
@@ -265,6 +276,7 @@ cdef class Request(Task):
             self.announce_start()
             return self.defer(self.continuation.outcome)
         if is_coroutine_function(function) and ahead is None:
+            self.callee.note_coroutine(self)
             # It starts when it reaches the asyncio loop, so the next must wait until then.
             value = self.callee.run_coroutine(function(*args, **kwargs or no_keywords))
             self.announce_start()

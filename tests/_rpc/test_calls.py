@@ -419,6 +419,36 @@ def test_a_task_that_exits_leaves_other_async_handlers_working(workers):
     assert rpc.rpc_sync(1, async_echo, (1,)) == 1
 
 
+class Changing:
+    async def where(self):
+        self.calls = getattr(self, "calls", 0) + 1
+        if self.calls % 50 == 0:
+            self.where = self.plain
+        return threading.current_thread().name
+
+    def plain(self):
+        del self.where
+        return threading.current_thread().name
+
+
+def test_a_plain_handler_amid_a_run_of_async_ones_stays_off_their_loop(workers):
+    changing = rpc.remote(1, Changing)
+
+    async def main():
+        return [await changing.rpc_async().where() for _ in range(20 * 51)]
+
+    assert asyncio.run(main()) == (["rpcfast-asyncio"] * 50 + ["rpcfast-pool"]) * 20
+
+
+def test_a_run_of_awaited_calls_lets_other_tasks_and_timers_go_on(workers):
+    async def main():
+        timer = asyncio.ensure_future(asyncio.sleep(0.05))
+        while not timer.done():
+            assert await rpc.rpc_async(1, async_echo, (1,)) == 1
+
+    asyncio.run(main())
+
+
 async def block_on_another_async_handler():
     return rpc.rpc_sync(1, async_echo, (1,), timeout=0.05)
 
