@@ -41,7 +41,7 @@ def status(url: str, *, secret: str | bytes | None = None, timeout: float = 2) -
     if answers_in(second).keys() - answers_in(first).keys():  # it was slow, so it has no rates yet
         time.sleep(RATE_SECONDS)
         first, second = second, _ask(url, secret, timeout, inspection.survey_with_services, timeout)
-    return make_report(first, second) | {"services": second["services"]}
+    return make_report(first, second)
 
 
 def stacks(

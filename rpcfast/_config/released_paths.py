@@ -1,4 +1,4 @@
-"""Keeps pickles from the first release loading: they name classes by modules that have moved."""
+"""Keeps pickles from earlier releases loading: they name classes by modules that have moved."""
 
 import importlib
 import sys
@@ -10,6 +10,8 @@ _MOVED = {
     "rpcfast._group": "rpcfast._cluster",
     "rpcfast._group.founding": "rpcfast._cluster.bootstrap",
     "rpcfast._group.visiting": "rpcfast._cluster.monitor_client",
+    "rpcfast._pools": "rpcfast._services",
+    "rpcfast._pools.service_router": "rpcfast.errors",
     "rpcfast._rpc.failures": "rpcfast._serialize.exceptions",
 }
 

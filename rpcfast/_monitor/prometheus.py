@@ -39,6 +39,13 @@ _GAUGES = {
     "owned_rref_bytes": ("owned_rref_bytes", "Bytes of the arrays and tensors in those values."),
 }
 
+_OF_REPLICAS = {
+    "queued": (GaugeMetricFamily, "Calls that wait at a replica of a service."),
+    "running": (GaugeMetricFamily, "Calls that a replica has started and not answered."),
+    "served": (CounterMetricFamily, "Calls that a replica has taken and answered."),
+    "refused": (CounterMetricFamily, "Calls that a replica has refused as Overloaded."),
+}
+
 
 class _Collector:
     def __init__(self, survey: Any) -> None:
@@ -60,6 +67,7 @@ class _Collector:
                     family.add_metric([worker], facts[fact])
                 yield family
         yield from _call_families(workers)
+        yield from _replica_families(workers)
 
 
 def _call_families(workers: dict[str, dict[str, Any]]) -> list[Any]:
@@ -79,6 +87,17 @@ def _call_families(workers: dict[str, dict[str, Any]]) -> list[Any]:
             cumulative = zip(bounds, itertools.accumulate(buckets), strict=True)
             seconds.add_metric(values, list(cumulative), total)
     return [served, failed, seconds]
+
+
+def _replica_families(workers: dict[str, dict[str, Any]]) -> Iterator[Any]:
+    for fact, (kind, about) in _OF_REPLICAS.items():
+        labels = ["worker", "service", "replica"]
+        family = kind(f"rpcfast_service_calls_{fact}", about, labels=labels)
+        for worker, facts in workers.items():
+            for row in facts["replicas"]:
+                service = row["service"].encode(errors="backslashreplace").decode()
+                family.add_metric([worker, service, str(row["replica"])], row[fact])
+        yield family
 
 
 def _registry(survey: Any) -> Any:

@@ -36,6 +36,7 @@ _RATES = {
     "bytes_received_per_second": "bytes_received",
     "cpu_percent": "cpu_seconds",
 }
+_REPLICA_FACTS = "queued", "running", "served", "refused"
 _seconds = itemgetter("seconds")
 
 
@@ -55,7 +56,18 @@ def make_report(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]
         "longest_calls": _longest_calls(now),
         "queues": heapq.nlargest(LONGEST_CALLS, queues, key=_seconds),
         "deadlocks": find_deadlocks(before, now),
+        "services": [_with_figures(service, now) for service in second["services"]],
     }
+
+
+def _with_figures(service: dict[str, Any], answered: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    replicas = []
+    for replica in service["replicas"]:
+        rows = answered.get(replica["owner"], {}).get("replicas", ())
+        key = service["name"], replica["replica"]
+        found = next((row for row in rows if (row["service"], row["replica"]) == key), {})
+        replicas.append(replica | {fact: found.get(fact) for fact in _REPLICA_FACTS})
+    return service | {"replicas": replicas}
 
 
 def _describe(row: dict[str, Any], before: dict[str, Any] | None) -> dict[str, Any]:

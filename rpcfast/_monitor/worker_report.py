@@ -10,6 +10,7 @@ import psutil
 
 from rpcfast._monitor import rref_sizes, waits
 from rpcfast._rpc.callee import BUCKET_SECONDS
+from rpcfast._services.owner import current_owner
 from rpcfast._worker.debug_info import worker_totals
 from rpcfast._worker.lifecycle import current_worker, serves_only
 from rpcfast.profiler._frames import PACKAGE, line_of, outermost_first, program_frames
@@ -22,6 +23,7 @@ def gather(with_sizes: bool, with_counters: bool) -> dict[str, Any]:
     facts |= {"cpu_seconds": times.user + times.system, "rss_bytes": process.memory_info().rss}
     facts |= waits.describe_waits(worker.agent)
     facts["shutting_down"] &= not serves_only()
+    facts["replicas"] = current_owner().describe()
     facts["main_thread"] = _main_thread()
     if with_sizes:
         facts |= rref_sizes.measure(worker.rrefs.registry.owned())

@@ -1,230 +1,213 @@
-"""Agreement on which member runs each named service. No sockets, threads or clocks.
+"""The table of services, and the decisions that the leader makes about it.
 
-Every member keeps the latest *record* of each name, so no one loss takes a name with it. While a
-record's owner lives, only the owner writes the next. Any other write, to start a service or to take
-over an *orphan*, needs a *claim* on the name, which every live member must grant:
+Each decision is a function from an entry to the next. A command may arrive twice, since it is sent
+again to each new leader, so the second time it changes nothing.
 
-- A grant carries the granter's record, so the claimant has seen every write that survives.
-- A member grants only when it holds the same members live as the claimant. Nothing is accepted from
-  a lost member, so no write by one can turn up after that. That holds for a new member too,
-  which starts with the view of one that has already heard of it.
-- A member with an earlier claim of its own, by Lamport's clock, grants only after it has written.
-
-So of two members that hold each other live, one sees the other's record before it writes, and there
-is never a second instance. An orphan's *heir* follows from the record and the members. After each
-change of members, whoever holds an orphan sends it there, and hears of the record that follows it.
+A *recipe* is a factory with its arguments. The table holds only its number. An owner builds the
+`recipe` of its entry and, during an update, the `staged` one, and reports each outcome.
 """
 
-import itertools
-import zlib
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-STARTING, RUNNING, RESTARTING, STOPPED, LOST = (
-    "starting",
-    "running",
-    "restarting",
-    "stopped",
-    "lost",
-)
-Ticket = tuple[int, int]  # Lamport's clock, and the claimant
+STARTING, RUNNING, LOST = "starting", "running", "lost"
+_NO_WORKER = "none of the workers that it may run on is in the group"
 
 
-class Record(NamedTuple):
+class Replica(NamedTuple):
+    number: int  # its successors have the same
+    id: int  # and each has another of these
+    owner: int | None = None  # None while no worker may take it
+    built: tuple[int, ...] = ()  # recipes
+
+
+class Entry(NamedTuple):
     name: str
     id: int  # a name that is used again gets a new one
     starter: int
-    max_restarts: int
-    version: int = 0
-    owner: int | None = None
+    author: int  # who has the newest recipe, while it is being built for the first time
+    recipe: int
+    replicas: tuple[Replica, ...]
+    workers: tuple[str, ...] | None = None  # those that it is bound to
+    max_restarts: int = 0
+    retries: int = 0
+    max_queued: int | None = None
     state: str = STARTING
+    staged: int | None = None
     restarts: int = 0
-    reason: str = ""  # why the last instance ended, or could not be built
+    last_replica: int = 0  # the id that was given last
+    reason: str = ""  # why the last replica ended, or the last update failed
+    failure: tuple[int, int | None] | None = None  # a recipe that failed, and who has its error
 
-    def has_ended(self) -> bool:
-        return self.state in (STOPPED, LOST)
+    def recipes(self) -> list[int]:
+        return [each for each in (self.recipe, self.staged) if each and self.state != LOST]
 
-    def may_restart(self) -> bool:
-        return self.state in (RUNNING, RESTARTING) and self.restarts < self.max_restarts
+    def is_new(self, recipe: int) -> bool:
+        return recipe == self.staged or self.state == STARTING
 
-
-@dataclass
-class _Claim:
-    ticket: Ticket
-    round: int = 0  # it is asked anew after each change of members
-    ungranted: set[int] = field(default_factory=set)
-    actions: list[Callable[[], None]] = field(default_factory=list)
+    def running(self) -> list[Replica]:
+        return [each for each in self.replicas if self.recipe in each.built]
 
 
-class ServiceTable:
-    def __init__(
-        self,
-        own: int,
-        members: Iterable[int],
-        send: Callable[..., None],
-        on_change: Callable[[Record], None],
-        describe_loss: Callable[[int], str],
-    ) -> None:
-        """`send(member, kind, *details)` reaches that member's `receive`.
+Changes = dict[str, Entry | None]
 
-        When `on_change` shows a record that is ours and RESTARTING, the service must be built, and
-        the outcome given to `update`.
-        """
-        self.own, self.members = own, frozenset(members)
-        self.records: dict[str, Record] = {}
-        self._send, self._on_change, self._describe_loss = send, on_change, describe_loss
-        self._clock = 0
-        self._rounds = itertools.count(1)
-        self._claims: dict[str, _Claim] = {}
-        self._askers: dict[str, set[int]] = {}  # those who sent us a record that is not theirs
-        self._requests: dict[tuple[int, str], tuple[Ticket, int, frozenset[int]]] = {}
 
-    def start(self, wanted: Record, answer: Callable[[Record], None]) -> None:
-        """Become a new service's owner. The answer is its record, or the one that has the name."""
+def encode(entry: Entry | None) -> Any:
+    """As plain tuples, which a notice can carry."""
+    return entry and tuple(
+        [*map(tuple, entry.replicas)] if field is entry.replicas else field for field in entry
+    )
 
-        def write() -> None:
-            known = self.records.get(wanted.name)
-            if known is None or known.has_ended() or self.is_doomed(known):
-                self._write(wanted._replace(owner=self.own))
-            answer(self.records[wanted.name])
 
-        self.claim(wanted.name, write)
+def decode(fields: Any) -> Entry | None:
+    if fields is None:
+        return None
+    entry = Entry(*fields)
+    return entry._replace(replicas=tuple(Replica(*each) for each in entry.replicas))
 
-    def update(self, record: Record, **changes: Any) -> bool:
-        """Write the successor of a record of ours. False if it is no longer the latest."""
-        if self.records.get(record.name) != record or record.owner != self.own:
-            return False
-        self._write(record._replace(**changes))
-        return True
 
-    def claim(self, name: str, action: Callable[[], None]) -> None:
-        """Run `action` at a moment when this member has the latest record, and may write."""
-        if name in self._claims:
-            self._claims[name].actions.append(action)
-            return
-        self._clock += 1
-        self._claims[name] = _Claim((self._clock, self.own), actions=[action])
-        self._ask(name)
+class Loss(NamedTuple):
+    reason: str
+    is_clean: bool  # the worker left, which costs no restart
 
-    def members_changed(self, members: Iterable[int]) -> None:
-        before, self.members = self.members, frozenset(members)
-        self._requests = {
-            key: each for key, each in self._requests.items() if key[0] in self.members
-        }
-        for name in list(self._claims):
-            self._ask(name)
-        for record in list(self.records.values()):
-            if record.owner == self.own and not record.has_ended():
-                self._tell(self.members - before, record)
-            self._find_heir(self.records[record.name])
-        self._grant_requests()
 
-    def receive(self, sender: int, kind: str, *details: Any) -> None:
-        getattr(self, f"_on_{kind}")(sender, *details)
+class Planner:
+    """Makes the decisions for one state of the table. `workers` may be given replicas."""
 
-    def is_orphan(self, record: Record) -> bool:
-        return not record.has_ended() and record.owner not in self.members
+    def __init__(self, entries: Mapping[str, Entry], workers: Mapping[int, str]) -> None:
+        self._entries, self._workers = entries, workers
+        self._load = Counter(each.owner for entry in entries.values() for each in entry.replicas)
 
-    def is_doomed(self, record: Record) -> bool:
-        return self.is_orphan(record) and not record.may_restart()
-
-    def _heir(self, record: Record) -> int:
-        """The starter, which is often the driver, comes last. Each restart tries another."""
-        candidates = sorted(self.members - {record.starter}) or [self.own]
-        start = zlib.crc32(record.name.encode(errors="replace"))
-        return candidates[(start + record.restarts) % len(candidates)]
-
-    def _find_heir(self, record: Record) -> None:
-        if not self.is_orphan(record):
-            return
-        if self._heir(record) == self.own:
-            self.claim(record.name, lambda: self._inherit(record.name))
+    def obey(self, kind: str, name: str, *details: Any) -> Changes:
+        known = self._entries.get(name)
+        if kind == "start":
+            entry = self._start(known, *details)
+        elif known is not None and known.id == details[0]:
+            entry = getattr(self, f"_{kind}")(known, *details[1:])
         else:
-            self._tell([self._heir(record)], record)
+            entry = known
+        return {} if entry == known else {name: entry}
 
-    def _inherit(self, name: str) -> None:
-        record = self.records[name]
-        if not self.is_orphan(record):
-            self._tell(self.members, record)  # whoever sent us the orphan is behind
-            return
-        reason = record.reason if record.owner is None else self._describe_loss(record.owner)
-        if record.may_restart():
-            changes = {"owner": self.own, "state": RESTARTING, "restarts": record.restarts + 1}
-        else:
-            changes = {"owner": None, "state": LOST}
-        self._write(record._replace(reason=reason, **changes))  # type: ignore[arg-type]
+    def recover(self, loss_of: Callable[[int], Loss | None]) -> Changes:
+        """Replace the replicas of workers that are gone, and place those that have no worker."""
+        changes: Changes = {}
+        for known in self._entries.values():
+            entry = known
+            for replica in known.replicas:
+                if replica.owner is not None and (loss := loss_of(replica.owner)):
+                    entry = self._replace(entry, replica, loss)
+            if (entry := self._place(entry)) != known:
+                changes[entry.name] = entry
+        return changes
 
-    def _write(self, record: Record) -> None:
-        known = self.records.get(record.name)
-        record = record._replace(version=1 + (known.version if known else 0))
-        self._tell(self.members, record)
-        self._askers.pop(record.name, None)
-        self._store(record)
+    def _start(self, known: Entry | None, fields: Any, count: int, first: int | None) -> Entry:
+        wanted = decode(fields)
+        assert wanted is not None
+        if known is not None and (known.state != LOST or known.id == wanted.id):
+            return known
+        replicas = [Replica(number, wanted.id + number) for number in range(count)]
+        if first in self._workers:
+            replicas[0] = replicas[0]._replace(owner=first)
+        return self._place(wanted._replace(replicas=(*replicas,), last_replica=replicas[-1].id))
 
-    def _store(self, record: Record) -> None:
-        self.records[record.name] = record
-        self._on_change(record)
-        self._find_heir(record)
+    def _stop(self, _entry: Entry) -> None:
+        return None
 
-    def _tell(self, members: Iterable[int], record: Record) -> None:
-        for member in sorted(members):
-            if member != self.own:
-                self._send(member, "record", tuple(record))
+    def _update(self, entry: Entry, recipe: int, author: int) -> Entry:
+        has_had_it = recipe in (entry.recipe, entry.failure and entry.failure[0])
+        if has_had_it or entry.staged is not None or entry.state != RUNNING:
+            return entry
+        return _advance(entry._replace(staged=recipe, author=author))
 
-    def _on_record(self, sender: int, fields: tuple[Any, ...]) -> None:
-        record = Record(*fields)
-        known = self.records.get(record.name)
-        if known is None or known.version < record.version:
-            # Its writer may have died before it had told them all.
-            self._tell(self.members & self._askers.pop(record.name, set()), record)
-            self._store(record)
-        elif known.version > record.version:
-            self._tell([sender], known)
-        if (
-            self.records[record.name] == record
-            and not record.has_ended()
-            and sender != record.owner
-        ):
-            self._askers.setdefault(record.name, set()).add(sender)
+    def _built(self, entry: Entry, replica: int, recipe: int) -> Entry:
+        if recipe not in (entry.recipe, entry.staged):
+            return entry
+        replicas = (
+            each._replace(built=(*each.built, recipe))
+            if each.id == replica and recipe not in each.built
+            else each
+            for each in entry.replicas
+        )
+        return _advance(entry._replace(replicas=(*replicas,)))
 
-    def _ask(self, name: str) -> None:
-        claim = self._claims[name]
-        claim.round, claim.ungranted = next(self._rounds), set(self.members - {self.own})
-        for member in sorted(claim.ungranted):
-            self._send(member, "claim", name, claim.ticket, claim.round, self.members)
-        self._act_if_granted(name)
+    def _failed(self, entry: Entry, replica_id: int, recipe: int, reason: str) -> Entry:
+        replica = next((each for each in entry.replicas if each.id == replica_id), None)
+        if replica is None or recipe not in (entry.recipe, entry.staged):
+            return entry
+        if recipe == entry.staged:
+            return _abandon_update(entry, reason, replica.owner)
+        if entry.state == STARTING:
+            return _lost(entry, reason)._replace(failure=(recipe, replica.owner))
+        return self._place(self._replace(entry, replica, Loss(reason, False)), avoid=replica.owner)
 
-    def _on_claim(
-        self, sender: int, name: str, ticket: Ticket, number: int, members: frozenset[int]
-    ) -> None:
-        self._clock = max(self._clock, ticket[0])
-        self._requests[sender, name] = ticket, number, members
-        self._grant_requests()
+    def _replace(self, entry: Entry, replica: Replica, loss: Loss) -> Entry:
+        if entry.state == LOST:
+            return entry
+        replicas = [each for each in entry.replicas if each != replica]
+        if loss.is_clean or entry.restarts < entry.max_restarts:
+            replicas = sorted([*replicas, Replica(replica.number, entry.last_replica + 1)])
+        if not replicas or (entry.state == STARTING and not loss.is_clean):
+            return _lost(entry, loss.reason)
+        entry = entry._replace(
+            replicas=(*replicas,),
+            restarts=min(entry.restarts + (not loss.is_clean), entry.max_restarts),
+            last_replica=entry.last_replica + 1,
+            reason=loss.reason,
+        )
+        if entry.staged is not None and not loss.is_clean and not entry.running():
+            # The new factory may be what kills its workers, and must not use up the restarts.
+            return _abandon_update(entry, loss.reason)
+        return entry
 
-    def _grant_requests(self) -> None:
-        for (member, name), (ticket, number, members) in list(self._requests.items()):
-            own_claim = self._claims.get(name)
-            if members == self.members and (own_claim is None or ticket < own_claim.ticket):
-                del self._requests[member, name]
-                record = self.records.get(name)
-                self._send(member, "grant", name, number, record and tuple(record))
+    def _place(self, entry: Entry, avoid: int | None = None) -> Entry:
+        """The starter, which is often the driver, comes last unless the service is bound to it."""
+        allowed = [
+            uid
+            for uid, name in self._workers.items()
+            if entry.workers is None or name in entry.workers
+        ]
+        starter = entry.starter if entry.workers is None else None
+        replicas = list(entry.replicas)
+        siblings = Counter(each.owner for each in replicas)
+        for index, replica in enumerate(replicas):
+            if replica.owner is None and allowed:
+                owner = min(
+                    allowed,
+                    key=lambda uid: (uid == starter, uid == avoid, siblings[uid], self._load[uid]),
+                )
+                replicas[index] = replica._replace(owner=owner)
+                siblings[owner] += 1
+                self._load[owner] += 1
+        return _advance(entry._replace(replicas=(*replicas,)))
 
-    def _on_grant(
-        self, sender: int, name: str, number: int, fields: tuple[Any, ...] | None
-    ) -> None:
-        if fields is not None:
-            self._on_record(sender, fields)
-        claim = self._claims.get(name)
-        if claim is not None and claim.round == number:
-            claim.ungranted.discard(sender)
-            self._act_if_granted(name)
 
-    def _act_if_granted(self, name: str) -> None:
-        claim = self._claims[name]
-        if claim.ungranted:
-            return
-        while claim.actions:
-            claim.actions.pop(0)()
-        del self._claims[name]
-        self._grant_requests()
+def _advance(entry: Entry) -> Entry:
+    """End a start or an update once every replica has been built."""
+    placed = [each for each in entry.replicas if each.owner is not None]
+    if entry.state == STARTING and not placed:
+        return _lost(entry, _NO_WORKER)
+    if entry.state == STARTING and all(entry.recipe in each.built for each in placed):
+        return entry._replace(state=RUNNING)
+    if entry.staged is not None and not placed:
+        return _abandon_update(entry, _NO_WORKER)
+    if entry.staged is not None and all(entry.staged in each.built for each in placed):
+        return _keep_only(entry._replace(recipe=entry.staged))
+    return entry
+
+
+def _keep_only(entry: Entry) -> Entry:
+    replicas = (
+        each._replace(built=(entry.recipe,) * (entry.recipe in each.built))
+        for each in entry.replicas
+    )
+    return entry._replace(replicas=(*replicas,), staged=None)
+
+
+def _abandon_update(entry: Entry, reason: str, holder: int | None = None) -> Entry:
+    assert entry.staged is not None
+    return _keep_only(entry._replace(failure=(entry.staged, holder), reason=reason))
+
+
+def _lost(entry: Entry, reason: str) -> Entry:
+    return entry._replace(state=LOST, replicas=(), staged=None, reason=reason)

@@ -152,12 +152,15 @@ def _rrefs(workers: list[dict[str, Any]]) -> list[RenderableType]:
 
 
 def _services(services: list[dict[str, Any]]) -> list[RenderableType]:
-    restarts = "{restarts} of {max_restarts}"
-    rows = [
-        [each["name"], each["owner"] or "-", each["state"], restarts.format_map(each)]
-        for each in services
-    ]
-    return _table(["service", "owner", "state", ">restarts"], rows)
+    """A row for each replica, or one for a service that has none."""
+    figures, rows = ["queued", "running", "served", "refused"], []
+    for service in services:
+        for replica in service["replicas"] or [service]:
+            state = service["state"] if replica["state"] == "running" else replica["state"]
+            restarts = "{restarts} of {max_restarts}".format_map(service)
+            counts = ("-" if replica.get(key) is None else f"{replica[key]:,}" for key in figures)
+            rows.append([service["name"], replica["owner"] or "-", state, restarts, *counts])
+    return _table(["service", "owner", "state", ">restarts", *(f">{it}" for it in figures)], rows)
 
 
 def _behind(call: dict[str, Any]) -> str:

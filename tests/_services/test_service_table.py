@@ -1,205 +1,434 @@
-"""The table of services under random schedules. `--long` runs many more."""
+"""Agreement and leases in a seeded simulation with time. `--long` runs many more seeds.
 
+Each member has a clock with a rate of its own. Members crash, leave, join and freeze, and paths are
+cut in one direction or both. How soon a member gives up on another is random too, since no rule may
+depend on that.
+"""
+
+import heapq
 import itertools
+import random
 from functools import partial
 
 import pytest
-from simulator import Network
 
-from rpcfast._services.table import (
-    LOST,
-    RESTARTING,
-    RUNNING,
-    STARTING,
-    STOPPED,
-    Record,
-    ServiceTable,
-)
+from rpcfast._services.agreement import Agreement
+from rpcfast._services.table import LOST, RUNNING, Entry, Loss, Planner, encode
 
-pytestmark = pytest.mark.timeout(900)  # for --long
-SIZE = 4
-NAMES = "ab"
+pytestmark = pytest.mark.timeout(1800)  # for --long
+LEASE = 10
+LEFT, DEAD, SUSPECTED = "left", "dead", "suspected"
 
 
-class Group:
-    """Members that start, build and stop services, while others crash and join."""
+class Node:
+    """What a worker gives its Agreement, and an owner that builds what the table says."""
 
-    def __init__(self, seed):
-        self.net = Network(seed, SIZE)
-        self.ids = itertools.count(1)
-        self.tables = {}
-        self.joining = None
-        self.unaware = []  # the members that have yet to hear of it
-        self.unread = []  # what reaches it meanwhile
-        self.instances = {}  # (member, name) -> the record, from the start of its build
-        self.builds = []
-        self.unanswered = set()
-        self.known_to_all = {}  # by id, the services whose start has returned
-        self.stopped = set()
-        for node in range(SIZE):
-            self.create(node, range(SIZE))
+    def __init__(self, world, uid, members, causes):
+        self.world, self.uid, self.causes = world, uid, dict(causes)
+        self.rate, self.offset = world.chance.uniform(0.95, 1.05), world.chance.uniform(0, 1000)
+        self.fate, self.thaws_at, self.backlog = None, 0, []
+        self.instances = {}  # by (replica, recipe): None until it is built
+        self.silent_since = {}
+        self.agreement = Agreement(uid, world.by_seniority(members), LEASE, self)
 
-    def create(self, node, members):
-        send, changed = partial(self.net.send, node), partial(self.changed, node)
-        self.tables[node] = ServiceTable(node, members, send, changed, str)
+    def now(self):
+        return self.offset + self.rate * self.world.time
 
-    def changed(self, node, record):
-        if record.owner != node:
-            self.instances.pop((node, record.name), None)
+    def after(self, seconds, function):
+        self.world.after(seconds / self.rate + 1e-9, partial(self.do, function))
+
+    def send(self, uid, *message):
+        self.world.send(self, self.world.nodes[uid], message)
+
+    def is_dead(self, uid):
+        return self.causes.get(uid) in (DEAD, LEFT)
+
+    def loss_of(self, uid):
+        return Loss("it is gone", self.causes.get(uid) == LEFT)
+
+    def workers(self):
+        return {uid: f"w{uid}" for uid in self.members}
+
+    @property
+    def members(self):
+        return self.agreement.members
+
+    def is_running(self):
+        return self.fate is None and self.thaws_at <= self.world.time
+
+    def do(self, function=None):
+        self.backlog += filter(None, [function])
+        while self.backlog and self.is_running():
+            self.backlog.pop(0)()
+
+    def receive(self, sender, message):
+        if sender in self.members:
+            self.agreement.receive(sender, *message)
+
+    def lose(self, uid, cause):
+        if self.causes.get(uid, SUSPECTED) == SUSPECTED and self.causes.get(uid) != cause:
+            self.causes[uid] = cause
+            self.agreement.members_changed(tuple(each for each in self.members if each != uid))
+
+    def own_replicas(self):
+        entries = self.agreement.entries.values()
+        return [(entry, it) for entry in entries for it in entry.replicas if it.owner == self.uid]
+
+    def changed(self, _names):
+        wanted = [(e, it, recipe) for e, it in self.own_replicas() for recipe in e.recipes()]
+        known = self.instances
+        self.instances = {(it.id, recipe): known.get((it.id, recipe)) for _, it, recipe in wanted}
+        for entry, replica, recipe in wanted:
+            if (replica.id, recipe) not in known:
+                self.after(self.world.chance.random(), partial(self.build, entry, replica, recipe))
+
+    def build(self, entry, replica, recipe):
+        if (replica.id, recipe) not in self.instances:
             return
-        others = [n for n, name in self.instances if name == record.name and n != node]
-        assert not set(others) & set(self.net.alive), "a second instance"
-        assert record.restarts <= record.max_restarts
-        assert record.id not in self.stopped, "it came back after every member knew of its stop"
-        self.instances[node, record.name] = record
-        if record.state in (STARTING, RESTARTING):
-            self.builds.append((node, record))
+        about = entry.name, entry.id, replica.id, recipe
+        if not self.agreement.lease.left():
+            self.after(2, partial(self.build, entry, replica, recipe))
+        elif self.world.chance.random() < self.world.factories_fail:
+            self.agreement.request(("failed", *about, "it raised"), int)
+        else:
+            self.world.newest[entry.name, replica.number] = self.uid, replica.id
+            self.instances[replica.id, recipe] = True
+            self.agreement.request(("built", *about), int)
 
-    def act(self):
-        net, chance = self.net, self.net.chance
-        node, name = (
-            chance.choice([n for n in net.alive if n != self.joining]),
-            chance.choice(NAMES),
-        )
-        table, roll = self.tables[node], chance.random()
-        if roll < 0.4:
-            wanted = Record(
-                name, next(self.ids), chance.choice(net.alive), chance.choice([0, 1, 99])
-            )
-            self.unanswered.add((node, wanted.id))
-            table.start(wanted, lambda _: self.unanswered.remove((node, wanted.id)))
-        elif roll < 0.55 and (node, name) in self.instances:
-            table.update(self.instances[node, name], state=STOPPED, owner=None)
-        elif 0.55 < roll < 0.8 and len(net.alive) > 2:
-            net.crash(node)
-        elif roll > 0.85 and self.joining is None:
-            self.joining, self.unaware = len(self.tables), list(net.alive)
-            self.create(self.joining, [])
-            net.alive.append(self.joining)
+    def serving(self):
+        """The replicas at which a call could start now, also if this node is just thawing."""
+        if self.fate or not self.agreement.lease.left():
+            return []
+        return [(e, it) for e, it in self.own_replicas() if self.instances[it.id, e.recipe]]
 
-    def admit(self):
+
+class World:
+    def __init__(self, seed, size):
+        self.seed, self.chance, self.time = seed, random.Random(seed), 0
+        self.events, self.order, self.ids = [], itertools.count(), itertools.count(1000, 1000)
+        self.nodes, self.cuts, self.arrivals, self.held_up = {}, set(), {}, {}
+        self.seniority = {uid: uid for uid in range(size)}
+        self.newest, self.unanswered, self.factories_fail, self.messages = {}, set(), 0, 0
+        self.patience = self.chance.choice([0.2, 1, 1, 2]) * LEASE
+        for uid in range(size):
+            self.nodes[uid] = Node(self, uid, range(size), {})
+        self.watch()
+
+    def by_seniority(self, members):
+        return tuple(sorted(members, key=lambda uid: (self.seniority[uid], uid)))
+
+    def living(self):
+        return [node for node in self.nodes.values() if node.fate is None]
+
+    def after(self, seconds, function):
+        heapq.heappush(self.events, (self.time + seconds, next(self.order), function))
+
+    def run(self, seconds):
+        end = self.time + seconds
+        while self.events[0][0] <= end:
+            self.time, _, function = heapq.heappop(self.events)
+            newest = dict(self.newest)
+            function()
+            if self.newest != newest or function == self.watch:
+                self.check()
+        self.time = end
+
+    def check(self):
+        for node in self.nodes.values():
+            for entry, replica in node.serving():
+                newest = self.newest[entry.name, replica.number]
+                assert newest == (node.uid, replica.id), f"a second instance, in seed {self.seed}"
+
+    def send(self, source, target, message):
+        self.messages += 1
+        path = source.uid, target.uid
+        if target.uid not in source.members:
+            return
+        if path in self.cuts:  # a link resumes where it broke off
+            self.held_up.setdefault(path, []).append(message)
+            return
+        delay = self.chance.choice([0.01, 0.01, 0.05, 0.5]) * self.chance.random()
+        self.arrivals[path] = arrival = max(self.arrivals.get(path, 0), self.time + delay) + 1e-6
+        deliver = partial(target.do, partial(target.receive, source.uid, message))
+        self.after(arrival - self.time, deliver)
+
+    def reaches(self, node, other):
+        return not self.cuts & {(node.uid, other.uid), (other.uid, node.uid)}
+
+    def watch(self):
+        """Members notice deaths and silence, and pass on what they know."""
+        self.after(1, self.watch)
+        for node in self.nodes.values():
+            for other in map(self.nodes.get, node.members if node.is_running() else ()):
+                if other is not node and self.chance.random() < 0.6:
+                    self.look(node, other)
+
+    def look(self, node, other):
+        if self.reaches(node, other) and other.fate:
+            node.lose(other.uid, other.fate)
+        elif self.reaches(node, other) and other.is_running() and node.uid in other.members:
+            node.silent_since.pop(other.uid, None)
+            for uid, cause in other.causes.items():
+                node.lose(uid, cause)
+        elif self.time - node.silent_since.setdefault(other.uid, self.time) > self.patience:
+            node.lose(other.uid, SUSPECTED)
+
+    def freeze(self, node, seconds):
+        node.thaws_at = max(node.thaws_at, self.time + seconds)
+        self.after(seconds + 1e-6, node.do)
+
+    def split(self, side):
+        for one, other in itertools.product(side, self.nodes.keys() - set(side)):
+            self.cuts |= {(one, other), (other, one)}
+
+    def heal(self):
+        self.cuts, held_up, self.held_up = set(), self.held_up, {}
+        for (source, target), messages in held_up.items():
+            for message in messages if self.nodes[source].fate is None else ():
+                self.send(self.nodes[source], self.nodes[target], message)
+
+    def join(self, sponsor):
         """As in a real group, it starts with one member's view, once all have heard of it."""
-        if not self.unaware:
-            net, new, unread = self.net, self.joining, self.unread
-            members = self.tables[net.chance.choice(net.alive[:-1])].members
-            self.create(new, members)
-            net.unnoticed += [(new, dead) for dead in members - set(net.alive)]
-            self.joining, self.unread = None, []
-            for source, message in unread:
-                self.deliver(source, new, *message)
-        elif (node := self.unaware.pop()) in self.net.alive:
-            self.tables[node].members_changed(self.tables[node].members | {self.joining})
-
-    def build(self):
-        node, record = self.builds.pop(self.net.chance.randrange(len(self.builds)))
-        if node in self.net.alive:
-            fails = record.state == RESTARTING and self.net.chance.random() < 0.2
-            self.tables[node].update(record, **({"owner": None} if fails else {"state": RUNNING}))
-
-    def deliver(self, source, node, *message):
-        if node == self.joining:
-            self.unread.append((source, message))
-        elif source in self.tables[node].members:
-            self.tables[node].receive(source, *message)
-
-    def notice(self, node, victim):
-        if node != self.joining:
-            self.tables[node].members_changed(self.tables[node].members - {victim})
-
-    def step(self):
-        roll = self.net.chance.random()
-        if self.joining is not None and roll < 0.3:
-            self.admit()
-        elif self.builds and roll > 0.8:
-            self.build()
-        elif not self.net.step(self.deliver, self.notice):
-            return bool(self.builds) or self.joining is not None
-        self.note_common_knowledge()
-        return True
-
-    def note_common_knowledge(self):
-        for name in NAMES:
-            views = {self.tables[node].records.get(name) for node in self.net.alive}
-            if len(views) == 1 and (record := views.pop()):
-                if record.state == RUNNING:
-                    self.known_to_all[name] = record
-                elif record.state == STOPPED:
-                    self.stopped.add(record.id)
-
-
-def test_there_is_never_a_second_instance_and_all_agree_in_the_end(long):
-    restarted = 0
-    for seed in range(40_000 if long else 600):
-        group = Group(seed)
-        for _ in range(25):
-            group.act()
-            for _ in range(group.net.chance.choice([0, 1, 3, 10, 40])):
-                group.step()
-        steps = 0
-        while group.step():
-            steps += 1
-            assert steps < 20_000, seed
-        alive = group.net.alive
-        assert not [each for each in group.unanswered if each[0] in alive], seed
-        for name in NAMES:
-            records = [group.tables[node].records.get(name) for node in alive]
-            live = [record for record in records if record and not record.has_ended()]
-            owners = [node for node in alive if (node, name) in group.instances]
-            if live or owners:
-                assert records == [group.instances[owners[0], name]] * len(alive), seed
-                assert live[0].state == RUNNING, seed
-                restarted += live[0].restarts > 0
-            elif (known := group.known_to_all.get(name)) and known.max_restarts == 99:
-                assert not any(r and r.id == known.id and r.state == LOST for r in records), seed
-    assert restarted > 20
-
-
-def test_after_a_split_each_side_has_one_instance(long):
-    for seed in range(10_000 if long else 100):
-        check_split(seed)
-
-
-def check_split(seed):
-    net, tables = Network(seed, SIZE), {}
-
-    def changed(node, record):
-        if record.owner == node and record.state != RUNNING:
-            tables[node].update(record, state=RUNNING)
-
-    def settle():
-        while net.step(
-            lambda source, to, *message: tables[to].receive(source, *message),
-            lambda at, lost: tables[at].members_changed(tables[at].members - {lost}),
+        members = [self.nodes[uid] for uid in sponsor.members]
+        if all(it.is_running() and self.reaches(sponsor, it) for it in members) and all(
+            sponsor.uid in it.members for it in members
         ):
-            pass
+            uid = len(self.nodes)
+            self.seniority[uid] = self.chance.choice([uid, uid, -uid])  # a restarted rank 0 leads
+            self.nodes[uid] = Node(self, uid, [*sponsor.members, uid], sponsor.causes)
+            self.cuts |= {(uid, b) for a, b in self.cuts if a == sponsor.uid}
+            self.cuts |= {(a, uid) for a, b in self.cuts if b == sponsor.uid}
+            for member in members:
+                member.agreement.members_changed(self.by_seniority([*member.members, uid]))
 
-    for node in range(SIZE):
-        send = partial(net.send, node)
-        tables[node] = ServiceTable(node, range(SIZE), send, partial(changed, node), str)
-    tables[net.chance.randrange(SIZE)].start(Record("s", 1, 0, 9), lambda _: None)
-    settle()
-    cut = net.chance.randrange(1, SIZE)
-    sides = range(cut), range(cut, SIZE)
-    for pair in itertools.product(*sides):
-        net.unnoticed += [pair, pair[::-1]]
-    settle()
-    for side in sides:
-        (record,) = {tables[node].records["s"] for node in side}
-        assert (record.state, record.owner in side) == (RUNNING, True), seed
+    def request(self, node, *command):
+        self.unanswered.add(ticket := (node, next(self.ids)))
+        node.do(partial(node.agreement.request, command, partial(self.unanswered.remove, ticket)))
+
+    def start(self, node, name, on=None, replicas=1, restarts=999):
+        service = next(self.ids) * 1000
+        wanted = Entry(name, service, node.uid, node.uid, service, (), max_restarts=restarts)
+        self.request(node, "start", name, encode(wanted), replicas, on)
+
+    def use(self):
+        node, name = self.chance.choice(self.living()), self.chance.choice("ab")
+        entry = node.agreement.entries.get(name)
+        if not node.agreement.version:
+            return
+        if entry is None or entry.state == LOST:
+            count, restarts = self.chance.choice([1, 2]), self.chance.choice([0, 2, 999])
+            self.start(node, name, None, count, restarts)
+        elif self.chance.random() < 0.3:
+            self.request(node, "stop", name, entry.id)
+        else:
+            self.request(node, "update", name, entry.id, next(self.ids), node.uid)
+
+    def owners(self, name):
+        return [n.uid for n in self.nodes.values() for e, _ in n.serving() if e.name == name]
 
 
-def test_whoever_asked_about_an_orphan_hears_of_its_owners_last_word():
-    net = Network(0, 3)
-    tables = [
-        ServiceTable(node, range(3), partial(net.send, node), lambda _: None, str)
-        for node in range(3)
-    ]
-    running = Record("s", 1, 1, 1, version=1, owner=0, state=RUNNING)
-    stopped = running._replace(version=2, owner=None, state=STOPPED)
-    for table in tables[1:]:
-        table.receive(0, "record", tuple(running))
-    tables[1].members_changed([1, 2])
-    tables[2].receive(1, *net.channels[1, 2].popleft())
-    tables[2].receive(0, "record", tuple(stopped))
-    tables[1].receive(2, *net.channels[2, 1].popleft())
-    assert tables[1].records["s"] == stopped
+def started(seed, size, on=None):
+    world = World(seed, size)
+    world.start(world.nodes[0], "s", world.chance.randrange(size) if on is None else on)
+    world.run(LEASE)
+    assert len(world.owners("s")) == 1
+    return world
+
+
+def disturb(world, faults):
+    chance = world.chance
+    for _ in range(14):
+        node, other = chance.choice(world.living()), chance.choice(world.living())
+        match chance.choice(["use", "join", *faults]):
+            case "use":
+                world.use()
+            case "join" if len(world.living()) < 6:
+                world.join(node)
+            case "end" if sum(bool(each.agreement.version) for each in world.living()) > 1:
+                node.fate = chance.choice([DEAD, DEAD, LEFT]) if node.is_running() else DEAD
+            case "freeze":
+                world.freeze(node, chance.choice([0.3, 0.9, 1.5, 4]) * LEASE)
+            case "split":
+                world.split({node.uid, other.uid})
+            case "cut" if node is not other:
+                world.cuts.add((node.uid, other.uid))
+            case "heal":
+                world.heal()
+            # A supervisor kills the workers that it has lost. It has started all that there are.
+            case "reap" if node.is_running() and len(world.nodes) == len(
+                {*node.members, *node.causes}
+            ):
+                for lost in map(world.nodes.get, list(node.causes)):
+                    if world.reaches(node, lost):
+                        lost.fate = lost.fate or DEAD
+                        node.lose(lost.uid, lost.fate)
+        world.run(chance.choice([0, 0.02, 0.3, 2, LEASE, 2 * LEASE]) * chance.random())
+
+
+def test_there_is_never_a_second_instance(long):
+    moved = 0
+    for seed in range(20_000 if long else 150):
+        world = started(seed, 2 + seed % 4)
+        world.factories_fail, first = 0.1, world.owners("s")
+        disturb(world, ["end", "freeze", "split", "cut", "heal", "heal", "reap"])
+        world.run(3 * LEASE)
+        moved += world.owners("s") not in ([], first)
+    assert moved > 20
+
+
+def test_certain_deaths_never_stop_a_service_and_all_agree_in_the_end(long):
+    for seed in range(10_000 if long else 60):
+        world = started(seed, 2 + seed % 4)
+        disturb(world, ["end", "use"])
+        world.run(2 * LEASE)
+        living = world.living()
+        assert len(world.owners("s")) == 1, seed
+        assert not [node for node, _ in world.unanswered if node in living], seed
+        assert all(node.agreement.entries == living[0].agreement.entries for node in living), seed
+        for entry in living[0].agreement.entries.values():
+            assert entry.state in (RUNNING, LOST), seed
+            assert (entry.staged, entry.running()) == (None, list(entry.replicas)), seed
+
+
+@pytest.mark.parametrize(
+    ("size", "side", "winners"),
+    [(2, {0}, {0}), (3, {0}, {1, 2}), (4, {0, 3}, {0, 3}), (5, {0, 1}, {2, 3, 4})],
+)
+def test_a_split_leaves_the_service_to_the_majority_or_the_senior_half(size, side, winners):
+    for owner in range(size):
+        world = started(owner, size, owner)
+        world.split(side)
+        world.run(6 * LEASE)
+        (serving,) = world.owners("s")
+        assert serving in winners
+        assert {uid for uid, n in world.nodes.items() if not n.agreement.is_cut_off} == winners
+
+
+def test_a_name_is_started_on_one_side_of_a_split_even_if_it_is_the_first():
+    world = World(0, 3)
+    world.split({0})
+    world.run(4 * LEASE)
+    for _ in range(3):
+        world.join(world.nodes[0])
+    world.start(world.nodes[0], "s")
+    world.start(world.nodes[2], "s")
+    world.run(2 * LEASE)
+    assert world.owners("s") == [1]
+
+
+def test_a_certain_death_needs_no_wait_down_to_the_last_survivor():
+    world = started(0, 5, 1)
+    while len(world.living()) > 1:
+        (owner,) = world.owners("s")
+        world.nodes[owner].fate = DEAD
+        for node in world.living():
+            node.lose(owner, DEAD)
+        world.run(LEASE / 3)
+    assert world.owners("s") == [0]
+
+
+def test_silent_losses_do_not_add_up_to_a_majority():
+    world = started(0, 3)
+    for _ in range(5):
+        world.freeze(world.nodes[world.owners("s")[0]], 1e9)
+        world.run(5 * LEASE)
+        world.join(next(node for node in world.living() if node.is_running()))
+        world.run(LEASE)
+    assert len(world.owners("s")) == 1
+
+
+def test_an_owner_that_slept_through_its_successors_life_does_not_go_on():
+    world = started(0, 3, 0)
+    world.freeze(world.nodes[0], 6 * LEASE)
+    world.run(5 * LEASE)
+    assert world.owners("s") != [0]
+    world.nodes[1].fate = world.nodes[2].fate = DEAD
+    world.run(4 * LEASE)
+    assert world.owners("s") == []
+    assert world.nodes[0].agreement.is_cut_off
+
+
+def test_a_member_that_has_killed_all_its_frozen_workers_goes_on():
+    world = started(0, 3, 1)
+    for uid in 1, 2:
+        world.freeze(world.nodes[uid], 1e9)
+    world.run(4 * LEASE)
+    for uid in 1, 2:
+        world.nodes[uid].fate = DEAD
+        world.nodes[0].lose(uid, DEAD)
+    world.run(LEASE / 3)
+    assert world.owners("s") == [0]
+
+
+def test_an_idle_member_talks_only_to_the_leader_and_only_once_there_is_a_service():
+    world = World(0, 20)
+    world.run(LEASE)
+    assert world.messages == 0
+    world = started(0, 20)
+    world.messages = 0
+    world.run(LEASE)
+    assert world.messages < 20 * 4 * 11
+
+
+class TestDecisions:
+    def table(self, workers=3, replicas=2, **settings):
+        self.entries, self.workers = {}, {uid: f"w{uid}" for uid in range(workers)}
+        self.obey("start", "s", encode(Entry("s", 100, 0, 0, 7, (), **settings)), replicas, None)
+        return self.build(7)
+
+    def obey(self, *command):
+        self.entries |= Planner(self.entries, self.workers).obey(*command)
+        assert Planner(self.entries, self.workers).obey(*command) == {}, "it may come twice"
+        return self.entries["s"]
+
+    def build(self, recipe):
+        for replica in self.entries["s"].replicas:
+            self.obey("built", "s", 100, replica.id, recipe)
+        return self.entries["s"]
+
+    def lose(self, lost, is_clean=False):
+        del self.workers[lost]
+        loss_of = {lost: Loss("it is gone", is_clean)}.get
+        self.entries |= Planner(self.entries, self.workers).recover(loss_of)
+        return self.entries["s"]
+
+    def owners(self):
+        return [replica.owner for replica in self.entries["s"].replicas]
+
+    def test_replicas_spread_and_spare_the_starter(self):
+        assert self.table(replicas=3).state == RUNNING
+        assert self.owners() == [1, 2, 1]
+
+    def test_a_bound_service_waits_for_one_of_its_workers(self):
+        self.table(replicas=1, workers=3, max_restarts=1)
+        self.entries["s"] = self.entries["s"]._replace(workers=("w1",))
+        assert self.lose(1).state == RUNNING
+        assert self.owners() == [None]
+        self.workers[9] = "w1"
+        self.lose(2)
+        assert self.owners() == [9]
+
+    def test_a_clean_leave_costs_no_restart(self):
+        self.table(replicas=1)
+        assert self.lose(1, is_clean=True).restarts == 0
+        assert self.owners() == [2]
+        assert self.lose(2).state == LOST
+
+    def test_the_other_replicas_go_on_when_no_restart_is_left(self):
+        self.table()
+        assert self.lose(1).state == RUNNING
+        assert self.owners() == [2]
+
+    def test_an_update_takes_all_replicas_or_none(self):
+        first, second = self.table().replicas
+        self.obey("update", "s", 100, 8, 0)
+        assert self.obey("built", "s", 100, first.id, 8).recipe == 7
+        entry = self.obey("failed", "s", 100, second.id, 8, "it raised")
+        assert (entry.recipes(), entry.failure, len(entry.running())) == ([7], (8, 2), 2)
+        self.obey("update", "s", 100, 9, 0)
+        assert self.build(9).recipes() == [9]
+
+    def test_an_update_that_kills_its_worker_is_given_up(self):
+        self.table(replicas=1, max_restarts=5)
+        self.obey("update", "s", 100, 8, 0)
+        assert self.lose(1).recipes() == [7]
