@@ -173,17 +173,19 @@ class Child(Process):
             (os.killpg if self._own_session else os.kill)(self.pid, number)
 
     def reap(self) -> int | None:
-        """Its status if it has exited. After a clean exit, only its own group ends with it."""
+        """Its status, if it has exited."""
         assert self._popen is not None
         with self._lock:
-            status = self._popen.poll()
-        if status is not None and self._own_session:
+            return self._popen.poll()
+
+    def end_descendants(self, status: int) -> None:
+        """Once it is reaped. A clean exit spares them, unless they are a group of their own."""
+        if self._own_session:
             self._signal(signal.SIGKILL)
             if self._lifeline:
                 self._lifeline.close()
         elif status:
             descendants.kill_descendants(self._id)
-        return status
 
 
 def wait_for_exits(children: Collection[Process]) -> None:

@@ -127,18 +127,20 @@ class _OtherHosts:
     def _find_route(self) -> tuple[str, int]:
         """An address and a port of this host to which all the others can connect."""
         candidates, listener = _offer(self._options)
+        token = os.urandom(8).hex()
 
         def has_probed(launcher: Launcher) -> bool:
             with contextlib.suppress(BlockingIOError, ConnectionError):
-                while True:  # a full backlog would look like a firewall
-                    listener.accept()[0].close()
+                while True:
+                    with listener.accept()[0] as connection:
+                        connection.sendall(token.encode())
             return launcher.probed is not None
 
         with listener:
             listener.setblocking(False)
             port = listener.getsockname()[1]
             for launcher in self._launchers:
-                launcher.send("probe", candidates, port)
+                launcher.send("probe", candidates, port, token)
             self._wait_for(has_probed, "to connect back")
         errors = {each.name: each.probed or [] for each in self._launchers}
         for at, address in enumerate(candidates):

@@ -6,7 +6,6 @@ reached. Only the supervisor's thread writes to the driver, since a write can bl
 
 import base64
 import contextlib
-import math
 import os
 import pickle
 import socket
@@ -45,9 +44,10 @@ class _Host:
     def _say(self, *message: object) -> None:
         self._supervisor.after(0, _write, *message)
 
-    def _on_probe(self, candidates: list[str], port: int) -> None:
+    def _on_probe(self, candidates: list[str], port: int, token: str) -> None:
         pool = futures.ThreadPoolExecutor(len(candidates))
-        tries = [pool.submit(_connect, each, port, tuning.PROBE_SECONDS) for each in candidates]
+        settings = port, tuning.PROBE_SECONDS, token.encode()
+        tries = [pool.submit(_connect, each, *settings) for each in candidates]
         for done in futures.as_completed(tries):
             if done.result() is None:  # those that work answer at about the same time
                 futures.wait(tries, tuning.FURTHER_PROBES_SECONDS)
@@ -134,15 +134,17 @@ def _write(*message: object) -> None:
 
 def _write_output(number: int, stream: str, lines: list[bytes]) -> None:
     data = b"".join(lines)
-    pieces = math.ceil(len(data) / _PIECE_BYTES)
-    for at in range(pieces):
-        piece = data[at * _PIECE_BYTES : (at + 1) * _PIECE_BYTES]
+    for at in range(0, len(data), _PIECE_BYTES):
+        piece = data[at : at + _PIECE_BYTES]
         _write("output", number, stream, base64.b64encode(piece).decode())
 
 
-def _connect(address: str, port: int, seconds: float) -> OSError | None:
+def _connect(address: str, port: int, seconds: float, token: bytes = b"") -> OSError | None:
+    """With a token, the other end must send it: 127.0.0.1, say, may lead to someone else here."""
     try:
-        socket.create_connection((address, port), seconds).close()
+        with socket.create_connection((address, port), seconds) as connection:
+            if token and connection.recv(len(token)) != token:
+                return OSError("another program answers there")
     except OSError as error:
         return error
     return None

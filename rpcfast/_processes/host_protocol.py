@@ -6,7 +6,7 @@ login's banner. `hello` must keep its form, since it is how different versions t
 | From the driver                          | From the host                                  |
 |------------------------------------------|------------------------------------------------|
 |                                          | hello(versions, cores)                         |
-| probe(addresses, port)                   | probed(for each address, "" or why it failed)  |
+| probe(addresses, port, token)            | probed(for each address, "" or why it failed)  |
 | watch(address, port, seconds)            | alive(), again and again                       |
 | start(number, pickled `Start`)           | started(number, pid)                           |
 | signal(number, signal)                   | output(number, stream, bytes), stopped(number) |

@@ -45,8 +45,8 @@ class Supervisor:
             if self._closed:
                 raise RpcError("No process can be started, since its pool or cluster has closed.")
             child.launch()
+            self.after(0, self._watch, child)  # first, so that Ctrl-C leaves none unwatched
             self._running.add(child)
-            self.after(0, self._watch, child)
         return child
 
     def send(self, child: Child, data: bytes) -> None:
@@ -107,6 +107,7 @@ class Supervisor:
         if (status := child.reap()) is None:
             self.after(tuning.POLL_SECONDS, self._poll, child)
             return
+        _guarded(child.end_descendants, status)
         for file, sink in child.sinks.items():
             for _ in range(_LAST_READS):
                 if not self._pump(file):
@@ -115,7 +116,7 @@ class Supervisor:
         if child.input in self._sinks:
             self._close(child.input)
         with self._lock:
-            self._running.remove(child)
+            self._running.discard(child)
         child.note_exit(status)
 
     def _read(self, file: Any, sink: Sink, child: Child | None = None) -> None:
