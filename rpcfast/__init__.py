@@ -48,6 +48,7 @@ from rpcfast.errors import (
 
 # These load on first use, since they need modules that are slow to import.
 _LAZY = {
+    "Cluster": "rpcfast._processes.cluster",
     "Executor": "rpcfast._executor.executor",
     "LocalCluster": "rpcfast._processes.local_cluster",
     "forward_logs": "rpcfast._monitor.logs",
@@ -57,6 +58,7 @@ _LAZY = {
 if TYPE_CHECKING:
     from rpcfast._executor.executor import Executor
     from rpcfast._monitor.logs import forward_logs
+    from rpcfast._processes.cluster import Cluster
     from rpcfast._processes.local_cluster import LocalCluster
     from rpcfast._share.copying import share
 else:  # hidden from type checkers, which would take any misspelt name for a lazy one
@@ -84,6 +86,7 @@ __all__ = [
     "BackendType",
     "CallCancelled",
     "CallTimeout",
+    "Cluster",
     "Executor",
     "LocalCluster",
     "MessageTooLarge",
