@@ -50,7 +50,12 @@ def test_slurm(launch, tmp_path):
     (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
     env, log = {"SLURM_CONF": config, "PATH": path}, tmp_path / "job.log"
-    lone_log = tmp_path / "without_srun.log"
+    lone_log, cluster_log = tmp_path / "without_srun.log", tmp_path / "cluster.log"
+    driver = launch.write("""
+        import os, rpcfast as rpc
+        with rpc.Cluster() as workers:
+            print("steps", *(rpc.rpc_sync(each, os.getenv, ("SLURM_STEP_ID",)) for each in workers))
+    """)
     with network(1) as hosts:
         for daemon in "slurmctld", "slurmd":
             launch.command(*hosts.on(0), daemon, "-D", env=env).expect("started")
@@ -58,12 +63,14 @@ def test_slurm(launch, tmp_path):
         eventually(lambda: run(*slurm, "sinfo", "-ho", "%t").strip() == "idle")
         job = "--nodes=1", f"--chdir={EXAMPLES}", f"--output={log}", EXAMPLES / "job.sbatch"
         alone = "--ntasks=2", f"--output={lone_log}", f"--wrap=python {PROGRAM}"
-        for arguments in alone, job:
+        cluster = "--ntasks=2", f"--output={cluster_log}", f"--wrap=python {driver}"
+        for arguments in alone, job, cluster:
             launch.command(*hosts.on(0), "sbatch", *arguments, env=env).finish()
         # `sbatch --wait` backs off, and can notice the end half a minute late.
         states = *slurm, "squeue", "--states=all", "-ho", "%T"
-        eventually(lambda: run(*states).split() == ["COMPLETED"] * 2, seconds=90)
+        eventually(lambda: run(*states).split() == ["COMPLETED"] * 3, seconds=90)
     assert called(log.read_text()) == ["0", "1"]
+    assert "steps 0 0" in cluster_log.read_text()
     assert called(lone_log.read_text()) == ["0"] and "put srun before" in lone_log.read_text()
 
 
