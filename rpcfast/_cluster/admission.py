@@ -16,9 +16,8 @@ class _Pending(NamedTuple):
 
 
 class Admission:
-    def __init__(self, group: Group, star: bool) -> None:
-        """With `star`, members talk only to the host, so a new one need not wait for them."""
-        self._group, self._star = group, star
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self.pending: dict[int, _Pending] = {}
         group.on_member_added = self._acknowledged
 
@@ -33,7 +32,7 @@ class Admission:
         )
         if at_group_address and self._host_has_changed():
             member = _with_address(member, group.own_address)
-        others = set() if self._star else membership.live.keys() - {member.uid, membership.own}
+        others = set() if group.is_star else membership.live.keys() - {member.uid, membership.own}
         # Frames from an unknown sender are dropped, so all members must know it before it may
         # speak. Clients are not waited for: see `Group._joined`.
         self.pending[member.uid] = _Pending(request, others)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rpcfast._cluster import tuning
+from rpcfast._cluster.failure_detector import FailureDetector
 from rpcfast._cluster.membership import Cause, Member, Membership, Update
 from rpcfast._cluster.shutdown import ClientShutdown, GroupShutdown, Shutdown, SoloShutdown
 from rpcfast._config.worker_info import FIRST_CLIENT_RANK, WorkerInfo
@@ -43,7 +44,10 @@ class Group(Plugin):
         own: int,
         state: GroupState,
         rendezvous_address: str,
+        is_star: bool,
     ) -> None:
+        """With `is_star`, members deal with the coordinator alone."""
+        self.is_star = is_star
         self.key = GROUP
         self._agent, self._transport = agent, transport
         self.id, self.world_size = state.group_id, state.world_size
@@ -73,6 +77,10 @@ class Group(Plugin):
         self.shutdown: Shutdown = (ClientShutdown if self.membership.is_client else of_member)(
             agent, self.membership, self.send
         )
+        self._detector = FailureDetector(
+            self.membership, transport.timeout, self, self.send, is_star
+        )
+        transport.confirms = self._detector.confirms
         self.shutdown.finished.add_done_callback(lambda _: try_set_result(self.reached, False))
         transport.on_broken, transport.on_rejected = self._broken, self._rejected
         for member in members:
@@ -82,7 +90,8 @@ class Group(Plugin):
         self.own_address = contact.address or rendezvous_address
         self.own_endpoint = addresses.tcp_endpoint(self.own_address, contact.port)
         self.membership.learn(map(tuple, state.history))
-        self._watch()
+        self._connect()
+        agent.control.every(tuning.REVIEW_SECONDS, self._tick)
 
     def send(self, uid: int, kind: str, *details: Any) -> None:
         if peer := self._agent.peers.get(uid):
@@ -107,10 +116,10 @@ class Group(Plugin):
     def _on_challenge(self, sender: int, updates: list[Update]) -> None:
         self.send(sender, "confirmed_updates", updates)
 
-    def _on_confirmed_updates(self, _sender: int, updates: list[Update]) -> None:
+    def _on_confirmed_updates(self, sender: int, updates: list[Update]) -> None:
         if not self.shutdown.finished.done():
             self._agent.loop.drain()  # news of a loss must not overtake a worker's last replies
-            self.membership.learn(updates)
+            self.membership.learn(updates, sender)
 
     def _on_add_member(self, sender: int, member: tuple[Any, ...]) -> None:
         self.membership.add(Member(*member))
@@ -136,16 +145,45 @@ class Group(Plugin):
         known = set(member.definitions) if member.python == PYTHON else None
         return self._agent.add_peer(link, WorkerInfo(member.name, member.rank), known)
 
-    def _watch(self) -> None:
-        """The coordinator and each of the others watch one another, even if they never talk."""
+    def _connect(self) -> None:
+        """The coordinator and each of the others see one another die, even if they never talk."""
         membership = self.membership
         if not membership.live:
             return
+        self._detector.members_changed()
         leading = membership.coordinator == membership.own
         for uid in [*membership.live, *membership.clients] if leading else [membership.coordinator]:
             self._agent.peers[uid].link.connect()
         if membership.is_client and not self.reached.done():
             self.send(membership.coordinator, "ping")  # it may be a new one
+
+    def watch(self, uid: int, silence: float) -> None:
+        link = self._agent.peers[uid].link
+        self._transport.watch(link, silence)
+        if not link.sent_bytes:
+            self.send(uid, "hello")
+
+    def unwatch(self, uid: int) -> bool:
+        return self._transport.unwatch(self._agent.peers[uid].link)
+
+    def _on_hello(self, _sender: int) -> None:
+        """A worker says goodbye to those it has heard from, so a watcher makes itself heard."""
+
+    def _tick(self) -> None:
+        waiting = {
+            uid: session.acknowledged if session.retained_bytes else peer.link.received_bytes
+            for uid, peer in self._agent.peers.items()
+            if (session := peer.link.session).retained_bytes or peer.awaited
+        }
+        waiting.pop(self.membership.own, None)
+        if not self.shutdown.finished.done():
+            self._detector.tick(self._agent.control.clock, self._transport.outages(), waiting)
+
+    def _on_check(self, sender: int, suspect: int, seconds: float) -> None:
+        self._detector.on_check(sender, suspect, seconds)
+
+    def _on_checked(self, sender: int, suspect: int, reached: bool) -> None:
+        self._detector.on_checked(sender, suspect, reached)
 
     def _joined(self, member: Member) -> None:
         log.info("Worker %r joined as rank %d", member.name, member.rank)
@@ -191,7 +229,7 @@ class Group(Plugin):
             self._agent.lose_peer(peer, reason, self.membership.is_out)
 
     def _changed(self, event: str, worker: WorkerInfo) -> None:
-        self._watch()
+        self._connect()
         self.shutdown.members_changed()
         self._announce(event, worker)
 

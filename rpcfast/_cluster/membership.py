@@ -119,8 +119,8 @@ class Membership:
     def remove(self, uid: int, reason: str, cause: Cause = Cause.SUSPECTED) -> None:
         self.learn([("gone", uid, reason, cause.value)])
 
-    def learn(self, updates: Iterable[Update]) -> None:
-        updates = list(updates)
+    def learn(self, updates: Iterable[Update], sender: int | None = None) -> None:
+        updates, count = list(updates), self._count
         leaving = {update[1] for update in updates if update[0] == "gone"}
         for update in updates:
             if self.is_out:
@@ -129,6 +129,8 @@ class Membership:
                 self._note_gone(update[1], update[2], Cause(update[3]))
             else:
                 self._note_joined(Member(*update[1]), update[1][0] in leaving)
+        if sender == self.coordinator and self._told.get(self.coordinator, 0) == count:
+            self._told[self.coordinator] = self._count  # it needs no echo of its own news
         if not self.is_out:
             if not self.is_client:
                 self._disseminate()

@@ -138,11 +138,11 @@ class RendezvousHost:
         if self._bootstrap and fits and header["group"] != self._avoids():
             self._bootstrap.cancel(Redirected(header["address"], header["port"]))
 
-    def serve(self, group: Group, star: bool) -> None:
+    def serve(self, group: Group) -> None:
         """Begin to serve a running group. Every member does, since any may have to take over."""
         if group.membership.is_client:
             return
-        self._group, self._admission, self._bootstrap = group, Admission(group, star), None
+        self._group, self._admission, self._bootstrap = group, Admission(group), None
         group.listeners.append(self._members_changed)
         self._agent.control.every(tuning.REVIEW_SECONDS, self._review)
         if self._server:

@@ -31,11 +31,8 @@ class Shutdown:
     def finish(self) -> None:
         try_set_result(self.finished, None)
 
-    def _poll(self, condition: Callable[[], bool], wait: float = tuning.FIRST_POLL_SECONDS) -> None:
-        """Check less and less often, so that the path of calls need not signal idleness."""
-        if not self.finished.done() and not condition():
-            later = min(wait * 1.3, tuning.LONGEST_POLL_SECONDS)
-            self._agent.control.after(wait, self._poll, condition, later)
+    def _poll(self, condition: Callable[[], bool]) -> None:
+        self._agent.control.poll(lambda: self.finished.done() or condition())
 
     def begin(self) -> None:
         raise NotImplementedError

@@ -26,8 +26,6 @@ LEADER_GRACE_SECONDS = 2  # how long past its timeout a participant waits for th
 WITHDRAWALS = 1024  # remembered, since one can overtake its arrival
 
 # Shutdown
-FIRST_POLL_SECONDS = 0.001  # an idle group ends at once
-LONGEST_POLL_SECONDS = 0.1  # and a busy one is hardly disturbed
 WAIT_REPORT_SECONDS = 10  # between messages that say what shutdown is waiting for
 DESCRIBE_SECONDS = 0.5  # for members to say what they are busy with
 CLIENT_NOTICE_SECONDS = 1  # for a client's calls that were on their way to a member that leaves

@@ -2,7 +2,8 @@
 
 All channels share one socket. The GIL is its mutex: no code between a message's two parts can
 release it. libzmq's own reconnection is off, because it loses and repeats messages unseen. A frame
-that cannot be sent is no error here: it is retained, and the channel's reconnector sees to the rest.
+that cannot be sent is no error here: it is retained, and the channel's reconnector sees to the
+rest.
 """
 
 cimport cython
@@ -89,7 +90,7 @@ cdef int set_option(void* socket, int option, object value) except? -1:
 @cython.final
 cdef class Channel:
     """`connections` holds the socket options of each: the first carries the data, and the last
-    the heartbeats and probes. `sender` is how the peer knows us."""
+    the probes and any heartbeats. `sender` is how the peer knows us."""
 
     def __init__(self, OutSocket socket not None, str endpoint, bytes sender, list connections,
                  Session session not None):
@@ -109,6 +110,12 @@ cdef class Channel:
             if not self.is_local:
                 self.socket.mailbox.post(self.socket.on_connect, (self,))
         return 0
+
+    def set_connections(self, list connections not None, bint open_new):
+        """They apply from the next `connect` or `reconnect`, or with `open_new` at once."""
+        self.connections = connections
+        if open_new and self.connected and not self.closed:
+            open_connections(self)
 
     def reconnect(self):
         """Replace the connections, and send again all that is retained."""
@@ -185,7 +192,7 @@ cdef int open_connections(Channel channel) except -1:
     if socket == NULL:
         return 0
     memcpy(name.sender, <char*>channel.sender, SENDER_BYTES)
-    for index in range(len(channel.connections)):
+    for index in range(len(channel.routes), len(channel.connections)):
         name.epoch, name.index = channel.epoch, index
         channel.socket.routes += 1
         route = b"r" + (<char*>&channel.socket.routes)[:sizeof(uint64_t)]

@@ -20,6 +20,7 @@ import zmq
 
 from rpcfast._runtime.collector import NoCollection
 from rpcfast._runtime.future import Future, try_set_exception, try_set_result
+from rpcfast._transport import tuning
 from rpcfast._transport.mailbox import Mailbox
 from rpcfast.errors import RpcError
 
@@ -28,8 +29,15 @@ _T = TypeVar("_T")
 
 
 class ControlThread:
+    """`clock` counts seconds, but hardly runs while this thread is starved of a core or of the GIL.
+
+    It is for judging other workers: time that this one has lost says nothing about them.
+    """
+
     def __init__(self) -> None:
         self.mailbox = Mailbox()
+        self.clock = 0.0
+        self._began = self._woke_at = time.monotonic()
         self._timers: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
         self._order = itertools.count()
         self._poller = zmq.Poller()
@@ -83,11 +91,21 @@ class ControlThread:
         heapq.heappush(self._timers, timer)
 
     def every(self, seconds: float, function: Callable[[], object]) -> None:
+        """Functions with the same period share their wake-ups."""
+
+        def schedule() -> None:
+            self.after(seconds - (time.monotonic() - self._began) % seconds, tick)
+
         def tick() -> None:
-            self.after(seconds, tick)
+            schedule()
             function()
 
-        self.after(seconds, tick)
+        schedule()
+
+    def poll(self, condition: Callable[[], bool], wait: float = tuning.FIRST_POLL_SECONDS) -> None:
+        """Try a condition until it holds, less and less often, so that nobody need signal it."""
+        if not condition():
+            self.after(wait, self.poll, condition, min(wait * 1.3, tuning.LONGEST_POLL_SECONDS))
 
     def watch(self, socket: zmq.Socket[bytes], reader: Callable[[], object]) -> None:
         self._readers[socket] = reader
@@ -105,8 +123,11 @@ class ControlThread:
                 # A socket's descriptor signals again only once polling has found it empty.
                 if not self._read_sockets():
                     wait = self._timers[0][0] - time.monotonic() if self._timers else 60
-                    self._sleep(min(max(wait, 0), 60))
+                    self._sleep(wait := min(max(wait, 0), 60))
+                    self._advance_clock(wait)
                     self._read_sockets()
+                else:
+                    self._advance_clock(0)
                 self._read_mail()
                 now = time.monotonic()
                 while self._timers and self._timers[0][0] <= now:
@@ -117,6 +138,11 @@ class ControlThread:
         for descriptor in self._descriptors.values():
             poller.register(descriptor, select.POLLIN)
         poller.poll(math.ceil(seconds * 1000))
+
+    def _advance_clock(self, planned_sleep: float) -> None:
+        now = time.monotonic()
+        self.clock += min(now - self._woke_at, planned_sleep + tuning.LATENESS_SECONDS)
+        self._woke_at = now
 
     def _read_sockets(self) -> bool:
         ready = self._poller.poll(0)

@@ -7,14 +7,15 @@ import errno
 import os
 import select
 import socket
-import time
 from collections.abc import Callable
+from typing import Protocol
 
 import zmq
 
-from rpcfast._transport import tuning
 from rpcfast._transport.channel import Channel
+from rpcfast._transport.control_thread import ControlThread
 from rpcfast._transport.link import Link
+from rpcfast._transport.security.context import SocketOptions
 from rpcfast._wire.recovery import Recovery, State
 
 EVENTS = (
@@ -26,8 +27,19 @@ EVENTS = (
 )
 
 
+class Owner(Protocol):
+    def restored(self, link: Link, seconds: float) -> None: ...
+
+    def confirms_loss(self, link: Link, seconds: float) -> bool: ...
+
+    def give_up(self, link: Link, reason: str, is_certain: bool) -> None: ...
+
+
 class Reconnector:
-    """`address` is the channel's, as a path or as a host and a port."""
+    """`address` is the channel's, as a path or as a host and a port.
+
+    A channel with `on_up` is one that its link can do without, until it has come up.
+    """
 
     on_up: Callable[[], object] | None = None
 
@@ -36,23 +48,50 @@ class Reconnector:
         link: Link,
         channel: Channel,
         address: str | tuple[str, int],
-        connections: int,
         timeout: float,
-        on_restored: Callable[[Link, float], None],
-        on_lost: Callable[[Link, str, bool], None],
+        control: ControlThread,
+        owner: Owner,
     ) -> None:
         self.link, self.channel, self._address = link, channel, address
-        self._on_restored, self.on_lost = on_restored, on_lost
-        self._recovery = Recovery(channel.session, connections, timeout, self)
+        self._control, self._owner, self.on_lost = control, owner, owner.give_up
+        self._recovery = Recovery(channel.session, 1, timeout, self)
         self._check: socket.socket | None = None
-        self._ticked_at: float | None = None
-        self._connections = self._connecting = connections
+        self._ticked_at: float | None = None  # None while it is settled
+        self._connections = self._connecting = 1
         self._abandoned = 0  # attempts to connect that we ended, which libzmq reports as closed
         self._heartbeat_descriptor = -1
+        self._is_planned = False  # the connections are changing, though none has failed
         self._has_ended = False
 
     def is_repairing(self) -> bool:
         return not self._has_ended and self._recovery.state is not State.UP
+
+    def is_settled(self) -> bool:
+        """If so it needs no ticks, until a frame is sent or there is an event."""
+        return self._has_ended or (self._recovery.is_settled() and not self.channel.is_cut)
+
+    def outage(self) -> float | None:
+        """For how long this channel has kept its link down."""
+        return self._recovery.outage if self.is_repairing() and not self.on_up else None
+
+    def add_heartbeat(self, connections: list[SocketOptions], silence: float) -> None:
+        state = self._recovery.state
+        self._is_planned |= state is State.UP
+        self._connections += 1
+        self._connecting += state in (State.UP, State.CONNECTING)
+        self._recovery.add_connection(silence)
+        self.channel.set_connections(connections, state in (State.UP, State.CONNECTING))
+        self.channel.connect()
+
+    def remove_heartbeat(self, connections: list[SocketOptions]) -> bool:
+        """False if the channel is at work, and keeps it."""
+        if self._has_ended or not self.is_settled():
+            return False
+        self._is_planned, self._heartbeat_descriptor = True, -1
+        self._connections -= 1
+        self.channel.set_connections(connections, False)
+        self._recovery.remove_connection()
+        return True
 
     def take_event(self, event: int, descriptor: int) -> None:
         recovery = self._recovery
@@ -85,19 +124,24 @@ class Reconnector:
 
     def asked_to_reconnect(self) -> None:
         if not self._has_ended:
+            self.tick()
             self._recovery.failed("its connection lost or changed data")
 
     def tick(self) -> None:
-        now = time.monotonic()
-        seconds, self._ticked_at = now - (self._ticked_at or now), now
+        now = self._control.clock
+        seconds, self._ticked_at = 0 if self._ticked_at is None else now - self._ticked_at, now
         if self._has_ended:
             return
         if self.channel.is_cut:
             self._recovery.failed("its connection closed")
         self._read_check()
         if not self._has_ended:
-            self._recovery.tick(min(seconds, tuning.LONGEST_TICK_SECONDS))
+            self._recovery.tick(seconds)
         self.channel.is_down = self.is_repairing()
+
+    def rest(self) -> None:
+        """It gets no ticks for now, and that time does not count."""
+        self._ticked_at = None
 
     def close(self) -> None:
         self._has_ended = True
@@ -108,6 +152,7 @@ class Reconnector:
 
     def check_address(self) -> None:
         """libzmq does not say why a connection failed, so make one of our own."""
+        self._is_planned = False
         self._end_check()
         if isinstance(self._address, str):
             family = socket.AF_UNIX
@@ -157,7 +202,11 @@ class Reconnector:
     def restored(self, seconds: float) -> None:
         self._abandoned = 0
         self.link.resume()
-        self._on_restored(self.link, seconds)
+        if not self._is_planned:
+            self._owner.restored(self.link, seconds)
+
+    def is_confirmed(self, seconds: float) -> bool:
+        return bool(self.on_up) or self._owner.confirms_loss(self.link, seconds)
 
     def lost(self, reason: str, is_certain: bool = False) -> None:
         self._has_ended = True

@@ -1,8 +1,9 @@
 """A worker's two sockets and its links.
 
-Messages come in on one ROUTER and go out on another. Each link has two outgoing connections: one
-for data and an idle one, on which libzmq's own thread exchanges heartbeats whatever the GIL and
-the data do. After `start`, only the control thread may call the methods here, apart from `close`.
+Messages come in on one ROUTER and go out on another. A link has one outgoing connection. While it
+is *watched* it has a second, idle one, on which libzmq's own thread exchanges heartbeats whatever
+the GIL and the data do. After `start`, only the control thread may call the methods here, apart
+from `close`.
 """
 
 import logging
@@ -54,6 +55,7 @@ class Contact(NamedTuple):
 class _LinkState:
     peer: Contact
     is_encrypted: bool
+    security: SocketOptions
     notices: set[bool] = field(default_factory=set)  # a request for a key, an offer of one
     reconnectors: list[Reconnector] = field(default_factory=list)
     warned_at: float = -math.inf
@@ -61,18 +63,21 @@ class _LinkState:
 
 class Transport:
     """The control thread calls `on_broken(link, reason, is_certain)`, where the last says that the
-    peer's process is known to have ended, and `on_rejected(link, by_coordinator)`."""
+    peer's process is known to have ended, and `on_rejected(link, by_coordinator)`. A link that
+    is down for longer than the timeout is broken once `confirms(uid, seconds)`."""
 
     on_broken: Callable[[Link, str, bool], None]
     on_rejected: Callable[[Link, bool], None]
+    confirms: Callable[[int, float], bool]
 
     def __init__(self, context: SecureContext, control: ControlThread, options: Options) -> None:
         reserve_descriptors(0)
         self._context, self._control = context, control
-        self._encrypt, self._timeout = options.encrypt, options.heartbeat_timeout
+        self._encrypt, self.timeout = options.encrypt, options.heartbeat_timeout
         self._machine = addresses.machine_id()
         self._links: dict[Link, _LinkState] = {}
         self._reconnectors: dict[bytes, Reconnector] = {}  # by endpoint
+        self._unsettled: dict[Reconnector, None] = {}
         self._is_repairing = False
         self._rejected: dict[int, None] = {}  # uids, oldest first
         self._folder = SocketFolder.create() if options.transport == "auto" else None
@@ -101,7 +106,7 @@ class Transport:
         )
         self._monitor = context.monitor(outgoing, EVENTS)
         self._outgoing = OutSocket(
-            outgoing, control.mailbox, self._connecting, self._give_up, self._take_notice
+            outgoing, control.mailbox, self._connecting, self.give_up, self._take_notice
         )
         self._reader = Reader(self._incoming, self._shares_memory)
         handler_limit = min(options.num_worker_threads, 1 << 20)
@@ -113,7 +118,7 @@ class Transport:
         control.every(tuning.TICK_SECONDS, self._tick)
 
     def _milliseconds(self, share_of_timeout: float) -> int:
-        return min(math.ceil(self._timeout * share_of_timeout * 1000), 2**31 - 1)
+        return min(math.ceil(self.timeout * share_of_timeout * 1000), 2**31 - 1)
 
     def listen(self, address: str, ports: Iterable[int]) -> None:
         """Open the TCP port, unless it is open. Raises OSError."""
@@ -136,39 +141,62 @@ class Transport:
         is_remote = not path and peer.uid != own
         encrypts = is_remote and self._encrypt
         security = (keys.curve_client_options if encrypts else keys.plain_client_options)(peer.uid)
-        connections = [
-            _connection(peer, security, interval)
-            for interval in (0, self._milliseconds(HEARTBEAT_INTERVAL))
-        ]
         if peer.uid == own:
-            endpoint, connections = _OWN_ENDPOINT, connections[:1]
+            endpoint = _OWN_ENDPOINT
         else:
             endpoint = f"ipc://{path}" if path else addresses.tcp_endpoint(peer.address, peer.port)
         sender = self._name("data", own, peer.uid)
-        channel = Channel(self._outgoing, endpoint, sender, connections, Session())
+        channel = Channel(
+            self._outgoing, endpoint, sender, [_connection(peer, security, 0)], Session()
+        )
         segments = self.segments if path and self._shares_memory else None
         link = Link(channel, self._reader, peer.uid, segments, encrypts, self.loop)
-        self._links[link] = _LinkState(peer, encrypts)
+        self._links[link] = _LinkState(peer, encrypts, security)
         if peer.uid != own:
             self.loop.spinner.placement.io_thread = self._context.io_thread
-            self._supervise(link, channel, path or (peer.address, peer.port), len(connections))
+            self._supervise(link, channel, path or (peer.address, peer.port))
         self._reader.route(self._name("data", peer.uid, own), link)
         reserve_descriptors(len(self._links))
         return link
 
     def _supervise(
-        self, link: Link, channel: Channel, address: str | tuple[str, int], connections: int
+        self, link: Link, channel: Channel, address: str | tuple[str, int]
     ) -> Reconnector:
         self._read_monitor()  # old events must not be taken for this channel's
         if previous := self._reconnectors.get(channel.endpoint):
             previous.on_lost(previous.link, "another worker has its address", True)
             previous.close()
-        reconnector = Reconnector(
-            link, channel, address, connections, self._timeout, self._restored, self._give_up
-        )
+        reconnector = Reconnector(link, channel, address, self.timeout, self._control, self)
         self._reconnectors[channel.endpoint] = reconnector
         self._links[link].reconnectors.append(reconnector)
         return reconnector
+
+    def watch(self, link: Link, silence: float) -> None:
+        """Until the heartbeats begin, the link counts as having been down for `silence`."""
+        if state := self._links.get(link):
+            intervals = 0, self._milliseconds(HEARTBEAT_INTERVAL)
+            connections = [_connection(state.peer, state.security, each) for each in intervals]
+            state.reconnectors[0].add_heartbeat(connections, silence)
+            self._attend(state.reconnectors[0])
+
+    def unwatch(self, link: Link) -> bool:
+        """False if the link is at work, and stays watched."""
+        if state := self._links.get(link):
+            self._read_monitor()
+            if not state.reconnectors[0].remove_heartbeat(
+                [_connection(state.peer, state.security, 0)]
+            ):
+                return False
+            self._attend(state.reconnectors[0])
+        return True
+
+    def outages(self) -> dict[int, float]:
+        """By uid, for how long each link that is down has been so."""
+        found: dict[int, float] = {}
+        for reconnector in self._unsettled:
+            if (seconds := reconnector.outage()) is not None:
+                found[reconnector.link.uid] = max(seconds, found.get(reconnector.link.uid, 0))
+        return found
 
     def close_link(self, link: Link, reason: str) -> None:
         link.close(reason)
@@ -208,7 +236,7 @@ class Transport:
             return
         state = self._links[link]
         if not state.is_encrypted or bool(data) in state.notices:
-            self._give_up(link, "a message from it could not be read (a notice out of place)")
+            self.give_up(link, "a message from it could not be read (a notice out of place)")
             return
         state.notices.add(bool(data))
         if data:
@@ -237,21 +265,29 @@ class Transport:
             [_connection(peer, self._context.keys.plain_client_options(peer.uid), 0)],
             link.sealed_session,
         )
-        return self._supervise(link, channel, (peer.address, port), 1)
+        return self._supervise(link, channel, (peer.address, port))
 
     # Supervision
 
     def _connecting(self, channel: Channel) -> None:
         if reconnector := self._reconnectors.get(channel.endpoint):
+            self._attend(reconnector)
+
+    def _attend(self, reconnector: Reconnector) -> None:
+        """Give it ticks until it has settled."""
+        if reconnector not in self._unsettled:
+            self._unsettled[reconnector] = None
             reconnector.tick()
-            self._keep_repairing()
+        if reconnector.is_repairing() and not self._is_repairing:
+            self._is_repairing = True
+            self._control.after(tuning.REPAIR_TICK_SECONDS, self._repair)
 
     def _read_monitor(self) -> None:
         for event, descriptor, endpoint in monitor_events(self._monitor):
             reconnector = self._reconnectors.get(endpoint)
             if reconnector and reconnector.channel.connected:
                 reconnector.take_event(event, descriptor)
-                self._keep_repairing()
+                self._attend(reconnector)
 
     def _read_answers(self) -> None:
         """Read what peers have sent against the flow of our connections."""
@@ -263,6 +299,7 @@ class Transport:
             link = reconnector.link
             if not frame:
                 reconnector.asked_to_reconnect()
+                self._attend(reconnector)
             elif channel is not link.channel:  # nothing else on a sealed channel can be trusted
                 continue
             elif link.take_progress(frame):
@@ -276,14 +313,17 @@ class Transport:
         for link, by_coordinator in sorted(rejections, key=lambda each: not each[1]):
             self.on_rejected(link, by_coordinator)
 
-    def _restored(self, link: Link, seconds: float) -> None:
+    def restored(self, link: Link, seconds: float) -> None:
         link.reconnections += 1
         state, level = self._links[link], logging.INFO
         if time.monotonic() - state.warned_at > tuning.RECONNECTION_WARNING_SECONDS:
             state.warned_at, level = time.monotonic(), logging.WARNING
         log.log(level, "Restored the connection to %r after %.2f s", link.name, seconds)
 
-    def _give_up(self, link: Link, reason: str, is_certain: bool = False) -> None:
+    def confirms_loss(self, link: Link, seconds: float) -> bool:
+        return self.confirms(link.uid, seconds)
+
+    def give_up(self, link: Link, reason: str, is_certain: bool = False) -> None:
         self._control.post(self._take_last_words, link, reason, is_certain)
 
     def _take_last_words(self, link: Link, reason: str, is_certain: bool) -> None:
@@ -292,27 +332,27 @@ class Transport:
         # Posted, so that it comes after the notices that were just read.
         self._control.post(self.on_broken, link, reason, is_certain)
 
-    def _keep_repairing(self) -> None:
-        if not self._is_repairing:
-            self._is_repairing = True
-            self._control.after(tuning.REPAIR_TICK_SECONDS, self._repair)
-
     def _repair(self) -> None:
         self._is_repairing = False
         self._read_monitor()
-        for reconnector in list(self._reconnectors.values()):
-            if reconnector.channel.connected and reconnector.is_repairing():
+        for reconnector in list(self._unsettled):
+            if reconnector.is_repairing():
                 reconnector.tick()
-                self._keep_repairing()
+                self._attend(reconnector)
 
     def _tick(self) -> None:
         self._read_monitor()
         self._read_answers()
-        for reconnector in list(self._reconnectors.values()):
-            if reconnector.channel.connected:
-                reconnector.tick()
-                if reconnector.is_repairing():
-                    self._keep_repairing()
+        for reconnector in self._reconnectors.values():
+            if reconnector.channel.session.retained_bytes:
+                self._unsettled[reconnector] = None
+        for reconnector in list(self._unsettled):
+            reconnector.tick()
+            if reconnector.is_settled():
+                reconnector.rest()
+                del self._unsettled[reconnector]
+            else:
+                self._attend(reconnector)
         self.loop.read_unannounced()
         drop_idle_segments(self.segments)
         trim_sparse_segments()

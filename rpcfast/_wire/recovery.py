@@ -9,9 +9,9 @@ No sockets, threads or clocks: events and the passing of time are told to it.
 
 Only handshakes, which need no GIL at the peer, decide whether a channel is up. A stall counts only
 while the peer answers probes, which shows that it is reading. So a peer that holds its GIL is never
-lost. The peer is lost when the channel has been down for `timeout`, when three connections in a
-row have stalled, or on proof that it has gone: its address refuses a connection, or what listens
-there refuses credentials that were made for it.
+lost. The peer is lost when the channel has been down for `timeout` and the group confirms it, when
+three connections in a row have stalled, or on proof that it has gone: its address refuses a
+connection, or what listens there refuses credentials that were made for it.
 """
 
 import enum
@@ -55,6 +55,9 @@ class Actions(Protocol):
 
     def restored(self, seconds: float) -> None: ...
 
+    def is_confirmed(self, seconds: float) -> bool:
+        """Whether being down for so long, which is past the timeout, now counts as a loss."""
+
     def lost(self, reason: str, is_certain: bool = False) -> None:
         """Nothing more may be told to the Recovery after this."""
 
@@ -80,6 +83,27 @@ class Recovery:
 
     def _enter(self, state: State) -> None:
         self.state, self._in_state = state, 0.0
+
+    @property
+    def outage(self) -> float:
+        """For how long the channel has been down, while it is not UP."""
+        return self._down + self._silence
+
+    def is_settled(self) -> bool:
+        """Whether time means nothing to it, until a frame is sent or a connection closes."""
+        return self.state is State.UP and self._session.oldest is None and not self._down
+
+    def add_connection(self, silence: float) -> None:
+        """One more must come up. If none does, the channel has been down for `silence` by now."""
+        self._connections += 1
+        self._silence = max(self._silence, silence - self._down)
+        if self.state is State.UP:
+            self._enter(State.CONNECTING)
+
+    def remove_connection(self) -> None:
+        """Only while UP. The rest are replaced, since they can be closed only together."""
+        self._connections -= 1
+        self.address_accepts()
 
     def connected(self) -> None:
         self._connected += 1
@@ -141,7 +165,8 @@ class Recovery:
             return
         self._down += seconds
         patience = _ATTEMPT_PATIENCE * self._timeout
-        if self._down + self._silence >= self._timeout and self._in_state >= _FIRST_PAUSE_SECONDS:
+        is_overdue = self.outage >= self._timeout and self._in_state >= _FIRST_PAUSE_SECONDS
+        if is_overdue and self._actions.is_confirmed(self.outage):
             self._actions.lost(f"it cannot be reached for {self._timeout:g} s: {self._trouble}")
         elif self.state is State.PAUSED:
             if self._in_state >= self._pause:

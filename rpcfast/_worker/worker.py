@@ -80,7 +80,9 @@ class Worker:
 
     def _install(self, state: GroupState, rendezvous_address: str) -> None:
         agent = self.agent
-        self.group = Group(agent, self.transport, self._context.uid, state, rendezvous_address)
+        self.group = Group(
+            agent, self.transport, self._context.uid, state, rendezvous_address, self._private
+        )
         self.rrefs = RRefPlugin(agent)
         self.barriers = BarrierPlugin(agent, elastic=self.world_size is None)
         agent.reducer_finders.append(tensor_reducer_finder(agent, keeps_devices=self._private))
@@ -99,7 +101,7 @@ class Worker:
         """Begin to take requests, whose handlers may use the whole interface at once."""
         if not self._private:
             set_current_agent(self.agent)
-        self._control.ask(self._rendezvous_host.serve, self.group, self._private)
+        self._control.ask(self._rendezvous_host.serve, self.group)
         self.agent.loop.start()
 
     def subscribe(self, callback: Callable[[str, WorkerInfo], object]) -> Callable[[], None]:
@@ -179,12 +181,18 @@ class Worker:
 
     def _finish_transfers(self) -> None:
         """A goodbye would cut off transfers, and the replies of a barrier that we have passed."""
-        peers, deadline = self.agent.live_peers(), time.monotonic() + tuning.TRANSFER_SECONDS
+        agent, sent = self.agent, Future[None]()
+        peers, deadline = agent.live_peers(clients=True), time.monotonic() + tuning.TRANSFER_SECONDS
         deadline = max(deadline, self.barriers.answered_at + tuning.BARRIER_REPLY_SECONDS)
-        while time.monotonic() < deadline and (
-            self.agent.loop.runs_system_calls() or any(peer.link.is_sending() for peer in peers)
-        ):
-            time.sleep(0.002)
+
+        def is_over() -> bool:
+            is_busy = agent.loop.runs_system_calls() or any(p.link.is_sending() for p in peers)
+            if not is_busy or time.monotonic() > deadline:
+                sent.set_result(None)
+            return sent.done()
+
+        self._control.post(self._control.poll, is_over)
+        sent.wait()
 
     def detach(self) -> None:
         """In a forked child."""

@@ -163,8 +163,12 @@ class Member:
             None,
             False,
         )
-        self.control = SimpleNamespace(after=lambda _, *timer: self.timers.append(timer))
+        self.control = self
         self.shutdown = GroupShutdown(self, self.membership, send)
+
+    def poll(self, condition):
+        if not condition():
+            self.timers.append((self.poll, condition))
 
     def gone(self, member, _reason, _cause):
         self.net.cut_off(self.uid, member.uid)
@@ -195,7 +199,7 @@ class Member:
         elif kind == "reply":
             self.awaited[source] -= 1
         elif kind == "updates":
-            self.membership.learn(*details)
+            self.membership.learn(*details, source)
         else:
             getattr(self.shutdown, f"on_{kind}")(source, *details)
 

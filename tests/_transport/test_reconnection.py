@@ -262,7 +262,7 @@ def call_with_no_descriptor_to_spare():
     with contextlib.suppress(OSError):
         while True:
             taken.append(os.open(os.devnull, os.O_RDONLY))
-    call = rpc.rpc_async("w2", abs, (-1,), timeout=0)
+    call = rpc.rpc_async("w4", abs, (-1,), timeout=0)
     threading.Event().wait(0.2)  # libzmq tries to connect, and says nothing
     for descriptor in taken:
         os.close(descriptor)
@@ -272,5 +272,6 @@ def call_with_no_descriptor_to_spare():
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_a_first_call_with_no_descriptor_to_spare_is_only_late(launch, transport):
-    members = form([Member(launch) for _ in range(3)], local_url(), transport=transport)
+    members = form([Member(launch) for _ in range(5)], local_url(), transport=transport)
+    # It is connected already to the coordinator, and to the two that it watches.
     assert members[1]("import test_reconnection as t ;; t.call_with_no_descriptor_to_spare()") == 1

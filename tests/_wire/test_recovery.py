@@ -94,6 +94,9 @@ class Path:
     def restored(self, seconds):
         self.restorations += 1
 
+    def is_confirmed(self, seconds):
+        return True
+
     def lost(self, reason, is_certain=False):
         assert self.loss is None
         self.loss, self.is_certain = reason, is_certain
