@@ -6,6 +6,7 @@ from typing import Any
 
 import peer_scenarios
 import peers
+import service_scenarios
 import slow_links
 import torch_scenarios
 from libraries import RPCFAST, RPCFAST_ENCRYPTED, RPCFAST_PLAIN, TORCH, TORCH_PLAIN
@@ -100,6 +101,24 @@ TABLES = [
                 {"rpcfast": peers.executor, _POOL: peers.process_pool},
                 {"Small task of `Executor.map`": 3},
             ),
+        ],
+        needs_torch=False,
+    ),
+    Table(
+        "services",
+        ["Service"],
+        ["RRef"],
+        [
+            Part(
+                service_scenarios.methods,
+                {"Service": service_scenarios.two_replicas, "RRef": service_scenarios.one_rref},
+                {
+                    "Small call": 0.5,
+                    "Small call, with `retries`": 0.5,
+                    "1,000 calls in flight, each": 0.5,
+                    "1,000 calls in flight, each, with `retries`": 0,
+                },
+            )
         ],
         needs_torch=False,
     ),

@@ -1,87 +1,108 @@
-"""Serves a small language model: batched steps, streamed tokens, and a client that leaves halfway.
+"""Serves embeddings over HTTP, and loses no request to a killed worker or to an update.
 
-The model predicts each word from the two before it. Every open stream asks for its next token
-with a call of its own, and the server answers those that wait together in one pass over its table.
+Three web processes share a port on loopback, and are clients of the group. Two replicas of the
+model answer their calls in batches. Meanwhile this program keeps sending requests.
 
     python examples/model_server.py
 """
 
-import asyncio
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import tempfile
+import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import AsyncIterator
+import zlib
+from collections import Counter
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
 
 import rpcfast as rpc
 
-TEXT = """
-the fox crossed a frozen river at dawn and found an orchard full of fallen apples .
-a heron stood in shallow water all morning while small fish hid under flat stones .
-two otters slid down their muddy bank again and again until darkness came .
-one owl watched every field from its barn roof but caught nothing before midnight .
-"""
-PROMPTS = "the fox", "a heron", "two otters", "one owl"
-LEAVER, LEAVES_AFTER = "one owl", 4
-
 
 class Model:
-    def __init__(self, text: str) -> None:
-        self.followers: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
-        words = text.split()
-        for index in range(2, len(words)):
-            self.followers[words[index - 2], words[index - 1]][words[index]] += 1
-        self.batch_sizes: list[int] = []
+    def __init__(self, version: int) -> None:
+        time.sleep(0.2)  # loading the weights
+        self.version = version
 
-    @rpc.functions.batched(max_size=len(PROMPTS), max_wait=0.02)
-    def predict(self, contexts: list[tuple[str, ...]]) -> list[str]:
+    @rpc.functions.batched(max_size=32, max_wait=0.002)
+    def embed(self, texts: list[str]) -> list[dict[str, Any]]:
         time.sleep(0.005)  # as on an accelerator, a pass costs the same for one item or for many
-        self.batch_sizes.append(len(contexts))
-        return [max(seen := self.followers[each], key=seen.__getitem__) for each in contexts]
-
-    def passes(self) -> list[int]:
-        return self.batch_sizes
+        about = {"version": self.version, "pid": os.getpid()}
+        return [about | {"vector": list(zlib.crc32(text.encode()).to_bytes(4))} for text in texts]
 
 
-class Server:
-    def __init__(self, text: str) -> None:
-        self.model = rpc.RRef(Model(text))
-        self.endings: asyncio.Queue[tuple[str, int, bool]] = asyncio.Queue()
+def front_end(url: str, secret: str, listener: socket.socket) -> None:
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            try:
+                status, answer = 200, model.rpc_sync(timeout=20).embed(self.path)
+            except rpc.Overloaded as error:
+                status, answer = 503, {"error": str(error)}
+            self.send_response_only(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
 
-    async def generate(self, prompt: str) -> AsyncIterator[str]:
-        words = prompt.split()
+    with rpc.connect(url, secret=secret):
+        model = rpc.lookup("model")
+        server = ThreadingHTTPServer(listener.getsockname(), Handler, bind_and_activate=False)
+        server.socket = listener
+        server.serve_forever()
+
+
+def send_requests(port: int, answers: list[Any], stop: threading.Event) -> None:
+    """Adds (version, pid) for each request, or None if it failed."""
+    while not stop.is_set():
+        connection = HTTPConnection("127.0.0.1", port, timeout=30)
         try:
-            while words[-1] != ".":
-                words.append(await self.model.rpc_async().predict(tuple(words[-2:])))
-                yield words[-1]
-        finally:  # also when the client leaves or dies: the place to free its memory
-            self.endings.put_nowait((prompt, len(words) - 2, words[-1] == "."))
-
-    async def report(self, clients: int) -> list[str]:
-        endings = [await self.endings.get() for _ in range(clients)]
-        sizes = await self.model.rpc_async().passes()
-        lines = [f"stopped {p!r} after {made} tokens" for p, made, whole in endings if not whole]
-        return [*lines, f"{sum(sizes)} tokens in {len(sizes)} passes"]
+            connection.request("GET", f"/text-{len(answers)}")
+            answer = json.load(connection.getresponse())
+            answers.append((answer["version"], answer["pid"]))
+        except (OSError, KeyError, ValueError):
+            answers.append(None)
+        connection.close()
 
 
-async def client(server: rpc.RRef[Server], prompt: str) -> str:
-    words = [prompt]
-    async with server.stream(ahead=2).generate(prompt) as tokens:
-        async for token in tokens:
-            words.append(token)
-            if prompt == LEAVER and len(words) > LEAVES_AFTER:
-                return " ".join([*words, "(leaves)"])
-    return " ".join(words)
+def main(folder: str, listener: socket.socket) -> int:
+    url, secret = f"file://{folder}/group", os.urandom(16).hex()
+    answers: list[Any] = []
+    stop, spawn = threading.Event(), multiprocessing.get_context("spawn")
+    web = [
+        spawn.Process(target=front_end, args=(url, secret, listener), daemon=True) for _ in "abc"
+    ]
+    load = listener.getsockname()[1], answers, stop
+    users = [threading.Thread(target=send_requests, args=load, daemon=True) for _ in range(8)]
 
+    def wait_for_instances(count: int) -> None:
+        while len(set(answers) - {None}) < count and None not in answers:
+            time.sleep(0.1)
 
-async def run_clients(server: rpc.RRef[Server]) -> list[str]:
-    return await asyncio.gather(*(client(server, prompt) for prompt in PROMPTS))
-
-
-def main() -> None:
-    with rpc.LocalCluster(1) as (worker,):
-        server = rpc.remote(worker, Server, (TEXT,))
-        print(*asyncio.run(run_clients(server)), sep="\n")
-        print(*server.rpc_sync().report(len(PROMPTS)), sep="\n")
+    cluster = rpc.LocalCluster(3, rpc.Options(init_method=url, secret=secret))
+    with cluster:
+        model = rpc.start_service(
+            "model", Model, (1,), replicas=2, restarts=1, retries=1, max_queued=64
+        )
+        for each in *web, *users:
+            each.start()
+        wait_for_instances(2)
+        os.kill(cluster.pid(model.owner()), signal.SIGKILL)
+        wait_for_instances(3)
+        model.update(Model, (2,))
+        wait_for_instances(5)
+        stop.set()
+        for user in users:
+            user.join()
+        for process in web:
+            process.terminate()
+    for (version, pid), count in Counter(filter(None, answers)).items():
+        print(f"version {version} in process {pid} answered {count} requests")
+    print(f"{answers.count(None)} of {len(answers)} requests failed")
+    return answers.count(None)
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as port:
+        raise SystemExit(bool(main(folder, port)))

@@ -308,8 +308,8 @@ def test_a_stream_ends_with_either_side_and_never_holds_up_shutdown(launch):
     assert "Traceback" not in output
 
 
-def test_the_model_server_example(launch):
-    output = launch.script(TESTS.parent / "examples" / "model_server.py").finish()
+def test_the_streamed_tokens_example(launch):
+    output = launch.script(TESTS.parent / "examples" / "streamed_tokens.py").finish()
     assert "two otters slid down their muddy bank again and again until darkness came ." in output
     assert "one owl watched every field from (leaves)" in output
     assert re.search(r"stopped 'one owl' after [4-6] tokens", output) and "Traceback" not in output

@@ -2,13 +2,14 @@
 
 import asyncio
 import os
+import re
 import signal
 import time
 
 import pytest
 import service_objects as objects
 from groups import Member, form, local_url
-from support import eventually
+from support import TESTS, eventually
 
 import rpcfast as rpc
 from rpcfast import monitor
@@ -417,3 +418,10 @@ def test_a_service_outlives_its_starter_the_coordinator_and_all_who_saw_it_start
     owner.kill()
     late.sees("late")
     assert late("service.rpc_sync().get('pid')") == late.pid
+
+
+def test_the_model_server_example(launch):
+    output = launch.script(TESTS.parent / "examples" / "model_server.py").finish(seconds=90)
+    assert re.search(r"^0 of \d+ requests failed", output, re.MULTILINE)
+    assert output.count("version 2 in process") == 2
+    assert "Traceback" not in output
