@@ -83,9 +83,9 @@ cdef class Caller(CallTable):
         """Start a call and return its future.
 
         A `mode` of None marks a system call: it does not queue behind handlers and, unless
-        `ordered`, may overtake earlier calls. With a `label` and no function, the interceptor at
-        the callee supplies the function. An "rpc_sync" borrows its arguments' memory and has no
-        timer, so it must be passed to `wait_or_give_up` at once.
+        `ordered`, may overtake earlier calls. With a `label`, and no function or only its full name,
+        the interceptor at the callee supplies the function. An "rpc_sync" borrows its arguments'
+        memory and has no timer, so it must be passed to `wait_or_give_up` at once.
         """
         cdef Call call = Call.__new__(Call)
         call.holds_shutdown, call.is_waited_for = True, mode == "rpc_sync"
@@ -170,8 +170,8 @@ cdef class Caller(CallTable):
             self.prepare(call, peer, mode, function, args, kwargs, interceptor)
             if call.ended:
                 return 0
-            if function is None:
-                target = self.packer.target_for_label(label)
+            if function is None or type(function) is str:
+                target = self.packer.target_for_label(function or label)
             else:
                 target = self.packer.target_of(peer, function)
             body = (args, kwargs, function) if target is None else (args, kwargs)

@@ -77,6 +77,8 @@ cdef class CallInfo:
     def full_name(self):
         """`name`, after the function's module unless that is the script or `builtins`."""
         function, name = self.function, self.name()
+        if type(function) is str:  # it stands for one that an interceptor supplies
+            return function
         while type(function) is partial:
             function = function.func
         if function is None or not (own := name_of(function)).endswith(name):

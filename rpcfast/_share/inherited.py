@@ -37,6 +37,11 @@ def reduce_inherited(value: Any, _payload: object) -> Any:
 def reduce_for_child(value: Any) -> Any:
     from multiprocessing import context, reduction
 
+    if getattr(getattr(value, "_semlock", None), "name", "") is None:
+        raise TypeError(
+            "A lock, queue or shared value for forked processes cannot be sent to another. Make "
+            "it with multiprocessing.get_context('spawn'), or with a Manager."
+        )
     reducers = reduction.ForkingPickler._extra_reducers  # type: ignore[attr-defined]
     reducer = next(filter(None, map(reducers.get, type(value).__mro__)), None)
     earlier = context.get_spawning_popen()
