@@ -28,6 +28,14 @@ from rpcfast.errors import StartupError, StartupTimeout
 log = logging.getLogger("rpcfast")
 
 
+class _ThisPython(str):
+    def __repr__(self) -> str:
+        return "sys.executable"  # in signatures, such as those of the manual
+
+
+_PYTHON = _ThisPython(sys.executable)
+
+
 class Cluster(LocalCluster):
     """A `LocalCluster` on other machines, which need only the same Python and rpcfast.
 
@@ -47,7 +55,7 @@ class Cluster(LocalCluster):
         *,
         restarts: int = 0,
         launcher: Sequence[str] | None = None,
-        python: str | os.PathLike[str] = sys.executable,
+        python: str | os.PathLike[str] = _PYTHON,
     ) -> None:
         super().__init__(0, options, restarts=restarts)
         self._counts = read_hosts(hosts)

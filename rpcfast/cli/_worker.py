@@ -14,6 +14,7 @@ from functools import partial
 from types import FrameType
 
 from rpcfast._cluster.launchers import Job
+from rpcfast._cluster.membership import Cause
 from rpcfast._cluster.monitor_client import NoGroup, query_locations
 from rpcfast._cluster.rendezvous_location import beside, host_and_port
 from rpcfast._config.options import Options
@@ -119,7 +120,7 @@ class _Children:
                     on_exit=partial(self._exited, index),
                     parent=None,
                     env=thread_limits.environment_for(len(self._names)),
-                    on_report=partial(self._joined, index),
+                    on_report=partial(self._take_report, index),
                 )
                 child.name = self._names[index] or f"number {index}"
                 self._children[index] = self._supervisor.start(child)
@@ -127,6 +128,16 @@ class _Children:
                 log.error("Cannot start a worker: %s", error)
                 self._give_up(index, Exit.FAILED)
                 return
+
+    def _take_report(self, index: int, child: Child, text: str) -> None:
+        """This process is no member, so only the other children can say that one has frozen."""
+        event, uid, *name = text.split()
+        if event == "joined":
+            child.uid = int(uid)
+            self._joined(index, child, *name)
+        for each in self._children.values() if event == "lost" else ():
+            if each.uid == int(uid):
+                each.kill()
 
     def _joined(self, index: int, child: Child, name: str) -> None:
         is_first = index not in self._serving
@@ -178,8 +189,19 @@ def _serve_as_child(name: str | None, options: Options) -> None:
     serving.mark_supervised()
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
-    serve = partial(_serve, name, options, signals, lambda name, _: spawn.report(name))
+    serve = partial(_serve, name, options, signals, _report_to_parent)
     sys.exit(run_command("worker", serve))
+
+
+def _report_to_parent(name: str, _rank: int) -> None:
+    group = lifecycle.current_worker().group
+
+    def departed(uid: int, cause: Cause) -> None:
+        if cause is Cause.SUSPECTED:
+            spawn.report(f"lost {uid}")
+
+    group.departure_listeners.append(departed)
+    spawn.report(f"joined {group.membership.own} {name}")
 
 
 def _serve(

@@ -221,6 +221,7 @@ async def nothing():
 def test_nothing_is_left_behind(launch):
     script = """
         import gc, os, tempfile, threading
+        from multiprocessing import resource_tracker
         import rpcfast as rpc
         from support import echo, eventually
         from test_faults import nothing
@@ -230,6 +231,7 @@ def test_nothing_is_left_behind(launch):
             files = os.listdir(tempfile.gettempdir())
             return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), files
 
+        resource_tracker.ensure_running()  # multiprocessing's, which stays until the exit
         before = census()
         for graceful in True, False, True:
             with rpc.LocalCluster(2):

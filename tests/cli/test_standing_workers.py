@@ -13,17 +13,17 @@ def workers(launch, *words, **env):
 
 
 def test_they_serve_come_back_and_finish_their_calls(launch):
-    url = local_url()
-    command = workers(launch, "--join", url, "-n", 2, "--restarts", 1, "--name", "node")
+    url, words = local_url(), ("-n", 2, "--restarts", 1, "--name", "node")
+    command = workers(launch, "--join", url, *words, RPCFAST_HEARTBEAT_TIMEOUT=2)
     command.expect("node-0, node-1 are serving")
     refused = workers(launch, "--join", url, "--restarts", 9, RPCFAST_SECRET="wrong")
     driver = Member(launch)
-    driver.join(url, "driver").result()
+    driver.join(url, "driver", heartbeat_timeout=2).result()
 
     def pid(name):
         return driver(f"rpc.rpc_sync({name!r}, __import__('os').getpid)")
 
-    os.kill(first := pid("node-1"), signal.SIGKILL)
+    os.kill(first := pid("node-1"), signal.SIGSTOP)
     command.expect("Restart 1 of 1 follows")
     command.expect("node-1 is serving again")
     pids = pid("node-0"), pid("node-1")
