@@ -260,7 +260,7 @@ cdef class Loop(Pool):
                 warm |= self.pump(None) > 0
             is_first = False
             self.looks += 1
-            if self.next_lane() >= 0:
+            if self.next_lane() >= 0 or self.driver != token:
                 break
             if not must_read(self):
                 if not (warm and self.spin(token, NULL)):

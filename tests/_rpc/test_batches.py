@@ -179,3 +179,16 @@ def test_an_exception_among_the_results_fails_that_item_alone(worker):
     for use in bad.wait, lambda: parse("x"):
         with pytest.raises(ValueError, match="x"):
             use()
+
+
+@batched(10_000, NEVER)
+def crowd(items):
+    return items
+
+
+def test_thousands_of_waiting_items_leave_in_any_order(worker):
+    calls = [rpc.rpc_async(worker, crowd, (n,)) for n in range(5000)]
+    rpc.rpc_sync(worker, int)  # by now they have all joined the batch
+    for call in calls[::-2] + calls[::2]:
+        call.interrupt()
+    assert {type(call.exception()) for call in calls} == {rpc.CallCancelled}

@@ -203,3 +203,27 @@ def test_an_object_of_the_main_thread_gets_one_thread_for_its_calls(workers):
 
     local = rpc.RRef(Local())
     assert len(set(wait_all([local.rpc_async().thread() for _ in range(20)]))) == 1
+
+
+@pytest.mark.logs_errors("no thread could be started")
+def test_a_worker_that_gets_no_more_threads_refuses_objects_and_streams_and_serves_on(launch):
+    program = """
+        import threading, rpcfast as rpc
+        from test_pinning import Actor
+
+        if __name__ == "__main__":
+            with rpc.LocalCluster(1):
+                actors = [rpc.remote(1, Actor)]
+                assert actors[0].rpc_sync().is_at_home()
+                rpc.rpc_sync(1, threading.stack_size, (1 << 50,))
+                while not (error := actors[-1].rpc_async().is_at_home().exception()):
+                    actors.append(rpc.remote(1, Actor))
+                print(error)
+                try:
+                    next(rpc.stream(1, iter, ("ab",)))
+                except rpc.RpcError as error:
+                    print(error)
+                assert actors[0].rpc_sync().is_at_home() and rpc.rpc_sync(1, abs, (-1,)) == 1
+                rpc.rpc_sync(1, threading.stack_size, (0,))
+    """
+    assert launch.script(program).finish().count("the system has no more") >= 2
