@@ -56,7 +56,8 @@ def program_frames(frames: list[FrameType], is_serving: bool = False) -> list[Fr
     for frame in frames:
         if frame.f_code.co_filename.startswith(PACKAGE):
             # A spawned process, such as a worker that the library starts, begins in `python -c`.
-            if kept == frames[:1] and frames[1].f_code.co_name == "spawn_main":
+            is_boot = len(kept) > 1 and kept[1].f_code.co_name == "spawn_main"
+            if is_boot and all(map(_is_plumbing, kept[1:])):
                 kept.clear()
             is_called_by_library |= not kept
         elif kept or not _is_plumbing(frame):
