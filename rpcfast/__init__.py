@@ -19,7 +19,6 @@ from rpcfast._rpc.caller import rpc_async, rpc_sync
 from rpcfast._rpc.stream import Stream
 from rpcfast._rref.rref import RRef
 from rpcfast._services.api import lookup, start_service
-from rpcfast._torch.compiler_watch import watch_for_compiler
 from rpcfast._worker.api import (
     all_gather,
     barrier,
@@ -76,7 +75,6 @@ def __dir__() -> list[str]:
 
 TensorPipeRpcBackendOptions = Options
 released_paths.install()
-watch_for_compiler()
 
 # Pickles and reprs name the public module, so that the private ones are free to move.
 for _public in BackendType, Options, RRef, WorkerInfo:

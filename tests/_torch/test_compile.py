@@ -56,3 +56,26 @@ def test_the_compiler_may_be_imported_first(launch):
         print(torch.compile(layer, backend="eager", fullgraph=True)(torch.ones(1)).item())
     """
     assert "2.0" in launch.command(sys.executable, "-c", program).finish(seconds=90)
+
+
+def test_the_import_hook_is_there_only_between_the_first_scope_and_the_compiler(launch):
+    program = """if True:
+        import gc, sys
+
+        def hooks():
+            return [each for each in sys.meta_path + gc.callbacks if "rpcfast" in each.__module__]
+
+        import rpcfast, rpcfast.profiler
+        assert not hooks()
+        import pickle
+        record_function = pickle.loads(b"crpcfast.profiler\\nrecord_function\\n.")
+        assert b"rpcfast.profiler" in pickle.dumps(record_function) and len(hooks()) == 1
+        import torch
+
+        def layer(x):
+            with record_function("layer"):
+                return x + 1
+
+        print(torch.compile(layer, backend="eager", fullgraph=True)(torch.ones(1)).item(), hooks())
+    """
+    assert "2.0 []" in launch.command(sys.executable, "-c", program).finish(seconds=90)
