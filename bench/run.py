@@ -19,13 +19,14 @@ os.environ.setdefault("RPCFAST_SECRET", os.urandom(16).hex())
 import large_groups
 import libraries
 import overhead
+import pool_scenarios
 import report
 from tables import HEADLINE, MARGIN, TABLES
 from timing import Clock, isolated
 
 ROOT = Path(__file__).parents[1]
 PAGE, README, CHART = "docs/performance.md", "README.md", "docs/speed.svg"
-NAMES = [*(table.name for table in TABLES), "groups", "overhead"]
+NAMES = [*(table.name for table in TABLES), "memory", "groups", "overhead"]
 
 
 def parse_arguments():
@@ -97,6 +98,11 @@ def main():
             rows[table.name], missed = measure(table, clock, rounds)
             show(table.name, report.comparison(table.own + table.rivals, rows[table.name]))
             failures += missed
+    if "memory" in wanted:
+        peaks = [isolated(pool_scenarios.joblib_memory, each) for each in ("rpcfast", "loky")]
+        line = ["Six joblib jobs on one 200 MB array", *(f"{peak / 1e6:.0f} MB" for peak in peaks)]
+        show("memory", report.markdown(["Peak memory", "rpcfast", "loky"], [line]))
+        failures += ["joblib: more memory than with loky"] * (peaks[0] > 1.1 * peaks[1])
     if "groups" in wanted:
         sizes = (2, 4) if quick else (4, 16, 80)
         figures = {size: isolated(large_groups.run_group, size) for size in sizes}

@@ -6,6 +6,7 @@ from typing import Any
 
 import peer_scenarios
 import peers
+import pool_scenarios
 import service_scenarios
 import slow_links
 import torch_scenarios
@@ -100,6 +101,37 @@ TABLES = [
                 peer_scenarios.pool,
                 {"rpcfast": peers.executor, _POOL: peers.process_pool},
                 {"Small task of `Executor.map`": 3},
+            ),
+        ],
+        needs_torch=False,
+    ),
+    Table(
+        "pools",
+        ["rpcfast"],
+        [_POOL, "`multiprocessing.Pool`", "loky"],
+        [
+            Part(
+                pool_scenarios.one_task,
+                {"rpcfast": peers.executor, _POOL: pool_scenarios.process_pool},
+                {"One task, submitted and awaited": 4, "The same after a 10 ms pause": 1},
+            ),
+            Part(
+                pool_scenarios.long_map,
+                {
+                    "rpcfast": peers.executor,
+                    "`multiprocessing.Pool`": pool_scenarios.multiprocessing_pool,
+                },
+                {"`map` of 100,000 tiny tasks": 0.25},
+            ),
+            Part(
+                pool_scenarios.map_in_a_group,
+                {"rpcfast": pool_scenarios.executor_in_a_group, _POOL: pool_scenarios.process_pool},
+                {"`map` of 3,000 tiny tasks on a group's workers": 3},
+            ),
+            Part(
+                pool_scenarios.joblib_jobs,
+                {"rpcfast": "rpcfast", "loky": "loky"},
+                {"200 joblib jobs on one 100 MB array": 1},
             ),
         ],
         needs_torch=False,
