@@ -18,6 +18,7 @@ cdef class RemoteEdge:
 cdef class LeafGradients:
     cdef Context context
     cdef dict replicated
+    cdef object is_fsdps
     cdef dict wanted
     cdef list borrowed
     cdef list unhooked

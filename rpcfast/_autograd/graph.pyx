@@ -250,7 +250,7 @@ cdef object own_copy(leaf, gradient):
 cdef class LeafGradients:
     def __init__(self, Context context not None):
         self.context = context
-        self.replicated = replicated_parameters()
+        self.replicated, self.is_fsdps = replicated_parameters(), internals.fsdp_test()
         self.wanted, self.borrowed, self.unhooked, self.left_alone = {}, [], [], set()
 
     cdef int watch(self, accumulator) except -1:
@@ -258,6 +258,11 @@ cdef class LeafGradients:
         leaf = accumulator.variable
         if self.left_alone and id(leaf) in self.left_alone:
             return 0
+        if self.is_fsdps is not None and self.is_fsdps(leaf):
+            raise RpcError(
+                "Backward reached a parameter under FSDP, which would never see its gradient. "
+                "Use DistributedDataParallel, or train that module with torch's own backward."
+            )
         family = self.replicated.get(id(leaf)) if self.replicated else None
         if family is not None:
             self.wanted[id(family)] = family

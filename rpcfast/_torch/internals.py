@@ -8,6 +8,7 @@ called, so only the feature that needs it is lost.
 import functools
 import importlib
 import re
+import sys
 from collections.abc import Callable, Iterator
 from operator import attrgetter, methodcaller
 from typing import Any, NoReturn
@@ -119,6 +120,19 @@ def stale_version(unpack: Callable[[], Any]) -> int | None:
             raise
         return int(found[1])
     return None
+
+
+def fsdp_test() -> Callable[[Any], bool] | None:
+    """A function that says whether a leaf is one of FSDP's, or None if none can be."""
+    if "torch.distributed.fsdp" not in sys.modules or not torch.distributed.is_initialized():
+        return None
+    gathered = set()
+    for reference in list(torch.distributed._composable_state._module_state_mapping.values()):
+        fields = getattr(reference(), "__dict__", {})
+        for group in fields.get("_fsdp_param_groups") or [fields.get("_fsdp_param_group")]:
+            for each in getattr(group, "fsdp_params", ()):
+                gathered.add(id(getattr(each, "_unsharded_param", None)))
+    return lambda leaf: id(leaf) in gathered or "_is_flat_param" in vars(leaf)
 
 
 def is_initialized_module(module: Any) -> bool:

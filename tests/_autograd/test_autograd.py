@@ -331,6 +331,23 @@ def replicas(workers):
     on_both(torch.distributed.destroy_process_group)
 
 
+def refuses_fsdp(version):
+    from torch.distributed import device_mesh, fsdp
+
+    module = torch.nn.Linear(2, 2)
+    if version == 1:
+        module = fsdp.FullyShardedDataParallel(module, device_id=torch.device("cpu"))
+    else:
+        fsdp.fully_shard(module, mesh=device_mesh.init_device_mesh("cpu", (2,)))
+    with autograd.context() as context_id, pytest.raises(rpc.RpcError, match="FSDP"):
+        autograd.backward(context_id, [module(torch.ones(1, 2)).sum()])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_fsdp_is_refused(replicas, version):
+    on_both(refuses_fsdp, version)
+
+
 class Heads(torch.nn.Module):
     def __init__(self):
         super().__init__()
