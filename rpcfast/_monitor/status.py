@@ -65,7 +65,9 @@ def _with_figures(service: dict[str, Any], answered: dict[str, dict[str, Any]]) 
     for replica in service["replicas"]:
         rows = answered.get(replica["owner"], {}).get("replicas", ())
         key = service["name"], replica["replica"]
-        found = next((row for row in rows if (row["service"], row["replica"]) == key), {})
+        found: dict[str, Any] = next(
+            (row for row in rows if (row["service"], row["replica"]) == key), {}
+        )
         replicas.append(replica | {fact: found.get(fact) for fact in _REPLICA_FACTS})
     return service | {"replicas": replicas}
 

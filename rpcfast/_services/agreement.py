@@ -23,6 +23,7 @@ watches the leader's copy of the table.
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 from rpcfast._services.lease import RENEWALS, Lease, Voters, is_quorum
@@ -168,7 +169,11 @@ class Agreement:
             self._host.send(self.leader, "use")  # it may be a newcomer
         else:
             self._round = _Round(next(self._numbers), set(self.members), self._take_over)
-            self._tell_all("propose", self._round.number, self.members, self._snapshot())
+            self._host.after(0, partial(self._propose, self._round))  # losses often come together
+
+    def _propose(self, current: _Round) -> None:
+        if current is self._round:
+            self._tell_all("propose", current.number, self.members, self._snapshot())
 
     def _on_use(self, _sender: int) -> None:
         self.use()

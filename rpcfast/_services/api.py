@@ -60,7 +60,7 @@ def _construction(factory: Any, args: Any, kwargs: Any) -> Construction:
     return factory, tuple(args or ()), dict(kwargs or {})
 
 
-def _find_workers(agent: Agent, workers: Iterable[To]) -> list[Peer]:
+def _find_workers(agent: Agent, workers: Iterable[object]) -> list[Peer]:
     peers = [agent.find(each) for each in workers]
     if not peers:
         raise ValueError("`on` must name at least one worker. Pass None for any.")
@@ -286,11 +286,15 @@ class Service:
         known = self._entry(host)
         with owner.offering(construction, bool(known.max_restarts)) as recipe:
             command = "update", self.name, self._id, recipe, host.agent.own.uid
-            while (entry := host.perform(command, outcome_of)).recipe != recipe:
-                self._entry(host)
-                if entry.failure and entry.failure[0] == recipe:
-                    raise owner.failure_of(entry, recipe)
-                # Another update was under way, and this one comes next.
+            try:
+                while (entry := host.perform(command, outcome_of)).recipe != recipe:
+                    self._entry(host)
+                    if entry.failure and entry.failure[0] == recipe:
+                        raise owner.failure_of(entry, recipe)
+                    # Another update was under way, and this one comes next.
+            except BaseException:
+                host.post_request(("withdraw", self.name, self._id, recipe))
+                raise
             owner.publish(entry)
 
     def _entry(self, host: ServiceHost) -> Entry:

@@ -4,6 +4,7 @@ The table changes only on the control thread. Any thread may read it, and wait f
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ from rpcfast.errors import CallCancelled, CallTimeout, RpcError, WorkerLost
 
 _T = TypeVar("_T")
 _SHORTEST_LEASE_SECONDS = 2  # or a busy host would keep letting it lapse
+_KILL_SECONDS = 5  # for a supervisor to reap a lost worker, whose host may be out of reach
 _WITHDRAWAL_SECONDS = 0.1  # how soon a call that waits for the lease notices that it is unwanted
 
 
@@ -42,8 +44,8 @@ class ServiceHost(Gatekeeper):
         seconds = max(worker.options.heartbeat_timeout, _SHORTEST_LEASE_SECONDS)
         self.agreement = Agreement(self.agent.own.uid, self._members(), seconds, self)
         self.entries = self.agreement.entries
-        worker.group.listeners.append(self._members_changed)
-        worker.group.departure_listeners.append(self._members_changed)
+        worker.group.listeners.append(self._joined_or_gone)
+        worker.group.departure_listeners.append(self._departed)
         worker.group.shutdown.finished.add_done_callback(lambda _: self.changed(()))
         self.agent.callee.admits = self.admits
         self.agent.add_plugin(self)
@@ -139,7 +141,17 @@ class ServiceHost(Gatekeeper):
         live = self._membership.live
         return tuple(sorted(live, key=lambda uid: (live[uid].seniority, uid)))
 
-    def _members_changed(self, *_news: object) -> None:
+    def _joined_or_gone(self, event: str, _worker: object) -> None:
+        if event == "joined":
+            self._members_changed()
+
+    def _departed(self, uid: int, cause: Cause) -> None:
+        supervised = sys.modules.get("rpcfast._processes.supervised")  # only a cluster loads it
+        if cause == Cause.SUSPECTED and supervised and supervised.find(self.worker, uid):
+            self.agreement.lease.promise(uid, _KILL_SECONDS)  # its threads must end first
+        self._members_changed()
+
+    def _members_changed(self) -> None:
         if not self.has_left():
             self.agreement.members_changed(self._members())
             self._announce(None)
@@ -195,9 +207,9 @@ class ServiceHost(Gatekeeper):
 
     def changed(self, names: Iterable[str]) -> None:
         self.expiry = 0 if self.has_left() else self.agreement.lease.expiry
-        error = self.obstacle()
-        for wait in list(self._waits) if error else ():
-            try_set_exception(wait, type(error)(*error.args))
+        if error := self.obstacle():
+            for wait in list(self._waits):
+                try_set_exception(wait, type(error)(*error.args))
         was_cut_off, self._was_cut_off = self._was_cut_off, error is not None
         self._announce(list(names))
         if error or was_cut_off:

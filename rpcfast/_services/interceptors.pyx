@@ -25,6 +25,13 @@ import time
 from rpcfast._rpc.agent import SERVICES
 from rpcfast.errors import Overloaded, RpcError, ServiceEnded, WorkerLost
 
+cdef enum:
+    # A worker that has just answered is still polling, and answers twice as fast as one that must
+    # be woken. So quick calls that follow each other change their idle replica less often.
+    QUICK_CALL_US = 200
+    CALLS_BEFORE_RUNS = 32
+    RUN_CALLS = 128
+
 cdef object key = SERVICES
 # A lease must run out while the machine sleeps, when Linux's monotonic clock stands still.
 cdef int lease_clock = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
@@ -100,6 +107,8 @@ cdef class Balancer:
 
     cdef Caller caller
     cdef Peer own
+    cdef Endpoint last
+    cdef unsigned long long quick_calls
     cdef public tuple endpoints
     cdef public bint is_holding  # calls wait here, and no later one may overtake them
     cdef public bint may_resend  # so the arguments of a call that nobody waits for must be kept
@@ -129,13 +138,24 @@ cdef class Balancer:
                     return each
         return best
 
+    cdef Endpoint choose_for_run(self):
+        cdef Endpoint last = self.last, best = self.choose()
+        cdef bint is_quick = last is not None and now() - last.used_at < QUICK_CALL_US * 1e-6
+        self.quick_calls = self.quick_calls + 1 if is_quick else 0
+        if best is not None and self.quick_calls > CALLS_BEFORE_RUNS:
+            if self.quick_calls % RUN_CALLS and not last.busy and last in self.endpoints:
+                if last.peer.lost_because is None and not last.peer.leaving:
+                    return last
+        self.last = best
+        return best
+
     cpdef Call send(self, Attempt attempt, str mode, str method, timeout, args, kwargs):
         return self.caller.call(
             attempt.endpoint.peer, mode, None, args, kwargs or None, timeout, attempt, method, True
         )
 
     def call_sync(self, str method, timeout, args, kwargs):
-        cdef Endpoint endpoint = self.choose()
+        cdef Endpoint endpoint = self.choose_for_run()
         if endpoint is None:
             return self.wait_and_call(method, timeout, args, kwargs, None, None)
         cdef Attempt attempt = Attempt.__new__(Attempt)
@@ -149,7 +169,7 @@ cdef class Balancer:
         return self.wait_and_call(method, timeout, args, kwargs, attempt, failure.pop())
 
     def call_async(self, str method, timeout, args, kwargs):
-        cdef Endpoint endpoint = None if self.may_resend else self.choose()
+        cdef Endpoint endpoint = None if self.may_resend else self.choose_for_run()
         cdef Attempt attempt = Attempt.__new__(Attempt)
         if endpoint is not None:
             attempt.aim(endpoint)

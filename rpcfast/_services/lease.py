@@ -77,8 +77,10 @@ class Lease:
         self._asked_at = {uid: at for uid, at in self._asked_at.items() if uid in voters}
         self.witnessed = set(dead) if self.left() else self.witnessed & dead
 
-    def promise(self, member: int) -> None:
-        self._promises[member] = self._clock()
+    def promise(self, member: int, seconds: float = math.inf) -> None:
+        """Do not go on without this member for a whole lease, or for `seconds` if that is less."""
+        made = self._clock() - max(self.seconds - seconds, 0)
+        self._promises[member] = max(made, self._promises.get(member, made))
 
     def promises_end(self, members: Collection[int]) -> float:
         """When nobody but these members can hold a lease that this one knows of."""

@@ -50,7 +50,7 @@ class Owner:
         _owner, self.host, self._agent = self, host, host.agent
         self.offered: dict[int, Recipe] = {}  # those of our own starts and updates
         self.recipes: dict[str, dict[int, Future[Recipe]]] = {}
-        self.failures: deque[tuple[int, Exception]] = deque(maxlen=_KEPT_FAILURES)
+        self.failures: deque[tuple[int, BaseException]] = deque(maxlen=_KEPT_FAILURES)
         self._hosted: dict[str, dict[int, _Hosted]] = {}
         self._stopped: weakref.WeakSet[Gate] = weakref.WeakSet()  # those that still have calls
         host.listeners.append(self._changed)
@@ -95,7 +95,7 @@ class Owner:
         """The error that a new recipe ended with."""
         failed, holder = entry.failure or (None, None)
         peer = self._agent.peers.get(holder or 0) if failed == recipe else None
-        error = peer and self.host.ask(peer, _raise_failure, recipe).exception()
+        error = self.host.ask(peer, _raise_failure, recipe).exception() if peer else None
         if error is None:
             return WorkerLost(f"Service {entry.name!r} could not be built: {entry.reason}.")
         return error
@@ -121,8 +121,8 @@ class Owner:
         if known:  # the finalizer of an argument is user code
             self._agent.loop.spawn(known.clear)
         hosted = self._hosted.pop(name, {})
-        for replica in hosted.keys() - {each.id for each in ours}:
-            self._remove(replica, hosted.pop(replica), entry)
+        for gone in hosted.keys() - {each.id for each in ours}:
+            self._remove(gone, hosted.pop(gone), entry)
         if entry is None:
             return
         for gate in [each for each in self._stopped if each.name == name]:
@@ -174,10 +174,10 @@ class Owner:
 
     def _hand_over_recipes(self) -> None:
         """A service without restarts has its recipe only here, and is about to move."""
-        heir = next(iter(self.host.workers().keys() - {self._agent.own.uid}), None)
-        for name in self._hosted if heir else ():
+        others = [uid for uid in self.host.workers() if uid != self._agent.own.uid]
+        for name in self._hosted if others else ():
             number = self.host.entries[name].recipe
-            call = self.host.ask(self._agent.peers[heir], _keep_recipe, name, number)
+            call = self.host.ask(self._agent.peers[others[0]], _keep_recipe, name, number)
             call.add_done_callback(Future.exception)
 
     # On other threads
@@ -209,7 +209,7 @@ class Owner:
                 if number in hosted.instances:
                     made = self._construct(recipe.value(), turn)
                     self._agent.control.post(self._built, entry, replica, hosted, number, made)
-        except Exception as error:
+        except BaseException as error:  # an import may raise SystemExit
             if self.host.has_left() or own.leaving:
                 return
             if entry.is_new(number):

@@ -5,6 +5,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any, Protocol, Self
 
 from rpcfast._rpc.agent import Agent
@@ -72,13 +73,17 @@ def _save(agent: Agent, args: Any, kwargs: Any) -> tuple[Callable[[], Any], int]
         return whole
     # An RRef, or a tensor that needs its gradient, cannot be copied. It is kept with its argument.
     values = [*args, *kwargs.values()]
-    parts = [_capture(agent, value) or (lambda value=value: value, 0) for value in values]
+    parts = [_capture(agent, value) or (partial(_itself, value), 0) for value in values]
 
     def load() -> Any:
         loaded = [part() for part, _ in parts]
         return (*loaded[: len(args)],), dict(zip(kwargs, loaded[len(args) :], strict=True))
 
     return load, sum(size for _, size in parts)
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def _capture(agent: Agent, value: Any) -> tuple[Callable[[], Any], int] | None:

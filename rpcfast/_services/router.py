@@ -25,6 +25,7 @@ from rpcfast._services.host import ServiceHost
 from rpcfast._services.interceptors import Attempt, Balancer, Endpoint
 from rpcfast._services.routed_call import Budget, HeldStream, RoutedCall
 from rpcfast._services.table import LOST, Entry
+from rpcfast._worker.lifecycle import current_worker
 from rpcfast.errors import CallTimeout, Overloaded, RpcError, ServiceEnded, ServiceLost
 
 
@@ -173,7 +174,7 @@ class Route(Balancer):
         )
 
     def budget_for(self, timeout: float) -> Budget:
-        self.host.worker.rrefs.registry.check_open()  # or this is a fork, in which nothing runs
+        current_worker()  # which raises in a fork, where nothing would end a wait
         return Budget(seconds_from(timeout, self.agent.caller.default_timeout))
 
     def wait_for_endpoint(self, budget: Budget) -> Endpoint:

@@ -81,12 +81,11 @@ class Planner:
 
     def obey(self, kind: str, name: str, *details: Any) -> Changes:
         known = self._entries.get(name)
+        entry = known
         if kind == "start":
             entry = self._start(known, *details)
         elif known is not None and known.id == details[0]:
             entry = getattr(self, f"_{kind}")(known, *details[1:])
-        else:
-            entry = known
         return {} if entry == known else {name: entry}
 
     def recover(self, loss_of: Callable[[int], Loss | None]) -> Changes:
@@ -119,6 +118,9 @@ class Planner:
         if has_had_it or entry.staged is not None or entry.state != RUNNING:
             return entry
         return _advance(entry._replace(staged=recipe, author=author))
+
+    def _withdraw(self, entry: Entry, recipe: int) -> Entry:
+        return _abandon_update(entry, "it was interrupted") if entry.staged == recipe else entry
 
     def _built(self, entry: Entry, replica: int, recipe: int) -> Entry:
         if recipe not in (entry.recipe, entry.staged):

@@ -2,10 +2,13 @@
 
 import asyncio
 import os
+import signal
 import threading
 import time
 import weakref
 from pathlib import Path
+
+import psutil
 
 import rpcfast as rpc
 from rpcfast._services.owner import current_owner
@@ -84,6 +87,17 @@ def counter_unless(path):
 def counter_except_on(worker):
     if rpc.get_worker_info().name == worker:
         raise OSError(f"not on {worker}")
+    return Counter(100)
+
+
+def counter_of_process(pid):
+    """It starts at 1 if that process exists."""
+    return Counter(int(psutil.pid_exists(pid)))
+
+
+def interrupting(pid, gate):
+    os.kill(pid, signal.SIGINT)
+    wait_for_file(gate)
     return Counter(100)
 
 

@@ -5,7 +5,9 @@ import os
 import re
 import signal
 import time
+from collections import Counter
 
+import psutil
 import pytest
 import service_objects as objects
 from groups import Member, form, local_url
@@ -124,6 +126,8 @@ class TestOnOneGroup:
         service = rpc.start_service("s", objects.Counter, replicas=2)
         assert {each.id for each in service.owners()} == {1, 2}
         assert len({service.rpc_sync().pid() for _ in range(2)}) == 2
+        shares = Counter(service.rpc_sync().pid() for _ in range(2000))
+        assert min(shares.values()) > 500 and len(shares) == 2
         held = service.rpc_async().hold(tmp_path / "gate", tmp_path / "began")
         pids = {service.rpc_sync().pid() for _ in range(10)}
         (tmp_path / "gate").touch()
@@ -180,6 +184,16 @@ class TestOnOneGroup:
         with pytest.raises(OSError, match="not on worker2"):
             service.update(objects.counter_except_on, ("worker2",))
         assert [service.rpc_sync().add(0) for _ in range(4)] == [1] * 4
+        service.stop()
+
+    def test_an_update_that_is_interrupted_is_given_up(self, tmp_path):
+        service = rpc.start_service("s", objects.Counter, (1,))
+        with pytest.raises(KeyboardInterrupt):
+            service.update(objects.interrupting, (os.getpid(), tmp_path / "gate"))
+        eventually(lambda: list_services()[0]["state"] == "running")
+        (tmp_path / "gate").touch()
+        rpc.start_service("next", dict, on=service.owner()).stop()  # after the other factory
+        assert service.rpc_sync().add() == 2
         service.stop()
 
     def test_updates_that_come_at_once_all_succeed(self):
@@ -335,6 +349,18 @@ def test_retried_calls_keep_their_order_and_their_arguments(cluster, tmp_path):
         calls.append(diary.rpc_async().write(entry))
         time.sleep(0.001 * (n > 100))  # so that some are made during the restart, and some after
     assert rpc.futures.wait_all(calls)[-1] == [[n] for n in range(300)]
+
+
+def test_a_frozen_owner_is_killed_before_its_successor_is_built(cluster):
+    cluster(1, heartbeat_timeout=1)
+    pid = rpc.rpc_sync(1, os.getpid)
+    service = rpc.start_service(
+        "s", objects.counter_of_process, (pid,), on=1, restarts=1, retries=1
+    )
+    assert service.rpc_sync().add(0) == 1
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    assert service.rpc_sync().add(0) == 0
 
 
 def test_an_event_loop_is_not_blocked_while_there_is_no_instance(cluster, tmp_path):
