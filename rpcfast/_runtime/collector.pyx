@@ -22,7 +22,7 @@ cdef class NoCollection:
     cdef list held
 
     def __enter__(self):
-        self.thread = PyThread_get_thread_ident()
+        self.thread, self.held = PyThread_get_thread_ident(), []
         gc.callbacks.append(self)
 
     def __exit__(self, *error):
@@ -42,7 +42,7 @@ cdef class NoCollection:
                 if type(each) is not tuple
             ]
             return
-        self.held = None
+        self.held.clear()  # it holds itself too
         try:
             # What was held has grown a generation older. A full collection is too dear to add.
             _thread.start_new_thread(gc.collect, (max(oldest, 1),))

@@ -25,6 +25,7 @@ from libc.math cimport INFINITY
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.tuning cimport MAX_CALLBACK_NESTING, SIGNAL_CHECK_MS
 
+import atexit
 import logging
 import sys
 from types import FunctionType, GenericAlias
@@ -52,7 +53,8 @@ cdef enum:
     FORWARD = 3  # copy the outcome to the child
 
 log = logging.getLogger("rpcfast")
-cdef object log_error = log.error
+cdef set failures = set()  # the address of each Failure, until it is finalized
+cdef object is_finalizing = sys.is_finalizing
 cdef object wrap_while = None, wrap = None
 
 
@@ -138,20 +140,35 @@ cdef class Failure:
     cdef object error
     cdef object traceback
     cdef bint seen
-    cdef object log_error  # at exit, the module's globals may be gone before this is
 
     def __del__(self):
+        failures.discard(<size_t><void*>self)
+        if not is_finalizing():  # by then logging is half gone
+            self.log_if_unseen()
+
+    cdef int log_if_unseen(self) except -1:
         if not self.seen:
             self.seen = True
             details = type(self.error), self.error, self.traceback  # the error itself may be false
-            self.log_error("A future failed and nobody looked at its error", exc_info=details)
+            log.error("A future failed and nobody looked at its error", exc_info=details)
+        return 0
+
+
+@atexit.register
+def log_unseen_failures():
+    cdef Failure failure
+    for address in list(failures):
+        if address in failures:
+            failure = <Failure><void*><size_t>address
+            failure.log_if_unseen()
 
 
 cdef Failure failure_of(error):
     cdef Failure failure = Failure.__new__(Failure)
-    failure.error, failure.log_error = error, log_error
+    failure.error = error
     failure.traceback = error.__traceback__
     failure.seen = isinstance(error, CallCancelled)
+    failures.add(<size_t><void*>failure)
     return failure
 
 

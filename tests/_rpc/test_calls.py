@@ -394,13 +394,17 @@ def test_an_error_that_is_false_is_raised(workers):
             wait()
 
 
-def test_an_unread_failure_is_logged_cleanly_at_exit(launch):
-    program = """
-        import sys, rpcfast.futures
-        sys.kept = rpcfast.futures.Future()
-        sys.kept.set_exception(KeyError("unread"))
+@pytest.mark.parametrize("holder", ["sys", "logging", "rpcfast"])
+@pytest.mark.logs_errors("nobody looked")
+def test_an_unread_failure_is_logged_cleanly_at_exit(launch, holder):
+    program = f"""
+        import logging, sys, rpcfast.futures
+        logging.basicConfig(format="%(message)s", force=True)
+        {holder}.kept = rpcfast.futures.Future()
+        {holder}.kept.set_exception(KeyError("unread"))
     """
-    assert "AttributeError" not in launch.script(program, env={"PYTHONPATH": None}).finish()
+    lines = launch.script(program).finish().splitlines()
+    assert lines == ["A future failed and nobody looked at its error", "KeyError: 'unread'"]
 
 
 async def exit_in_a_task():

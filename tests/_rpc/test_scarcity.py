@@ -90,6 +90,14 @@ def test_the_control_thread_never_collects_cycles(worker):
     assert "rpcfast-control" not in threads
 
 
+def test_a_collection_on_the_control_thread_keeps_nothing_alive_afterwards(worker):
+    threads = []
+    young = Finalized(threads)
+    current_agent().control.ask(gc.collect, 1)
+    del young
+    eventually(lambda: threads)
+
+
 def test_shutdown_leaves_the_collector_as_it_was(launch):
     program = """
         import gc, rpcfast as rpc
