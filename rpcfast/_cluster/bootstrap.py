@@ -79,7 +79,8 @@ class Bootstrap:
     def _keep_reporting(self) -> None:
         if not self.outcome.done():
             self._report_progress()
-            self._control.after(tuning.PROGRESS_SECONDS, self._keep_reporting)
+            pause = max(tuning.PROGRESS_SECONDS, len(self._members) / tuning.REPORTS_PER_SECOND)
+            self._control.after(pause, self._keep_reporting)
 
     def _send_to_all(self, header: Header) -> None:
         clients = {client: rank for rank, (_, client) in self._members.items() if client}

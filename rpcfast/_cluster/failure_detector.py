@@ -24,6 +24,7 @@ NEIGHBOURS = 2
 WITNESSES = 3
 # As shares of the timeout:
 _SILENCE = 0.3  # as long as a heartbeat would have taken to fail
+_WATCH_PAUSE = 0.03  # between new watches of slow peers, which under overload are all of them
 _DOUBT = 0.5
 _CHECK = 0.4  # so that the answers are in by the timeout
 _LONGEST_OUTAGE = 3
@@ -59,7 +60,7 @@ class FailureDetector:
         self._membership, self._timeout = membership, timeout
         self._heartbeats, self._send = heartbeats, send
         self._is_star = is_star
-        self._now = 0.0
+        self._now = self._next_watch_at = 0.0
         self._seniors: list[int] = []  # the other members, from the top
         self._ring: list[int] = []  # the same, from the one after us
         self._always: list[int] = []
@@ -92,10 +93,7 @@ class FailureDetector:
             uid: known if (known := self._waiting.get(uid)) and known[0] == mark else (mark, now)
             for uid, mark in waiting.items()
         }
-        silence = _SILENCE * timeout
-        self._watch(
-            (u for u, (_, since) in self._waiting.items() if now - since > silence), silence
-        )
+        self._watch_slow_peers()
         self._watch(self._always, 0)
         self._doubts = {
             uid: self._doubts.get(uid) or _Doubt()
@@ -121,6 +119,15 @@ class FailureDetector:
                 if uid not in self._needed_at:
                     self._heartbeats.watch(uid, silence)
                 self._needed_at[uid] = self._now
+
+    def _watch_slow_peers(self) -> None:
+        silence = _SILENCE * self._timeout
+        slow = [uid for uid, (_, since) in self._waiting.items() if self._now - since > silence]
+        self._watch([uid for uid in slow if uid in self._needed_at], 0)
+        new = next((uid for uid in slow if uid not in self._needed_at), None)
+        if new is not None and self._now >= self._next_watch_at:
+            self._next_watch_at = self._now + _WATCH_PAUSE * self._timeout
+            self._watch([new], silence)
 
     def _span(self, order: list[int]) -> list[int]:
         """The first few, up to one that is not in doubt."""

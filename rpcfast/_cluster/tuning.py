@@ -8,6 +8,7 @@ CHECK_SECONDS = 0.1  # how soon a waiting init_rpc notices Ctrl-C or a dead chil
 REFUSAL_GRACE_SECONDS = 2  # for a cause that may pass, such as a rank whose holder has just died
 WRONG_SECRET_TRIES = 3  # a server that is closing also fails a handshake
 PROGRESS_SECONDS = 0.25  # sending progress is also how rank 0 notices those who gave up
+REPORTS_PER_SECOND = 100  # of progress, to all who wait together
 FAILURE_GRACE_SECONDS = 5  # a failed start-up waits this long for the rest, to tell them why
 LEAST_CONNECT_SECONDS = 2  # for each step of `connect`, once it has found the group
 

@@ -26,6 +26,7 @@ from rpcfast.errors import RpcError
 
 log = logging.getLogger("rpcfast")
 _T = TypeVar("_T")
+_POLLIN = int(zmq.POLLIN)
 
 
 class ControlThread:
@@ -40,8 +41,8 @@ class ControlThread:
         self._began = self._woke_at = time.monotonic()
         self._timers: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
         self._order = itertools.count()
-        self._poller = zmq.Poller()
-        self._descriptors: dict[Any, int] = {self.mailbox: self.mailbox.fileno()}
+        self._poller = select.poll()
+        self._poller.register(self.mailbox.fileno(), select.POLLIN)
         self._readers: dict[Any, Callable[[], object]] = {}
         self._questions: set[Future[Any]] = set()
         self._running = True
@@ -109,13 +110,11 @@ class ControlThread:
 
     def watch(self, socket: zmq.Socket[bytes], reader: Callable[[], object]) -> None:
         self._readers[socket] = reader
-        self._descriptors[socket] = socket.fileno()
-        self._poller.register(socket, zmq.POLLIN)
+        self._poller.register(socket.fileno(), select.POLLIN)
 
     def unwatch(self, socket: zmq.Socket[bytes]) -> None:
         if self._readers.pop(socket, None):
-            self._poller.unregister(socket)
-            del self._descriptors[socket]
+            self._poller.unregister(socket.fileno())
 
     def _run(self) -> None:
         with NoCollection():
@@ -123,7 +122,8 @@ class ControlThread:
                 # A socket's descriptor signals again only once polling has found it empty.
                 if not self._read_sockets():
                     wait = self._timers[0][0] - time.monotonic() if self._timers else 60
-                    self._sleep(wait := min(max(wait, 0), 60))
+                    wait = min(max(wait, 0), 60)
+                    self._poller.poll(math.ceil(wait * 1000))
                     self._advance_clock(wait)
                     self._read_sockets()
                 else:
@@ -133,20 +133,15 @@ class ControlThread:
                 while self._timers and self._timers[0][0] <= now:
                     self._perform(*heapq.heappop(self._timers)[2:])
 
-    def _sleep(self, seconds: float) -> None:
-        poller = select.poll()
-        for descriptor in self._descriptors.values():
-            poller.register(descriptor, select.POLLIN)
-        poller.poll(math.ceil(seconds * 1000))
-
     def _advance_clock(self, planned_sleep: float) -> None:
         now = time.monotonic()
         self.clock += min(now - self._woke_at, planned_sleep + tuning.LATENESS_SECONDS)
         self._woke_at = now
 
     def _read_sockets(self) -> bool:
-        ready = self._poller.poll(0)
-        for source, _ in ready:
+        # Unlike zmq's own poll, this keeps the GIL.
+        ready = [each for each in self._readers if each.get(zmq.EVENTS) & _POLLIN]  # type: ignore[operator]
+        for source in ready:
             if source in self._readers:
                 self._perform(self._readers[source], ())
         return bool(ready)

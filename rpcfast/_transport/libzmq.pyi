@@ -1,5 +1,6 @@
 import zmq
 
+def receive_all(socket: zmq.Socket[bytes]) -> list[bytes]: ...
 def serve_authentication(
     socket: zmq.Socket[bytes], client_keys: bytes, password: bytes
 ) -> None: ...

@@ -69,6 +69,21 @@ cdef int receive(void* socket, zmq_msg* message, int flags) noexcept nogil:
     return 0
 
 
+def receive_all(socket):
+    """The frames that are waiting. pyzmq would let go of the GIL for each, and on a crowded host
+    getting it back costs far more than the frame."""
+    cdef void* handle = handle_of(socket)
+    cdef zmq_msg frame
+    cdef list frames = []
+    zmq.msg_init(&frame)
+    try:
+        while receive(handle, &frame, DONTWAIT) == 0:
+            frames.append((<char*>zmq.msg_data(&frame))[:zmq.msg_size(&frame)])
+    finally:
+        zmq.msg_close(&frame)
+    return frames
+
+
 # Authentication requests (ZAP, RFC 27) are answered without the GIL, so that a worker that is busy
 # in C code still accepts connections.
 

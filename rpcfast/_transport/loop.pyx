@@ -8,8 +8,8 @@ that reads it wherever that is safe:
 - A thread that waits for a reply takes the role for a few milliseconds. It runs nobody else's
   tasks, since it may hold locks; for those it summons a pool thread.
 - The *standby* looks in at intervals, without the GIL, and takes over if the role is vacant,
-  nothing has moved and there is work. It dozes while the driver sleeps, and looks less often on a
-  worker that has run no task of late.
+  nothing has moved and there is work. It dozes while the driver sleeps or keeps the role, and looks
+  less often on a worker that has run no task of late.
 
 The GIL guards all state. Fields that are also read without it go through atomic
 operations there.
@@ -473,10 +473,13 @@ cdef class Loop(Pool):
     cdef bint watch(self) noexcept nogil:
         """Return when called (False), or when the loop has stood still and is needed (True)."""
         cdef long long wait, still
+        cdef Token driver = NOBODY, last_driver
         while not load(&self.called):
-            # Whoever ends the driver's sleep reads `dozing` afterwards, in `keep_standby`.
+            # Whoever ends the driver's turn reads `dozing` afterwards, in `keep_standby`. A turn
+            # that outlasts a look may be waiting for a core, and looking on would take it from it.
             swap(&self.dozing, 1)
-            if load(&self.sleeper):
+            last_driver, driver = driver, load(&self.driver)
+            if load(&self.sleeper) or (driver != NOBODY and driver == last_driver):
                 wait = -1
             else:
                 wait = self.next_look()

@@ -61,10 +61,14 @@ class Reconnector:
         self._abandoned = 0  # attempts to connect that we ended, which libzmq reports as closed
         self._heartbeat_descriptor = -1
         self._is_planned = False  # the connections are changing, though none has failed
-        self._has_ended = False
+        self._has_ended = self.is_watched = False
 
     def is_repairing(self) -> bool:
         return not self._has_ended and self._recovery.state is not State.UP
+
+    def is_in_a_hurry(self) -> bool:
+        """Whether its next step waits for a tick, and not for libzmq."""
+        return self.is_repairing() and self._recovery.state is not State.CONNECTING
 
     def is_settled(self) -> bool:
         """If so it needs no ticks, until a frame is sent or there is an event."""
@@ -77,7 +81,7 @@ class Reconnector:
     def add_heartbeat(self, connections: list[SocketOptions], silence: float) -> None:
         state = self._recovery.state
         self._is_planned |= state is State.UP
-        self._connections += 1
+        self.is_watched, self._connections = True, 2
         self._connecting += state in (State.UP, State.CONNECTING)
         self._recovery.add_connection(silence)
         self.channel.set_connections(connections, state in (State.UP, State.CONNECTING))
@@ -88,7 +92,7 @@ class Reconnector:
         if self._has_ended or not self.is_settled():
             return False
         self._is_planned, self._heartbeat_descriptor = True, -1
-        self._connections -= 1
+        self.is_watched, self._connections = False, 1
         self.channel.set_connections(connections, False)
         self._recovery.remove_connection()
         return True

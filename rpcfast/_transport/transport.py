@@ -77,7 +77,7 @@ class Transport:
         self._machine = addresses.machine_id()
         self._links: dict[Link, _LinkState] = {}
         self._reconnectors: dict[bytes, Reconnector] = {}  # by endpoint
-        self._unsettled: dict[Reconnector, None] = {}
+        self._unsettled: dict[Reconnector, None] = {}  # they get ticks in turn
         self._is_repairing = False
         self._rejected: dict[int, None] = {}  # uids, oldest first
         self._folder = SocketFolder.create() if options.transport == "auto" else None
@@ -278,7 +278,7 @@ class Transport:
         if reconnector not in self._unsettled:
             self._unsettled[reconnector] = None
             reconnector.tick()
-        if reconnector.is_repairing() and not self._is_repairing:
+        if not self._is_repairing and reconnector.is_in_a_hurry():
             self._is_repairing = True
             self._control.after(tuning.REPAIR_TICK_SECONDS, self._repair)
 
@@ -336,7 +336,7 @@ class Transport:
         self._is_repairing = False
         self._read_monitor()
         for reconnector in list(self._unsettled):
-            if reconnector.is_repairing():
+            if reconnector.is_in_a_hurry():
                 reconnector.tick()
                 self._attend(reconnector)
 
@@ -346,12 +346,15 @@ class Transport:
         for reconnector in self._reconnectors.values():
             if reconnector.channel.session.retained_bytes:
                 self._unsettled[reconnector] = None
-        for reconnector in list(self._unsettled):
+        for place, reconnector in enumerate(list(self._unsettled)):
+            if place >= tuning.CHANNELS_PER_TICK and not reconnector.is_watched:
+                continue
             reconnector.tick()
+            del self._unsettled[reconnector]
             if reconnector.is_settled():
                 reconnector.rest()
-                del self._unsettled[reconnector]
             else:
+                self._unsettled[reconnector] = None  # at the back of the queue
                 self._attend(reconnector)
         self.loop.read_unannounced()
         drop_idle_segments(self.segments)

@@ -1,7 +1,8 @@
 """Limits and times of the transport's parts that run on the control thread."""
 
 TICK_SECONDS = 0.25
-REPAIR_TICK_SECONDS = 0.025  # while a connection is being made or replaced
+REPAIR_TICK_SECONDS = 0.025  # while a connection is being replaced
+CHANNELS_PER_TICK = 8  # besides those watched, so that timing and probing links stays cheap
 LATENESS_SECONDS = 0.05  # of a turn of the control thread; beyond it, this process was starved
 FIRST_POLL_SECONDS = 0.001  # an idle group ends at once
 LONGEST_POLL_SECONDS = 0.25  # and a busy one is hardly disturbed

@@ -14,7 +14,7 @@ from pathlib import Path
 import zmq
 
 from rpcfast._transport import addresses
-from rpcfast._transport.libzmq import serve_authentication
+from rpcfast._transport.libzmq import receive_all, serve_authentication
 from rpcfast._transport.security.keys import Keys
 
 SocketOptions = list[tuple[int, int | bytes]]
@@ -147,7 +147,7 @@ def configure(target: zmq.Socket[bytes], options: Iterable[tuple[int, int | byte
 
 def monitor_events(reader: zmq.Socket[bytes]) -> Iterator[tuple[int, int, bytes]]:
     """Each (event, value, endpoint) that is waiting. Most values are descriptors."""
-    while reader.poll(0):
-        head, endpoint = reader.recv_multipart()
+    frames = receive_all(reader)
+    for head, endpoint in zip(frames[::2], frames[1::2], strict=True):
         event, value = struct.unpack("=HI", head)
         yield event, value, endpoint
