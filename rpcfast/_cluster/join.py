@@ -17,9 +17,9 @@ from rpcfast._cluster.group import PYTHON, GroupState
 from rpcfast._cluster.membership import PROTOCOL, Member
 from rpcfast._cluster.rendezvous_host import RendezvousHost
 from rpcfast._cluster.rendezvous_location import Endpoint, FileLocation, Location
+from rpcfast._code import peers
 from rpcfast._config.options import Options
 from rpcfast._config.worker_info import FIRST_CLIENT_RANK
-from rpcfast._serialize import definitions
 from rpcfast._transport import addresses
 from rpcfast._transport.control_thread import ControlThread
 from rpcfast._transport.rendezvous import (
@@ -71,7 +71,7 @@ class Joiner:
         self._status = f"{self._absent}: nobody answers at {self.location}"
         self._first_refusal = math.inf
         self._failed_handshakes = 0
-        self._definitions = definitions.manifest()
+        self._definitions = peers.manifest()
         reserve_descriptors(self.world_size or 0)
         pause = tuning.FIRST_RETRY_SECONDS
         while not (outcome := self._try_once()):

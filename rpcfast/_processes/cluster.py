@@ -185,7 +185,7 @@ class _OtherHosts:
             neighbours=max(index + 1, self._counts[launcher]),
             world_size=initial + 1,
             options=self._options,
-            parent=spawn.Parent.capture()._replace(script=None),
+            parent=spawn.Parent.capture()._replace(script=None, shares_disk=False),
             folder=os.getcwd(),
             variables=thread_limits.chosen_limits(),
         )

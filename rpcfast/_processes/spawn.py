@@ -17,12 +17,12 @@ from collections.abc import Callable, Collection, Mapping
 from multiprocessing import context, reduction, resource_tracker, spawn
 from typing import Any, NamedTuple
 
+from rpcfast._code import children
 from rpcfast._processes import descendants, main_script
 from rpcfast._processes.child import Child
 from rpcfast._processes.main_script import Script
 from rpcfast._processes.output import Lines, Sink, sink_unless_inherited
 from rpcfast._processes.parent_watch import wait_until_orphaned
-from rpcfast._serialize import code_updates, main_source
 
 # Ctrl-C reaches the whole process group, and is the parent's to deal with.
 _BOOT = """\
@@ -42,17 +42,17 @@ class Parent(NamedTuple):
     code: Any
     script: Script | None
     argv: list[str]
+    shares_disk: bool = True
 
     @classmethod
     def capture(cls) -> "Parent":
         """Call it early: a script's `__file__` is gone by the time that exit handlers run."""
-        return cls(code_updates.lead(), main_script.guarded_script(), list(sys.argv))
+        return cls(children.describe_parent(), main_script.guarded_script(), list(sys.argv))
 
     def adopt(self) -> None:
-        code_updates.follow(self.code)
         if self.script:
-            main_source.adopt(self.script.source)
             main_script.import_script(self.script)
+        children.follow_parent(self.code, bool(self.script), self.shares_disk)
 
 
 def python_child(

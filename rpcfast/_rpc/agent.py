@@ -14,6 +14,7 @@ from rpcfast._rpc.callee import Callee, Demultiplexer
 from rpcfast._rpc.caller import Caller
 from rpcfast._rpc.caller import current_agent as current_agent
 from rpcfast._rpc.caller import set_current_agent as set_current_agent
+from rpcfast._rpc.exchange import Exchanges
 from rpcfast._rpc.packing import Packer, Payload
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import CallInfo, Plugin
@@ -30,7 +31,7 @@ Reducer = Callable[[Any, Payload], Any]
 ReducerFinder = Callable[[type], Reducer | None]
 
 # The keys of all plugins, in the order in which their interceptors join a request.
-PROFILE, AUTOGRAD, RREF, GROUP, GATHER, SERVICES, _DEFINITIONS = range(1, 8)
+PROFILE, AUTOGRAD, RREF, GROUP, GATHER, SERVICES, _CODE = range(1, 8)
 
 
 class Agent:
@@ -45,9 +46,8 @@ class Agent:
         # What the links of those had counted, so that a worker's totals never fall.
         self.forgotten_totals = {"sent_bytes": 0, "received_bytes": 0, "reconnections": 0}
         self.directory: dict[str | int, Peer] = {}  # the latest holder of each name and rank
-        packer = self.packer = Packer(
-            self.plugins, self._find_reducer, self._tell_known, options.max_message_bytes
-        )
+        packer = self.packer = Packer(self.plugins, self._find_reducer, options.max_message_bytes)
+        self._exchanges = packer.exchanges = Exchanges(self, self._tell_about_code)
         for name, pairs in options.device_maps.items():
             if any((ours == "cpu") != (theirs == "cpu") for ours, theirs in pairs.items()):
                 packer.host_mapped_callees.add(name)
@@ -108,13 +108,14 @@ class Agent:
         peer = Peer(link, link.uid, info, definitions)
         link.inbox = Demultiplexer(peer, self.caller, self.callee, self._notice)
         self.peers[peer.uid] = self.directory[info.name] = self.directory[info.id] = peer
+        self._exchanges.add_peer(peer)
         return peer
 
     def lose_peer(self, peer: Peer, reason: str, by_us: bool) -> None:
         peer.mark_lost(reason, by_us)
-        peer.known_definitions = None
         self.caller.fail_calls_to(peer)
         self.callee.peer_lost(peer)
+        self._exchanges.peer_lost(peer)
         for plugin in self.callee.plugins:
             plugin.peer_lost(peer)
 
@@ -149,6 +150,7 @@ class Agent:
             self.callee.peer_lost(peer)
         for plugin in self.callee.plugins:
             plugin.close()
+        self._exchanges.close()
         if self._coroutines:
             self._coroutines.close(patience)
 
@@ -161,13 +163,13 @@ class Agent:
     def _notice(self, peer: Peer, key: int, data: Any) -> None:
         if peer.lost_because is not None:
             return
-        if key != _DEFINITIONS:
+        if key != _CODE:
             self.plugins[key].notice(peer, data)
         else:
-            self.packer.notice(peer, data)
+            self._exchanges.notice(peer, data)
 
-    def _tell_known(self, peer: Peer, data: int | str) -> None:
-        self.caller.notify(peer, _DEFINITIONS, data)
+    def _tell_about_code(self, peer: Peer, data: int | None) -> None:
+        self.caller.notify(peer, _CODE, data)
 
     def _find_reducer(self, cls: type) -> Reducer | None:
         return next(filter(None, (find(cls) for find in self.reducer_finders)), None)

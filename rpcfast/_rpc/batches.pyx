@@ -12,13 +12,14 @@ from rpcfast._rpc.grad_modes cimport Modes
 from rpcfast._rpc.plugins cimport Interceptor, served_call
 from rpcfast._rpc.targets cimport deferred_mark_of, is_coroutine
 
+import inspect
 import logging
-import sys
 from collections import OrderedDict
 from collections.abc import Mapping, Set
 from functools import partial
 from types import MethodType
 
+from rpcfast._code.names import find_in
 from rpcfast.errors import CallCancelled
 
 log = logging.getLogger("rpcfast")
@@ -50,17 +51,17 @@ cdef Continuation batch_item(CalleeState callee, CallInfo info, object function,
     item.max_size, item.max_wait, item.modes = max_size, max_wait, Modes()
     owner_id = id(args[0]) if arity > 1 else None
     identity = None
-    if info.function is not None and not is_defined_here(function):
+    if info.function is not None and not is_defined_here(function, body):
         # Each call brings a copy. Only those with the same code and values may share a batch.
-        identity = callee.packer.dumps(None, body, True, sys.maxsize)
+        identity = callee.packer.capture(body)
+    elif info.hold is not None and info.hold.uses[-1].value is info.function:
+        identity = info.hold.uses[-1].id  # and only those that see the same globals
     item.key = identity or id(body), owner_id, item.modes.value
     return item
 
 
-cdef bint is_defined_here(object function) except -1:
-    found = sys.modules.get(function.__module__)
-    for name in function.__qualname__.split("."):
-        found = getattr(found, name, None)
+cdef bint is_defined_here(object function, object body) except -1:
+    found = find_in(getattr(inspect.unwrap(body), "__globals__", {}), function.__qualname__)
     return getattr(found, "__func__", found) is function
 
 

@@ -29,7 +29,6 @@ from rpcfast._rpc.plugins cimport (
 from rpcfast._rpc.tuning cimport LONGEST_SWEEP_MS, QUICK_REPLY_US, SWEEP_SPACING, VERDICT_MS
 
 import logging
-from functools import partial
 
 from rpcfast._serialize import exceptions
 from rpcfast.errors import CallCancelled, CallTimeout, RpcError
@@ -417,7 +416,7 @@ cdef class ReplyTask(Task):
                 error = exceptions.noted(problem, note)
             if message.header.flags & ERROR:
                 error, causes = value or (None, None)
-                loads = partial(call.caller.packer.loads, peer)
+                loads = (<object>call.caller.packer).restore
                 error = exceptions.arrive(error, meta[ERROR_REPORT], peer.name, causes, loads)
                 value = None
         except BaseException as interrupt:

@@ -7,6 +7,7 @@ state.
 cimport cython
 
 from rpcfast._runtime.clock cimport now
+from rpcfast._runtime.future cimport Future
 from rpcfast._runtime.thread_pool cimport NESTED, OUTER, SYSTEM, Pool, Task
 from rpcfast._wire.frames cimport Header
 from rpcfast._transport.link cimport Inbox
@@ -16,10 +17,12 @@ from rpcfast._rpc.call cimport Call
 from rpcfast._rpc.caller cimport Caller
 from rpcfast._rpc.continuation cimport Continuation
 from rpcfast._rpc.packing cimport Packer
+from rpcfast._rpc.peer cimport Epoch
 from rpcfast._rpc.plugins cimport (
     BODY_HAS_FUNCTION,
     CANCEL,
     CREDIT,
+    DELIVERY,
     GAVE_UP,
     INTERRUPT,
     ITEM,
@@ -340,6 +343,10 @@ cdef class Demultiplexer(Inbox):
     cdef int arrived(self, Message message) except -1:
         cdef int kind = message.header.kind
         cdef Call call
+        if kind == DELIVERY:
+            return self.delivery_arrived(message)
+        if kind == REQUEST or message.header.flags:
+            message.epoch = self.peer.epoch
         if kind == REQUEST:
             return self.callee.request_arrived(self.peer, message)
         if kind == REPLY:
@@ -364,4 +371,18 @@ cdef class Demultiplexer(Inbox):
             return self.callee.request_completed(message)
         if message.header.kind == REPLY:
             return self.caller.reply_arrived(self.peer, message)
+        if message.header.kind == DELIVERY:
+            self.callee.loop.spawn(self.callee.packer.exchanges.apply_deliveries, (self.peer,))
+            return 0
         return item_completed(message)
+
+    cdef int delivery_arrived(self, Message message) except -1:
+        cdef Epoch epoch = Epoch.__new__(Epoch)
+        epoch.message, epoch.before, epoch.kept = message, self.peer.epoch, []
+        epoch.applied = Future.__new__(Future)
+        epoch.applied.poller = self.callee.loop
+        if epoch.before is not None:
+            epoch.before.kept.append(epoch.kept)
+        self.peer.epoch = epoch
+        self.peer.deliveries.append(epoch)
+        return 0 if message.transfer is not None else self.completed(message)

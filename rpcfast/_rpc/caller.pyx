@@ -83,7 +83,7 @@ cdef class Caller(CallTable):
         """Start a call and return its future.
 
         A `mode` of None marks a system call: it does not queue behind handlers and, unless
-        `ordered`, may overtake earlier calls. With a `label`, and no function or only its full name,
+        `ordered`, may overtake earlier calls. With a `label`, and no function or only its name,
         the interceptor at the callee supplies the function. An "rpc_sync" borrows its arguments'
         memory and has no timer, so it must be passed to `wait_or_give_up` at once.
         """
@@ -127,23 +127,18 @@ cdef class Caller(CallTable):
             if not reachable:
                 return started
             peers = [call.info.peer for call in reachable]
-            names = [self.packer.target_of(peer, function) for peer in peers]
-            if None in names:
-                names, body = [None] * len(names), (args, kwargs, function)
-            else:
-                body = args, kwargs
-            payloads = self.packer.pack_for_all(peers, body)
+            payloads = self.packer.pack_for_all(peers, function, args, kwargs)
             # A target whose window is full must not hold up the others.
-            for call, payload, name in zip(reachable, payloads, names):
+            for call, payload in zip(reachable, payloads):
                 peer = call.info.peer
                 charge = payload.size + CALL_OVERHEAD
                 if peer in full or not peer.has_room(call.info.depth, charge, self.window):
                     full.add(peer)
-                    postponed.append((call, payload, name))
+                    postponed.append((call, payload))
                 else:
-                    self.transmit(call, payload, name, True, fanout)
-            for call, payload, name in postponed:
-                self.transmit(call, payload, name, True, fanout)
+                    self.transmit(call, payload, payload.target, True, fanout)
+            for call, payload in postponed:
+                self.transmit(call, payload, payload.target, True, fanout)
         except BaseException as error:
             for call in started:
                 if call.id is None:
@@ -155,7 +150,6 @@ cdef class Caller(CallTable):
 
     cdef int start(self, Call call, Peer peer, str mode, function, args, kwargs, timeout,
                    Interceptor interceptor, str label, bint ordered) except -1:
-        cdef bytes target
         cdef Payload payload
         call.info = CallInfo.__new__(CallInfo)
         call.info.label = label
@@ -171,12 +165,9 @@ cdef class Caller(CallTable):
             if call.ended:
                 return 0
             if function is None or type(function) is str:
-                target = self.packer.target_for_label(function or label)
-            else:
-                target = self.packer.target_of(peer, function)
-            body = (args, kwargs, function) if target is None else (args, kwargs)
-            payload = self.packer.pack(peer, body, False)
-            return self.transmit(call, payload, target, ordered, None)
+                function, label = None, function or label
+            payload = self.packer.pack_request(peer, function, args, kwargs, label)
+            return self.transmit(call, payload, payload.target, ordered, None)
         except BaseException as error:
             self.abandon(call, error)
             raise

@@ -1,20 +1,24 @@
-from rpcfast._serialize.pickling cimport Body, Serializer
+from rpcfast._code.references cimport CodeReference, Hold, Receivers, Uses
+from rpcfast._serialize.pickling cimport Body, Captured, Serializer
 from rpcfast._transport.message cimport Message
 from rpcfast._rpc.peer cimport Peer
+from rpcfast._rpc.plugins cimport CallInfo
 
 
 cdef class FunctionName:
     cdef readonly str label
     cdef readonly str module  # empty if something else supplies the function
     cdef list path
-    cdef object version  # of a definition of __main__
+    cdef object uses  # the number of a mirrored function's
+    cdef object offer  # for a definition that a peer must have itself
     cdef bint imported
 
 
 cdef class Packer(Serializer):
     cdef dict plugins
-    cdef object notify
-    cdef size_t max_bytes
+    cdef readonly size_t max_bytes
+    cdef public object exchanges
+    cdef public Receivers any_receivers
     cdef Payload last_short
     cdef str last_label
     cdef bytes last_target
@@ -22,12 +26,13 @@ cdef class Packer(Serializer):
     cdef set host_mapping_callers  # and those of workers whose map for us does
 
     cdef Payload pack(self, Peer peer, object value, bint is_reply)
-    cdef list pack_for_all(self, list peers, object value)
-    cdef bytes target_of(self, Peer peer, object function)
-    cdef bytes target_for_label(self, str label)
-    cdef object resolve(self, Peer peer, FunctionName name)
+    cdef Payload pack_request(self, Peer peer, function, tuple args, dict kwargs, str label)
+    cdef list pack_for_all(self, list peers, function, tuple args, dict kwargs)
     cdef object unpack(self, Peer peer, Message message, dict meta)
+    cdef object resolve(self, CallInfo info, FunctionName name)
     cdef dict adopt(self, Peer peer, dict meta)
+    cpdef object capture(self, object value, bint lasting=*)
+    cpdef object restore(self, object captured, bint consume=*)
 
 
 cdef class Payload(Body):
@@ -35,12 +40,22 @@ cdef class Payload(Body):
     cdef readonly list peers  # None unless it is packed for several at once
     cdef readonly bint is_reply
     cdef readonly bint maps_host
+    cdef readonly bint is_global  # it is the value of a name, for the mirror
+    cdef readonly bint takes_no_gradients
+    cdef bytes target
     cdef int flags
     cdef size_t size
     cdef dict attachments
     cdef dict meta
+    cdef Receivers receivers
+    cdef long long stamp
+    cdef list uses
+    cdef list references
+    cdef bint needs_catalog
+    cdef object code_reducer
 
     cdef int fill(self, object value) except -1
+    cdef int use(self, CodeReference reference) except -1
     cdef int address(self) except -1
     cdef int put_meta(self, int key, object data) except -1
     cdef bytes meta_bytes(self)
@@ -48,3 +63,4 @@ cdef class Payload(Body):
 
 
 cdef dict meta_of(Message message)
+cdef int end_hold(CallInfo info) except -1

@@ -1,35 +1,54 @@
-"""Packs a value for a peer: its body, its attachments, and what the peer has of our code.
+"""Packs a value for a peer, and unpacks it: its body, its attachments, and the code that it uses.
 
-`peer.known_definitions` holds the numbers that a peer has acknowledged: versions of definitions
-and of class copies, and the stamp of our report on modules. Any thread may pack and unpack.
+This is what each message does while no code has changed. `exchange` and `_code` do the rest. Any
+thread may pack and unpack.
 """
 
 cimport cython
 from cpython.object cimport PyObject
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
+from rpcfast._code.references cimport enter_quickly, hold_for
+from rpcfast._code.snapshots cimport Snapshot
 from rpcfast._serialize.pickling cimport (
     AS_OUTLINE,
     AS_PICKLE,
     AS_PLAIN,
+    PER_PEER,
     Load,
-    Reference,
     attachment_reduction,
-    follow_changes,
-    own_match,
-    reference_to,
+    copy_parts,
+    form_of_any,
+    load_in_progress,
 )
 from rpcfast._serialize.plain cimport from_marshal, to_marshal
 from rpcfast._serialize.short_values cimport write_short
-from rpcfast._transport.shared_memory.blocks cimport data_of, form_of, new_part, size_of
-from rpcfast._rpc.plugins cimport ATTACHMENTS, HAS_ATTACHMENTS, OUTLINE, PICKLED, Plugin
+from rpcfast._transport.shared_memory.blocks cimport data_of, new_part, size_of
+from rpcfast._wire.frames cimport Header
+from rpcfast._rpc.peer cimport Epoch, ExchangeState
+from rpcfast._rpc.plugins cimport (
+    ATTACHMENTS,
+    DELIVERY,
+    HAS_ATTACHMENTS,
+    OUTLINE,
+    PICKLED,
+    REQUEST,
+    Plugin,
+    call_being_served,
+)
 
 import importlib
+import socket
 import sys
-from functools import partial
-from types import BuiltinFunctionType, FunctionType
+from pickle import PickleBuffer
+from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
 
-from rpcfast._serialize import code_updates
+from rpcfast._code import forms, functions, gathering, names, sentinels, sources, unsendable
+from rpcfast._code import peers as definitions
+from rpcfast._code.functions import Reduced
+from rpcfast._code.versions import Offer
+from rpcfast._serialize.pickling import add_reducers
+from rpcfast._serialize.plain import plain_loader
 from rpcfast.errors import MessageTooLarge, RpcError
 
 
@@ -37,14 +56,17 @@ cdef extern from "Python.h":
     Py_ssize_t Py_REFCNT(PyObject* value)
 
 cdef enum:
-    CODE_REPORT = -2  # a key in a request's meta
-    MAPS_HOST = -3  # another: the caller's device map moves results that are on the CPU
-    PER_PEER = 0  # the key of attachments that belong to no plugin
+    MAPS_HOST = -3  # a key in a request's meta: the caller's device map moves results on the CPU
 
-cdef list published = code_updates.published
+cdef list published = sources.published, for_children = sources.for_children
+cdef list revision = sources.revision
 cdef dict modules = sys.modules
-cdef frozenset nothing_known = frozenset()
+cdef dict matches = definitions.matches
 cdef object python_function = FunctionType
+cdef Snapshot imports = None
+cdef long long stamps = 0  # one for each message, in which a large global is checked only once
+
+add_reducers(functions.REDUCERS | sentinels.REDUCERS)
 
 
 cdef dict meta_of(Message message):
@@ -53,6 +75,38 @@ cdef dict meta_of(Message message):
 
 cdef inline int form_in(int flags) noexcept:
     return AS_PICKLE if flags & PICKLED else AS_OUTLINE if flags & OUTLINE else AS_PLAIN
+
+
+cdef inline int follow_imports() except -1:
+    global imports
+    if imports is None or not imports.holds():
+        imports = gathering.follow_imports()
+    return 0
+
+
+cdef inline long long next_stamp() noexcept:
+    global stamps
+    stamps += 1
+    return stamps
+
+
+cdef CodeReference reference_to(Packer packer, Receivers receivers, long long stamp, target):
+    """None for what goes by value."""
+    cdef CodeReference reference = receivers.references.get(<size_t><void*>target)
+    if reference is not None and reference.is_current(packer, stamp):
+        return reference
+    return gathering.Gatherer(receivers, packer, stamp, loaders).reference_to(target)
+
+
+cdef CodeReference reference_to_globals(Payload payload, function):
+    code = function.__code__
+    cdef CodeReference reference = payload.receivers.references.get(<size_t><void*>code)
+    if reference is not None and type(reference.target) is tuple:
+        if reference.target[1] is function.__globals__:
+            if reference.is_current(payload.serializer, payload.stamp):
+                return reference
+    gatherer = gathering.Gatherer(payload.receivers, payload.serializer, payload.stamp, loaders)
+    return gatherer.reference_to_globals(function)
 
 
 @cython.final
@@ -69,7 +123,7 @@ cdef class Placeholder:
 cdef class Payload(Body):
     """An outgoing message while it is packed. A reducer gets it as its second argument.
 
-    `peer` is None for `Packer.dumps` without one. `maps_host` says that the caller's device map
+    `peer` is None for a value that is captured. `maps_host` says that the caller's device map
     names the CPU, so that host tensors cannot go the short way.
     """
 
@@ -86,7 +140,7 @@ cdef class Payload(Body):
         return placeholder
 
     cdef int fill(self, object value) except -1:
-        follow_changes()
+        follow_imports()
         cdef int form = self.serialize(value)
         cdef size_t limit = (<Packer>self.serializer).max_bytes
         self.flags = PICKLED if form == AS_PICKLE else OUTLINE if form == AS_OUTLINE else 0
@@ -100,13 +154,74 @@ cdef class Payload(Body):
             )
         return 0
 
+    cdef int use(self, CodeReference reference) except -1:
+        self.needs_catalog |= reference.needs_catalog
+        if reference.uses is not None:
+            if self.uses is None:
+                self.uses = []
+            self.uses.append(reference.uses)
+            if self.references is not None:
+                self.references.append(reference)
+        return 0
+
+    cdef object reduce_code(self, object value):
+        cdef CodeReference reference
+        if self.code_reducer is not None:
+            return self.code_reducer(value)
+        kind = type(value)
+        if kind is object:
+            return sentinels.reduce(value, False)
+        if kind is MethodType and forms.by_name(value) is None:
+            return NotImplemented
+        reference = reference_to(<Packer>self.serializer, self.receivers, self.stamp, value)
+        if reference is not None:
+            self.use(reference)
+            return NotImplemented if reference.is_left_to_pickle else reference.reduction
+        if kind is BuiltinFunctionType:
+            return NotImplemented
+        if kind is not python_function:
+            return None if isinstance(value, type) else functions.reduce_wrapper(value)
+        if (found := functions.module_globals(value)) is None:
+            reference = reference_to_globals(self, value)
+            self.use(reference)
+            return functions.reduce_function(value, Reduced(reference.reduction), None)
+        module, variables = found
+        if sources.is_users(module):
+            self.needs_catalog, variables = True, Reduced((_imported, (module, "__dict__")))
+        return functions.reduce_function(value, variables, None)
+
+    cdef object reduce_class_plainly(self, object cls):
+        cdef CodeReference reference
+        reference = reference_to(<Packer>self.serializer, self.receivers, self.stamp, cls)
+        if reference is None:
+            return None
+        self.use(reference)
+        return reference.reduction
+
+    cdef object reduce_captured(self, Captured captured):
+        if self.is_global:
+            raise TypeError("a task or a call that is in progress cannot be pickled")
+        attachments = None
+        if captured.attachments is not None:
+            attachments = {
+                key: [reattach(self, key, item, captured.has_arrived) for item in items]
+                for key, items in captured.attachments.items()
+            }
+        self.needs_catalog |= captured.uses is not None
+        if captured.uses:
+            self.uses = [*(self.uses or ()), *captured.uses]
+        numbers = None if captured.uses is None else [uses.id for uses in captured.uses]
+        parts = [
+            part if type(part) is bytes or type(part) is bytearray else PickleBuffer(part)
+            for part in captured.parts
+        ]
+        return _captured, (parts, captured.form, attachments, numbers, captured.catalog)
+
     cdef int address(self) except -1:
-        """Add the meta that is for this peer alone."""
+        """Deliver the code that this peer lacks, and add the meta that is for it alone."""
         cdef dict exported, plugins = (<Packer>self.serializer).plugins
-        if not self.is_reply and self.known is not None:
-            latest = <tuple>published[0]
-            if latest[0] is not None and latest[0] not in self.known:
-                self.put_meta(CODE_REPORT, latest)
+        if self.uses is not None or self.needs_catalog or for_children[0] is not None:
+            self.size += deliver_code(self)
         if self.maps_host and not self.is_reply:
             self.put_meta(MAPS_HOST, None)
         if self.attachments is None:
@@ -137,8 +252,35 @@ cdef class Payload(Body):
             for key, exported in self.meta[ATTACHMENTS].items():
                 if key != PER_PEER:
                     (<Plugin>plugins[key]).on_exported(self.attachments[key], exported)
-        self.meta = None
+        self.meta = self.uses = None
         return 0
+
+
+cdef size_t deliver_code(Payload payload) except? 0:
+    """Returns how many bytes that took, which count against the window with the call."""
+    cdef ExchangeState exchange = payload.peer.exchange
+    cdef Uses uses
+    catalog = None
+    if not payload.is_reply:
+        catalog = published[0] if payload.needs_catalog else for_children[0]
+    if catalog is None and payload.uses is None:
+        return 0
+    if exchange is not None and (catalog is None or catalog is exchange.catalog_sent):
+        if payload.uses is None:
+            return 0
+        for uses in payload.uses:
+            if uses.id not in exchange.sent:
+                break
+        else:
+            return 0
+    exchanges = (<Packer>payload.serializer).exchanges
+    return exchanges.of(payload.peer).deliver(payload.uses or (), catalog)
+
+
+cdef object reattach(Payload payload, int key, item, bint has_arrived):
+    if key != PER_PEER:
+        return Reduced(attachment_reduction(key, add_attachment(payload, key, item)))
+    return item if has_arrived else payload.per_peer(item)
 
 
 cdef Py_ssize_t add_attachment(Payload payload, int key, item) except -1:
@@ -149,8 +291,16 @@ cdef Py_ssize_t add_attachment(Payload payload, int key, item) except -1:
     return len(items) - 1
 
 
-cdef inline Payload new_payload(Packer packer, Peer peer, bint is_reply):
-    return set_receiver(Payload.__new__(Payload), packer, peer, is_reply)
+cdef inline Receivers receivers_of(Packer packer, Peer peer):
+    return packer.any_receivers if peer.receivers is None else peer.receivers
+
+
+cdef inline Payload new_payload(Packer packer, Peer peer, bint is_reply, long long stamp):
+    cdef Payload payload = set_receiver(Payload.__new__(Payload), packer, peer, is_reply)
+    payload.stamp = stamp
+    if peer is not None:
+        payload.receivers = receivers_of(packer, peer)
+    return payload
 
 
 cdef inline Payload short_payload(Packer packer, Peer peer, bint is_reply, bytes data):
@@ -158,143 +308,279 @@ cdef inline Payload short_payload(Packer packer, Peer peer, bint is_reply, bytes
     if packer.last_short is None or Py_REFCNT(<PyObject*>packer.last_short) > 1:
         packer.last_short = Payload.__new__(Payload)
     cdef Payload payload = packer.last_short
-    payload.parts, payload.size, payload.flags, payload.meta = [data], len(data), 0, None
-    payload.maps_host = False
+    payload.parts, payload.size, payload.flags = [data], len(data), 0
+    payload.meta = payload.uses = None
+    payload.needs_catalog = False
     return set_receiver(payload, packer, peer, is_reply)
 
 
 cdef inline Payload set_receiver(Payload payload, Packer packer, Peer peer, bint is_reply):
     payload.serializer, payload.peer, payload.is_reply = packer, peer, is_reply
-    payload.known = nothing_known if peer is None else peer.known_definitions
-    cdef set names = packer.host_mapping_callers if is_reply else packer.host_mapped_callees
-    payload.maps_host = len(names) and peer is not None and peer.name in names
+    cdef set mapped = packer.host_mapping_callers if is_reply else packer.host_mapped_callees
+    payload.maps_host = len(mapped) and peer is not None and peer.name in mapped
     return payload
 
 
+cdef inline Payload filled(Packer packer, Peer peer, value, bint is_reply, long long stamp):
+    cdef Payload payload
+    cdef bytes data = write_short(value)
+    if data is not None and <size_t>len(data) <= packer.max_bytes:
+        return short_payload(packer, peer, is_reply, data)
+    payload = new_payload(packer, peer, is_reply, stamp)
+    payload.fill(value)
+    return payload
+
+
+cdef inline CodeReference named(Packer packer, Receivers receivers, long long stamp, function):
+    """None if the function must be packed with its arguments."""
+    if type(function) is not python_function and type(function) not in other_named_kinds:
+        return None
+    cdef CodeReference reference = reference_to(packer, receivers, stamp, function)
+    return reference if reference is not None and reference.name is not None else None
+
+
+cdef Captured captured_from(Payload payload, int form, list parts):
+    cdef Captured captured = Captured.__new__(Captured)
+    captured.parts, captured.form, captured.attachments = parts, form, payload.attachments
+    captured.flatten = flatten
+    for part in parts:
+        captured.size += size_of(part)
+    return captured
+
+
 @cython.final
-cdef class LoadFromPeer(Load):
+cdef class Unpacking(Load):
+    """`call` is the one whose request is loaded. `uses` has those of a captured value, by id."""
+
     cdef Packer packer
     cdef Peer peer
+    cdef CallInfo call
+    cdef dict uses
+    cdef object supplier  # of the user's modules, if that is not the call's peer
 
-    cdef int acknowledge(self, object version) except -1:
-        if self.peer is not None:
-            self.packer.notify(self.peer, version)
-        return 0
+    cdef Uses find_uses(self, object number):
+        return self.uses[number] if self.uses is not None else uses_from(self.peer, number)
 
 
-cdef Load new_load(Packer packer, Peer peer):
-    cdef LoadFromPeer load = LoadFromPeer.__new__(LoadFromPeer)
-    load.packer, load.peer = packer, peer
-    load.known = None if peer is None else peer.known_definitions
+cdef Unpacking new_unpacking(Packer packer, Peer peer, CallInfo call):
+    cdef Unpacking load = Unpacking.__new__(Unpacking)
+    load.packer, load.peer, load.call = packer, peer, call
     return load
+
+
+cdef Uses uses_from(Peer peer, object number):
+    cdef ExchangeState exchange = peer.exchange
+    cdef Uses uses = None if exchange is None else exchange.uses.get(number)
+    if uses is None and exchange is None:
+        raise peer.lost_error("Loading the code of a message")
+    return exchange.find_dropped(number) if uses is None else uses
+
+
+cdef object enter(Packer packer, Peer peer, CallInfo call, Uses uses, object supplier):
+    """Bring the mirror to what the code uses, and return that code."""
+    cdef Hold hold = None
+    if call is not None and not call.finished:
+        if call.hold is None:
+            call.hold = hold_for(call)
+        hold = call.hold
+    if supplier is None and (value := enter_quickly(uses, hold)) is not None:
+        return value
+    return packer.exchanges.enter(peer, uses, hold, supplier)
+
+
+cdef int end_hold(CallInfo info) except -1:
+    cdef Hold hold = info.hold
+    info.hold = None
+    return 0 if hold is None else hold.end()
+
+
+cdef inline int require(Peer peer, str module) except -1:
+    """Let this be the caller's version of the module, or raise."""
+    cdef ExchangeState exchange = peer.exchange
+    if exchange is not None and exchange.catalog is not None:
+        follow_imports()
+        if exchange.required_at != revision[0] or module not in exchange.required:
+            exchange.require((module,))
+    return 0
+
+
+cdef object own_definition(Packer packer, Peer peer, offer, bint is_called):
+    match = matches.get(offer[1])
+    if match is None or not (<Snapshot>match.snapshot).holds():
+        if (match := definitions.own(offer)) is None:
+            if peer is not None and not offer.by_source:
+                packer.exchanges.of(peer).tell(-offer.digest)
+            raise definitions.no_match(offer)
+    if is_called:
+        for module in <tuple>match.modules:
+            require(peer, module)
+    return match.target
+
+
+@plain_loader
+def _mirrored(number):
+    cdef Unpacking load = <Unpacking?>load_in_progress()
+    uses = load.uses.get(number) if load.uses is not None else None
+    if isinstance(uses, type):  # see `flatten`
+        return uses
+    return enter(load.packer, load.peer, load.call, load.find_uses(number), load.supplier)
+
+
+@plain_loader
+def _shared(path, digest, by_source):
+    cdef Unpacking load = <Unpacking?>load_in_progress()
+    offer = Offer(path, digest, by_source)
+    return own_definition(load.packer, load.peer, offer, load.call is not None)
+
+
+@plain_loader
+def _imported(module, path):
+    cdef Unpacking load = <Unpacking?>load_in_progress()
+    if load.call is not None and load.supplier is None:
+        require(load.call.peer, module)
+    return names.load(module, path)
+
+
+def _captured(list parts, int form, dict attachments, list numbers, catalog):
+    cdef Unpacking load = <Unpacking?>load_in_progress()
+    cdef Captured captured = Captured.__new__(Captured)
+    captured.parts, captured.form, captured.attachments = parts, form, attachments
+    captured.has_arrived, captured.catalog, captured.flatten = True, catalog, flatten
+    for part in parts:
+        captured.size += size_of(part)
+    if numbers is not None:
+        captured.uses = tuple([load.find_uses(number) for number in numbers])
+    return captured
+
+
+def flatten(Captured captured):
+    """A class that the caller has sent is named by its token, and needs no delivery."""
+    cdef CallInfo call = call_being_served()
+    cdef dict tokens = {}
+    cdef Uses uses
+    for uses in captured.uses or ():
+        exchange = None if call is None else call.peer.exchange
+        if exchange is None or not exchange.has_sent_class(uses):
+            return None
+        tokens[uses.id] = uses.root.key[0]
+    parts = [(form_of_any(part), data_of(part)[:size_of(part)]) for part in captured.parts]
+    return b"\0" + to_marshal((captured.form, parts, tokens))  # marshal never begins with that
+
+
+cdef object unflatten(Packer packer, bytes data):
+    cdef bytes content
+    form, contents, tokens = from_marshal(data[1:])
+    cdef list parts = []
+    for kind, content in contents:
+        part = new_part(kind, len(content))
+        memcpy(data_of(part), <char*>content, len(content))
+        parts.append(part)
+    cdef Unpacking load = new_unpacking(packer, None, None)
+    load.uses = {number: forms.class_of(token) for number, token in (<dict>tokens).items()}
+    return load.run(parts, form)
+
+
+cdef object loaders = SimpleNamespace(imported=_imported, mirrored=_mirrored, shared=_shared)
 
 
 @cython.final
 cdef class FunctionName:
-    """What `Packer.target_of` gave, at the callee; or `:label`."""
+    """A request's target, at the callee: `module:path`, or `:label` with no function.
+
+    In `__main__`, `#` and the number of a Uses follow, or `@` and the rest of an Offer.
+    """
 
     def __init__(self, bytes name not None):
         self.module, _, self.label = name.decode().partition(":")
         if self.module == "__main__":
-            self.label, _, version = self.label.rpartition("#")
-            self.version = int(version)
+            label, _, number = self.label.rpartition("#")
+            if number.isdecimal():
+                self.label, self.uses = label, int(number)
+            else:
+                self.label, digest, by_source = self.label.rsplit("@", 2)
+                self.offer = Offer(self.label, int(digest), by_source == "1")
         self.label = sys.intern(self.label)  # which attributes are found faster by
         self.path = [sys.intern(each) for each in self.label.split(".")]
 
 
 @cython.final
 cdef class Packer(Serializer):
-    """`notify(peer, data)` hands the data to `notice` of the peer's packer."""
+    """The agent sets `exchanges`, which delivers code, before the first message."""
 
-    def __init__(self, dict plugins, find_reducer, notify, size_t max_bytes):
+    def __init__(self, dict plugins, find_reducer, size_t max_bytes):
         Serializer.__init__(self, find_reducer)
         self.plugins = plugins
-        self.notify = notify
         self.max_bytes = max_bytes
+        self.any_receivers = gathering.new_receivers()
         self.host_mapped_callees, self.host_mapping_callers = set(), set()
-
-    def notice(self, Peer peer not None, data):
-        """A number to acknowledge, its negative to take that back, or a stale module's name."""
-        known = peer.known_definitions
-        if type(data) is str:
-            code_updates.warn_of_stale(data, peer.name)
-        elif known is not None and data < 0:
-            known.discard(-data)
-        elif known is not None:
-            known.add(data)
-            known.discard(data - 1)  # revisions and stamps count up
-
-    cdef bytes target_of(self, Peer peer, object function):
-        """The name by which the peer finds this very function, or None if it must be packed."""
-        if type(function) is not python_function and type(function) not in other_named_kinds:
-            return None
-        follow_changes()
-        cdef Reference reference = reference_to(function)
-        if reference is None:
-            return None
-        if reference.version is None or peer.known_definitions is None:
-            return reference.name
-        return reference.name if reference.version in peer.known_definitions else None
-
-    cdef bytes target_for_label(self, str label):
-        """The target of a request whose function an interceptor at the callee supplies."""
-        follow_changes()
-        if label is not self.last_label:
-            target = (":" + label).encode("utf-8", "replace")
-            self.last_label, self.last_target = label, target
-        return self.last_target
-
-    cdef object resolve(self, Peer peer, FunctionName name):
-        """Call it after `unpack`, which may reload modules."""
-        if name.version is not None and (match := own_match(name.version)) is not None:
-            if match.is_unfit:
-                self.notify(peer, -name.version)
-                raise match.error()
-            return match.target
-        try:
-            found = modules.get(name.module) if name.imported else None
-            if found is None:
-                # This also waits for an import that another thread has begun.
-                found = importlib.import_module(name.module)
-                name.imported = True
-            for attribute in name.path:
-                found = getattr(found, attribute)
-        except (ImportError, AttributeError) as error:
-            raise RpcError(
-                f"The callee cannot find {name.module}.{name.label}: {error}. A function of a "
-                "module is sent by name, so both workers must be able to import it."
-            ) from error
-        return found
+        follow_imports()
 
     cdef Payload pack(self, Peer peer, object value, bint is_reply):
-        """For a request, `target_of` or `target_for_label` must come first."""
-        cdef Payload payload
-        cdef bytes data = write_short(value)
-        if data is not None and <size_t>len(data) <= self.max_bytes:
-            payload = short_payload(self, peer, is_reply, data)
-        else:
-            payload = new_payload(self, peer, is_reply)
-            payload.fill(value)
+        cdef Payload payload = filled(self, peer, value, is_reply, next_stamp())
         payload.address()
         return payload
 
-    cdef list pack_for_all(self, list peers, object value):
+    cdef Payload pack_request(self, Peer peer, function, tuple args, dict kwargs, str label):
+        """With no function, an interceptor at the callee supplies the one that the label names."""
+        cdef CodeReference reference = None
+        cdef Payload payload
+        cdef bytes target = None
+        cdef long long stamp = next_stamp()
+        follow_imports()
+        if function is None:
+            if label is not self.last_label:
+                self.last_label, self.last_target = label, (":" + label).encode("utf-8", "replace")
+            target = self.last_target
+        elif (reference := named(self, receivers_of(self, peer), stamp, function)) is not None:
+            target = reference.name
+        body = (args, kwargs, function) if target is None else (args, kwargs)
+        try:
+            payload = filled(self, peer, body, False, stamp)
+        except Exception as error:
+            self.name_argument(error, function, args, kwargs)
+            raise
+        payload.target = target
+        if reference is not None:
+            payload.use(reference)
+        payload.address()
+        return payload
+
+    cdef list pack_for_all(self, list peers, function, tuple args, dict kwargs):
         """A request's payload for each peer. They share their parts, which are made once."""
         cdef Peer peer
         if len(peers) < 2:
-            return [self.pack(peer, value, False) for peer in peers]
-        cdef Payload payload, common = new_payload(self, peers[0], False)
+            return [self.pack_request(peer, function, args, kwargs, None) for peer in peers]
+        cdef Payload payload, common = new_payload(self, peers[0], False, next_stamp())
         cdef list payloads = []
-        common.peers, common.all_known = peers, [peer.known_definitions for peer in peers]
+        follow_imports()
+        common.peers, common.receivers = peers, self.exchanges.common_receivers(peers)
         common.maps_host = any([peer.name in self.host_mapped_callees for peer in peers])
-        common.fill(value)
+        cdef CodeReference reference = named(self, common.receivers, common.stamp, function)
+        if reference is not None:
+            common.use(reference)
+        try:
+            common.fill((args, kwargs, function) if reference is None else (args, kwargs))
+        except Exception as error:
+            self.name_argument(error, function, args, kwargs)
+            raise
         for peer in peers:
-            payload = new_payload(self, peer, False)
+            payload = new_payload(self, peer, False, common.stamp)
             payload.parts, payload.flags, payload.size = common.parts, common.flags, common.size
-            payload.attachments = common.attachments
+            payload.attachments, payload.uses = common.attachments, common.uses
+            payload.needs_catalog = common.needs_catalog
+            payload.target = None if reference is None else reference.name
             payload.address()
             payloads.append(payload)
         return payloads
+
+    def name_argument(self, error, function, args, kwargs):
+        """Add to an error from packing a call which argument, and which part of it, is at fault."""
+        unsendable.name_argument(error, function, args, kwargs, self._try_packing)
+
+    def _try_packing(self, value):
+        cdef Payload payload = new_payload(self, None, False, next_stamp())
+        payload.receivers, payload.takes_no_gradients = self.any_receivers, True
+        payload.add_pickle(value)
 
     cdef dict adopt(self, Peer peer, dict meta):
         """Take the attachments. They are in the meta, which arrives even if the parts do not."""
@@ -308,44 +594,149 @@ cdef class Packer(Serializer):
     cdef object unpack(self, Peer peer, Message message, dict meta):
         """Without attachments this can be repeated."""
         cdef dict attachments = self.adopt(peer, meta)
+        cdef bint is_request = message.header.kind == REQUEST
+        cdef bint is_plain = not message.header.flags & (PICKLED | OUTLINE)
+        cdef Epoch epoch = message.epoch
         if meta is not None and MAPS_HOST in meta:
             self.host_mapping_callers.add(peer.name)
-        if meta is not None and CODE_REPORT in meta:
-            stamp, report = meta[CODE_REPORT]
-            code_updates.receive(report, peer.name, partial(self.notify, peer))
-            self.notify(peer, stamp)
-        if not message.header.flags & (PICKLED | OUTLINE):
+        if epoch is not None and (is_request or not is_plain):
+            if not epoch.is_applied:
+                epoch.applied.wait()
+            if is_request and peer.exchange is not None and peer.exchange.is_parents:
+                if not call_being_served().is_system:
+                    require(peer, "")
+        if is_plain:
             return from_marshal(message.gather_parts()[0])
-        cdef Load load = new_load(self, peer)
+        cdef Load load = new_unpacking(self, peer, call_being_served() if is_request else None)
         load.attachments = attachments
         return load.run(message.gather_parts(), form_in(message.header.flags))
 
-    def dumps(self, Peer peer, value, bint is_reply, size_t limit):
-        """A value as one string of bytes, for a peer or, with None, for any.
+    cdef object resolve(self, CallInfo info, FunctionName name):
+        """Call it after `unpack`, which waits for the code."""
+        if name.uses is not None:
+            return enter(self, info.peer, info, uses_from(info.peer, name.uses), None)
+        if name.offer is not None:
+            return own_definition(self, info.peer, name.offer, True)
+        if not info.is_system:
+            require(info.peer, name.module)
+        try:
+            found = modules.get(name.module) if name.imported else None
+            if found is None:
+                # This also waits for an import that another thread has begun.
+                found = importlib.import_module(name.module)
+                name.imported = True
+            for attribute in name.path:
+                found = getattr(found, attribute)
+        except (ImportError, AttributeError) as error:
+            raise RpcError(
+                f"The callee, on host {socket.gethostname()!r}, cannot find {name.module}."
+                f"{name.label}: {error}. An installed package must be installed there too."
+            ) from error
+        return found
 
-        None if it is larger than the limit, or holds what only a message can carry.
+    cpdef object capture(self, object value, bint lasting=False):
+        """The value and the code that it uses as they are now, to be sent in any later message.
+
+        Plain data gives bytes. A `lasting` one takes the source of the user's modules along.
         """
-        cdef Payload payload = new_payload(self, peer, is_reply)
+        cdef bytes data = write_short(value)
+        if data is not None:
+            return data
+        follow_imports()
+        cdef Payload payload = new_payload(self, None, False, next_stamp())
+        payload.receivers, payload.references = self.exchanges.receivers_of_all(), []
+        cdef CodeReference reference = None
+        if not lasting:
+            reference = named(self, payload.receivers, payload.stamp, value)
+        if reference is not None and reference.captured is not None:
+            return reference.captured
         payload.fill(value)
-        if payload.attachments is not None or payload.size > limit:
-            return None
         if not payload.flags:
             return payload.parts[0]
-        parts = [(form_of(part), data_of(part)[:size_of(part)]) for part in payload.parts]
-        return b"\0" + to_marshal((payload.flags, parts))  # marshal never begins with that
+        cdef Captured captured
+        captured = captured_from(payload, form_in(payload.flags), copy_parts(payload.parts))
+        if payload.needs_catalog:
+            captured.uses = tuple(payload.uses or ())
+        # Results may name its classes, which must then be there.
+        captured.kept = [(each.target, each.snapshot, each.costly) for each in payload.references]
+        if lasting:
+            captured.catalog = sources.lasting_catalog()
+        elif reference is not None:
+            reference.captured = captured
+        return captured
 
-    def loads(self, Peer peer, bytes data not None):
-        """The value for `dumps`. `peer` is the one that made it, or None."""
-        cdef bytes content
-        if data[0]:
-            return from_marshal(data)
-        flags, contents = from_marshal(data[1:])
-        cdef list parts = []
-        for form, content in contents:
-            part = new_part(form, len(content))
-            memcpy(data_of(part), <char*>content, len(content))
-            parts.append(part)
-        return new_load(self, peer).run(parts, form_in(flags))
+    cpdef object restore(self, object captured, bint consume=False):
+        """The value for `capture`. The mirror is then as it was captured, for the served call.
+
+        With `consume` the value takes over the buffers, so this must be the last time.
+        """
+        if type(captured) is bytes:
+            return from_marshal(captured) if (<bytes>captured)[0] else unflatten(self, captured)
+        cdef Captured value = <Captured?>captured
+        cdef CallInfo call = call_being_served()
+        cdef Unpacking load = new_unpacking(self, None if call is None else call.peer, call)
+        load.attachments = arrived_attachments(self, value)
+        load.uses = {uses.id: uses for uses in value.uses or ()}
+        if value.catalog is not None:
+            load.supplier = self.exchanges.keep_modules(value.catalog, load.peer)
+        elif call is not None and call.peer.exchange is not None and call.peer.exchange.is_parents:
+            require(call.peer, "")
+        return load.run(value.parts if consume else copy_parts(value.parts), value.form)
+
+    def dumps(self, peer, value, is_reply, limit):
+        captured = self.capture(value)
+        if type(captured) is bytes:
+            return captured if len(captured) <= limit else None
+        fits = captured.size <= limit and not (<Captured>captured).uses
+        return captured.to_bytes() if fits else None
+
+    def loads(self, peer, data):
+        return self.restore(data)
+
+    def dump_form(self, value, reduce_code, persistent_id, bint keep, bint with_gradients):
+        """For the mirror: a name's value, pickled, and with `keep` the pickler's memo."""
+        cdef Payload payload = new_payload(self, None, False, 0)
+        cdef dict memo = {} if keep else None
+        payload.code_reducer, payload.is_global = reduce_code, True
+        payload.takes_no_gradients = not with_gradients
+        payload.add_pickle_with(value, persistent_id, memo)
+        parts = copy_parts(payload.parts) if keep else payload.parts
+        return captured_from(payload, AS_PICKLE, parts), memo
+
+    def load_form(self, Captured form not None, persistent_load):
+        cdef Load load = new_unpacking(self, None, None)
+        load.attachments = arrived_attachments(self, form)
+        return load.run_with(copy_parts(form.parts), persistent_load)
+
+    def own_memory(self, Captured form not None):
+        """Copy what it has in its sender's shared memory, which must not be held for long."""
+        form.parts = copy_parts(form.parts)
+
+    def send_delivery(self, Peer peer not None, value):
+        """Returns its size."""
+        cdef Header header
+        cdef Payload payload = new_payload(self, peer, False, 0)
+        payload.maps_host = False
+        payload.fill(value)
+        payload.is_reply = True  # it is itself what a request would bring
+        payload.address()
+        memset(&header, 0, sizeof(Header))
+        header.kind, header.flags = DELIVERY, payload.flags
+        peer.link.send(&header, payload.meta_bytes(), None, payload.parts, False)
+        payload.confirm()
+        return payload.size
+
+    def load_delivery(self, Peer peer not None, Epoch epoch not None):
+        cdef Message message = epoch.message
+        epoch.message = None
+        return self.unpack(peer, message, meta_of(message))
 
 
-cdef tuple other_named_kinds = (type(Packer.notice), BuiltinFunctionType, type)
+cdef dict arrived_attachments(Packer packer, Captured captured):
+    if captured.has_arrived or captured.attachments is None or PER_PEER not in captured.attachments:
+        return captured.attachments
+    own = packer.exchanges.own_peer()
+    return captured.attachments | {PER_PEER: [make(own) for make in captured.attachments[PER_PEER]]}
+
+
+cdef tuple other_named_kinds = (type(Packer.dump_form), BuiltinFunctionType, type)

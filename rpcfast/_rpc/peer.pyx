@@ -1,8 +1,11 @@
 """What the caller and the callee keep about one incarnation of another worker."""
 
+cimport cython
+
 from rpcfast._rpc.tuning cimport SMALL_CALL_BYTES, SMALL_CALLS_SHARE
 
 from rpcfast._config.worker_info import FIRST_CLIENT_RANK
+from rpcfast._runtime.future import try_set_result
 from rpcfast.errors import WorkerLost
 
 
@@ -10,17 +13,49 @@ cdef class Account:
     """The bytes of our unanswered calls."""
 
 
+@cython.final
+cdef class Epoch:
+    """The time from one delivery of code to the next. Each message that arrives in it holds it.
+
+    `kept` has what later deliveries have dropped, and the next epoch's list.
+    """
+
+    @property
+    def is_complete(self):
+        return self.message is None or self.message.transfer is None
+
+    def keep_for_earlier(self, dropped):
+        if self.before is not None:
+            self.before.kept.append(dropped)
+
+    def finish(self):
+        self.before, self.is_applied = None, True
+        try_set_result(self.applied, None)
+
+
+cdef class ExchangeState:
+    """The part of an Exchange that each call looks at.
+
+    `sent` has the ids of what the peer holds of ours, and `uses` what we hold of its own. The
+    `required` modules were those of its `catalog` when the count of changes read `required_at`.
+    """
+
+    def __init__(self):
+        self.sent, self.uses, self.required, self.required_at = {}, {}, set(), -1
+
+
 cdef class Peer:
     """`awaited` counts our calls to it that someone may wait for; `busy`, its calls that are
     queued or hold a thread here."""
 
-    def __init__(self, Link link, uid, info, known_definitions):
+    def __init__(self, Link link, uid, info, manifest):
         self.link = link
         self.info = info
         self.name = info.name
         self.rank = info.id
         self.uid = uid
-        self.known_definitions = known_definitions
+        self.manifest = manifest
+        self.deliveries = []
         self.outer_account = Account.__new__(Account)
         self.nested_accounts = {}
         self.requests = {}

@@ -1,3 +1,4 @@
+from rpcfast._code.references cimport Hold
 from rpcfast._runtime.pinning cimport Turns
 from rpcfast._rpc.peer cimport Peer
 
@@ -13,6 +14,7 @@ cdef enum:
     ITEMS = 23  # a stream's plain items, as a marshalled list; a tuple holds one item's own bytes
     ITEM = 24  # one item of a stream, packed like a reply
     CREDIT = 25  # the reader has taken `depth` more items
+    DELIVERY = 26  # code, ahead of the messages that use it
 
 cdef enum:
     # Flags of a message
@@ -59,6 +61,7 @@ cdef class CallInfo:
     cdef public object task  # at the callee: the asyncio task that runs it now
     cdef readonly Py_ssize_t batch_size  # at the callee: how many calls its batch had
     cdef list members  # the calls of a batch, for which this stands
+    cdef readonly Hold hold  # at the callee: the mirrored code that it uses
     cdef Turns turns  # at the callee: of the object that it is about
     cdef list interceptors
     cpdef str name(self)

@@ -17,6 +17,7 @@ class CallInfo:
     depth: int
     thread: int
     task: Any
+    hold: Any
     mode: str | None
     is_system: bool
     is_unwanted: bool

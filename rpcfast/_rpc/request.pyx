@@ -21,7 +21,7 @@ from rpcfast._runtime.thread_pool cimport Pool, PoolThread, current_pool_thread
 from rpcfast._wire.frames cimport Header
 from rpcfast._rpc.batches cimport batch_item
 from rpcfast._rpc.grad_modes cimport reset_for_handler, run_apart
-from rpcfast._rpc.packing cimport Packer, Payload, meta_of
+from rpcfast._rpc.packing cimport Packer, Payload, end_hold, meta_of
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.plugins cimport (
     BODY_HAS_FUNCTION,
@@ -44,7 +44,7 @@ from rpcfast._rpc.targets cimport (
 )
 
 import logging
-from functools import partial
+import socket
 from types import AsyncGeneratorType, GeneratorType
 
 from rpcfast._runtime.future import is_future
@@ -341,13 +341,14 @@ cdef class Request(Task):
             self.body = self.callee.packer.unpack(info.peer, self.message, self.meta)
         except (ImportError, AttributeError) as error:
             raise RpcError(
-                f"The callee cannot load the call: {error}. Functions and classes of a module are "
-                "sent by name, so both workers must be able to import them."
+                f"The callee, on host {socket.gethostname()!r}, cannot load the call: {error}. An "
+                "installed package must be installed there too."
             ) from error
         if self.message.header.flags & BODY_HAS_FUNCTION:
             info.function = self.body[2]
         elif self.target.name is not None:
-            info.function = self.callee.packer.resolve(info.peer, self.target.name)
+            info.function = self.callee.packer.resolve(info, self.target.name)
+        self.message.epoch = None
         return 0
 
     cdef int leave(self) except -1:
@@ -382,6 +383,7 @@ cdef class Request(Task):
             if info.interceptors is not None:
                 conclude(info)
             payload = pack_outcome(self.callee.packer, info)
+            end_hold(info)
             payload.flags |= WITHDRAWN if self.cancelled else 0
             released = 0 if self.lease is None else self.lease.hand_back()
             send_reply(self.callee.packer, info, payload, released)
@@ -404,8 +406,9 @@ cdef class Request(Task):
         cdef CallInfo info = self.info
         cdef FunctionCounter counter = self.target.counter
         if counter is None:
-            counter = self.callee.counts.of(info.name())
-            if self.target.label is not None:
+            counter = self.callee.counts.of(info.full_name())
+            is_known = self.target.name is None or info.function is not None
+            if self.target.label is not None and is_known:
                 self.target.counter = counter
         cdef bint failed = info.error is not None and not isinstance(info.error, CallCancelled)
         counter.count(info.finished - info.arrived, failed)
@@ -449,7 +452,7 @@ cdef Payload pack_error(Packer packer, Peer peer, error):
         summary = text = f"{type(error).__qualname__}, which could not be printed"
     if exceptions.can_travel(error):
         try:
-            causes = exceptions.pack_causes(error, partial(dump_cause, packer, peer))
+            causes = exceptions.pack_causes(error, (<object>packer).capture)
             payload = packer.pack(peer, (error, causes), True)
         except BaseException as problem:
             text += f"(The error itself could not be sent: {problem!r})"
@@ -458,10 +461,6 @@ cdef Payload pack_error(Packer packer, Peer peer, error):
     payload.flags |= ERROR
     payload.put_meta(ERROR_REPORT, (summary, text))
     return payload
-
-
-def dump_cause(Packer packer, Peer peer, cause):
-    return packer.dumps(peer, cause, True, packer.max_bytes)
 
 
 cdef int send_reply(Packer packer, CallInfo info, Payload payload,

@@ -1,15 +1,15 @@
-"""Turns a value into the parts of a message, and back. It knows nothing of peers or calls.
+"""Turns a value into the parts of a message, and back. It knows nothing of peers, calls or code.
 
 A small value goes through marshal if it can: see `plain`. All else is pickled. Either is the first
-part, and buffers follow as parts of their own. How a function or class travels is decided here
-from cached answers; `definitions` and `class_copies` work those out.
+part, and buffers follow as parts of their own. A subclass of Body says how code travels.
 
 The GIL guards the caches. A Body, a Writer and a Load each belong to one thread.
 """
 
 cimport cython
 from cpython.bytes cimport PyBytes_GET_SIZE
-from cpython.object cimport Py_TPFLAGS_HEAPTYPE, PyCallable_Check, PyTypeObject
+from cpython.object cimport PyCallable_Check
+from libc.string cimport memcmp
 
 from rpcfast._serialize.plain cimport (
     NEEDS_NOTHING,
@@ -23,30 +23,25 @@ from rpcfast._serialize.plain cimport (
     outline_of,
     to_marshal,
 )
-from rpcfast._serialize.tuning cimport (
-    CACHED_REFERENCES,
-    CACHED_TYPES,
-    PLAIN_LENGTH,
-    SPARE_PICKLERS,
-    UNFRAMED_BYTES,
+from rpcfast._serialize.tuning cimport CACHED_TYPES, PLAIN_LENGTH, SPARE_PICKLERS, UNFRAMED_BYTES
+from rpcfast._transport.shared_memory.blocks cimport (
+    AS_BYTEARRAY,
+    copy,
+    data_of,
+    form_of,
+    new_part,
+    size_of,
+    view_of,
 )
-from rpcfast._transport.shared_memory.blocks cimport view_of
 
 import copyreg
+import io
 import pickle
-import sys
 import types
 
 import cloudpickle
 
-from rpcfast._serialize import (
-    class_copies,
-    code_updates,
-    definitions,
-    exceptions,
-    function_copies,
-    names,
-)
+from rpcfast._serialize import exceptions
 from rpcfast._serialize.plain import plain_loader
 from rpcfast._transport.shared_memory.blocks import pin
 from rpcfast.errors import RpcError
@@ -58,17 +53,14 @@ cdef extern from *:
 
 cdef extern from "Python.h":
     bint PyExceptionInstance_Check(object value)
+    bint PyModule_Check(object value)
 
-cdef object FunctionType = types.FunctionType
+cdef object FunctionType = types.FunctionType, MethodType = types.MethodType
+cdef object BuiltinFunctionType = types.BuiltinFunctionType
 cdef object dump = pickle.Pickler.dump
 cdef object loads = pickle.loads
 cdef dict registered = copyreg.dispatch_table
-cdef dict accepted = definitions.accepted
 cdef object cloud_override = cloudpickle.Pickler.reducer_override
-cdef dict references = {}  # by id
-cdef dict revisions = {}  # (snapshot, record) for each lasting class that goes by value, by id
-cdef Snapshot modules = None
-cdef object modules_key = None
 
 
 class Pickler(cloudpickle.Pickler):
@@ -77,82 +69,15 @@ class Pickler(cloudpickle.Pickler):
         kind: reducer
         for kind, reducer in cloudpickle.Pickler.dispatch_table.items()
         if kind not in copyreg.dispatch_table
-    } | function_copies.REDUCERS
+    }
 
 
-cdef int follow_changes() except -1:
-    """Notice imports, reloads, a new `sys.path` and `register_pickle_by_value`."""
-    global modules, modules_key
-    if modules is None or modules.is_partial or not modules.holds():
-        snapshot, key = code_updates.refresh()
-        if key != modules_key:
-            references.clear()
-        modules, modules_key = snapshot, key
-    return 0
+class Unpickler(pickle.Unpickler):
+    """An instance of it can be given a `persistent_load`."""
 
 
-@cython.final
-cdef class Reference:
-    """The name of a function or class, for as long as the snapshot holds."""
-
-
-cdef Reference reference_to(object target):
-    """None if no name leads to it."""
-    key = <size_t><void*>target
-    cdef Reference reference = references.get(key)
-    if reference is not None and not reference.snapshot.is_partial and reference.snapshot.holds():
-        return reference
-    if type(target) is FunctionType and target.__name__ == "<lambda>":
-        return None
-    reference = Reference.__new__(Reference)
-    reference.target = target
-    if (path := names.main_path(target)) is not None:
-        definition = definitions.Definition(target, path)
-        code_updates.note_settings(definition.classes)
-        for module in definition.modules:
-            code_updates.note_module(module)
-        reference.snapshot, reference.offer = definition.snapshot, definition.offer
-        reference.version = definition.version
-        reference.name = f"__main__:{path}#{reference.version}".encode()
-        reference.reduction = _own, (reference.version, path)
-    elif (found := names.import_path(target)) is not None:
-        reference.snapshot = Snapshot()
-        names.watch(reference.snapshot, *found)
-        code_updates.note_module(found[0])
-        reference.name = ":".join(found).encode()
-        reference.reduction = _imported, found
-    else:
-        references.pop(key, None)
-        return None
-    if len(references) >= CACHED_REFERENCES:
-        references.clear()
-    references[key] = reference
-    return reference
-
-
-cdef object revised_record(object cls):
-    cdef Snapshot snapshot
-    key = <size_t><void*>cls
-    if (entry := revisions.get(key)) is not None:
-        snapshot, record = <tuple>entry
-        if not snapshot.is_partial and snapshot.holds() and record.is_lasting:
-            return record
-    record = class_copies.record_of(cls)
-    snapshot = record.revise(cls)
-    if record.is_lasting:
-        revisions[key] = snapshot, record
-    return record
-
-
-cdef tuple short_reduction(Body body, object cls):
-    """For a class that the receiver is known to have."""
-    cdef Reference reference = reference_to(cls)
-    if reference is not None and body.has_definition(reference.version):
-        return reference.reduction
-    if not (<PyTypeObject*>cls).tp_flags & Py_TPFLAGS_HEAPTYPE:
-        return None
-    record = revised_record(cls)
-    return (_kept_class, (record.token,)) if body.has_copy(record) else None
+def add_reducers(dict reducers not None):
+    Pickler.dispatch_table.update(reducers)
 
 
 @cython.final
@@ -162,20 +87,18 @@ cdef class Writer:
     cdef object pickler
     cdef Body body
     cdef list stream
-    cdef list buffers  # None while writing a copy of a definition, which keeps its buffers in line
+    cdef list buffers
 
     def __init__(self):
         self.pickler = Pickler(self, 5, self.take_buffer)
         self.pickler.reducer_override = self.reduce
 
     def take_buffer(self, buffer):
-        if self.buffers is None:
-            return True
         self.buffers.append(view_of(buffer))
         return False
 
     def write(self, data):
-        if self.buffers is not None and self.stream and len(data) >= UNFRAMED_BYTES:
+        if self.stream and len(data) >= UNFRAMED_BYTES:
             if self.lift(data):
                 return
         self.stream.append(data)
@@ -198,77 +121,61 @@ cdef class Writer:
         self.buffers.append(data if type(data) is bytes else pin(data))
         return True
 
-    cdef bytes dump(self, Body body, object value, list buffers):
+    cdef bytes dump(self, Body body, object value, list buffers, dict memo):
         self.body, self.stream, self.buffers = body, [], buffers
         try:
             dump(self.pickler, value)
+            if memo is not None:
+                memo.update(self.pickler.memo.copy())
             if len(self.stream) == 1:
                 return self.stream[0]
             return b"".join(self.stream)
         finally:
             self.pickler.clear_memo()
-            self.pickler.globals_ref.clear()
             self.body = self.stream = self.buffers = None
 
     def reduce(self, value):
         cls = type(value)
-        if cls is FunctionType:
-            return self.reduce_definition(value)
+        if cls is FunctionType or cls is MethodType or cls is BuiltinFunctionType:
+            return self.reduce_code(value)
         if (reducer := registered.get(cls)) is not None:
             return reducer(value)
-        if isinstance(value, type):
-            return self.reduce_definition(value)
+        if isinstance(value, type) or cls is object or PyModule_Check(value):
+            return self.reduce_code(value)
+        if cls is Captured:
+            return self.body.reduce_captured(<Captured>value)
         if (reducer := self.body.serializer.reducer_for(cls)) is not None:
             if self.body.reduced is not None and id(value) in self.body.reduced:
                 return self.body.reduced[id(value)]
             return reducer(value, self.body)
         if PyExceptionInstance_Check(value):
             return exceptions.reduce_error(value)
-        if PyCallable_Check(value) and names.is_wrapper(value):
-            return self.reduce_definition(value)
+        if PyCallable_Check(value) and is_wrapper(value):
+            return self.reduce_code(value)
         return NotImplemented
 
-    cdef object reduce_definition(self, value):
-        module = getattr(value, "__module__", None)
-        if type(module) is str and (module == "rpcfast" or (<str>module).startswith("rpcfast.")):
-            if "<" not in <str>getattr(value, "__qualname__", "<"):
-                return NotImplemented
-        cdef Reference reference = reference_to(value)
-        if reference is not None and reference.version is None:
-            is_ordinary = reference.reduction[1][1] == getattr(value, "__qualname__", None)
-            return NotImplemented if is_ordinary else reference.reduction
-        if reference is not None and self.body.has_definition(reference.version):
-            return reference.reduction
-        if isinstance(value, type):
-            return self.reduce_class(value, reference)
-        if reference is not None and self.buffers is not None:
-            return _own_or_copy, (reference.version, reference.offer, self.copy_of(value))
-        if type(value) is FunctionType:
-            return function_copies.reduce_function(value, cloud_override(self.pickler, value))
-        return function_copies.reduce_wrapper(value)
+    cdef object reduce_code(self, value):
+        if type(value) is not MethodType and is_our_own(value):
+            return NotImplemented
+        reduction = self.body.reduce_code(value)
+        return cloud_override(self.pickler, value) if reduction is None else reduction
 
-    cdef object reduce_class(self, cls, Reference reference):
-        if not (<PyTypeObject*>cls).tp_flags & Py_TPFLAGS_HEAPTYPE:
-            return cloud_override(self.pickler, cls)
-        record = revised_record(cls)
-        if self.body.has_copy(record):
-            return _kept_class, (record.token,)
-        header = record.header(None if reference is None else (reference.version, reference.offer))
-        if self.buffers is not None:
-            return _class_or_copy, (header, cls.__qualname__, self.copy_of(cls))
-        reduction = cloud_override(self.pickler, cls)
-        if reduction is NotImplemented or len(reduction) == 2:  # one of Python's own
-            return reduction
-        make, arguments, contents = class_copies.reduce_class(cls, reduction)
-        state = header, record.changed, contents
-        return _empty_class, (header, make, arguments), state, None, None, _fill_class
 
-    cdef object copy_of(self, definition):
-        """A pickle of its own, or why there is none: that matters only if the receiver needs it."""
-        try:
-            return Writer().dump(self.body, definition, None)
-        except Exception as error:
-            return f"{type(error).__name__}: {error}"
+cdef bint is_our_own(object value) except -1:
+    module = None if PyModule_Check(value) else getattr(value, "__module__", None)
+    if type(module) is not str or not (module == "rpcfast" or (<str>module).startswith("rpcfast.")):
+        return False
+    return "<" not in <str>getattr(value, "__qualname__", "<")
+
+
+cpdef bint is_wrapper(object value) except -1:
+    """Whether it is an object that stands in for a function, such as that of `lru_cache`."""
+    if not PyCallable_Check(value) or issubclass(type(value), (FunctionType, type, staticmethod)):
+        return False
+    try:  # getattr and isinstance would wake a lazy proxy
+        return "__wrapped__" in object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return False
 
 
 cdef bint ends_outside_frame(bytes written, bytes opcode) except -1:
@@ -289,7 +196,10 @@ cdef class Serializer:
         self.find_reducer = find_reducer
         self.reducers = {}
         self.spare = []
-        code_updates.start()
+
+    def forget_types(self):
+        """The cache keeps classes alive."""
+        self.reducers.clear()
 
     cdef object reducer_for(self, object cls):
         reducer = self.reducers.get(cls, self)
@@ -330,7 +240,7 @@ cdef class Body:
             if type(each) is not last_class:
                 last_class = type(each)
                 if (reducer := self.serializer.reducer_for(last_class)) is None:
-                    class_description = describe(short_reduction(self, last_class), parts)
+                    class_description = describe(self.reduce_class_plainly(last_class), parts)
             if reducer is not None:
                 reduction = reducer(each, self)
                 reductions.append((each, reduction))
@@ -354,38 +264,95 @@ cdef class Body:
     cdef int add_pickle(self, object value) except -1:
         cdef list buffers = [], spare = self.serializer.spare
         cdef Writer writer = spare.pop() if spare else Writer()
-        stream = writer.dump(self, value, buffers)
+        stream = writer.dump(self, value, buffers, None)
         self.parts = [stream, *buffers]
         # A pickler's memo never shrinks, and a large one is slow to clear.
         if len(stream) < PLAIN_LENGTH and len(spare) < SPARE_PICKLERS:
             spare.append(writer)
         return 0
 
-    cdef bint has_definition(self, object version) except -1:
-        if version is None:
-            return True
-        if self.all_known is None:
-            return self.known is None or version in self.known
-        return all([known is None or version in known for known in self.all_known])
+    cdef int add_pickle_with(self, object value, object persistent_id, dict memo) except -1:
+        """`memo`, if given, gets the pickler's. Either may be None."""
+        if persistent_id is None and memo is None:
+            return self.add_pickle(value)
+        cdef list buffers = []
+        cdef Writer writer = Writer()
+        if persistent_id is not None:
+            writer.pickler.persistent_id = persistent_id
+        try:
+            self.parts = [writer.dump(self, value, buffers, memo), *buffers]
+        finally:
+            writer.pickler = None  # or the two would keep each other, and the hook, alive
+        return 0
 
-    cdef bint has_copy(self, object record) except -1:
-        """A receiver is listed with the token alone if the class is its own."""
-        if not record.is_lasting:
+    cdef object reduce_code(self, object value):
+        """For a function, a method, a class, a module or a bare object. None asks cloudpickle."""
+        raise NotImplementedError
+
+    cdef object reduce_class_plainly(self, object cls):
+        """A reduction by a `plain_loader`, or None."""
+        raise NotImplementedError
+
+    cdef object reduce_captured(self, Captured captured):
+        raise NotImplementedError
+
+
+@cython.final
+cdef class Captured:
+    """A value in the parts of a message, to be sent or loaded later, any number of times.
+
+    `attachments` has the items of each plugin. `uses`, `catalog` and `kept` are about its code.
+    """
+
+    def __eq__(self, other):
+        if type(other) is not Captured:
+            return NotImplemented
+        cdef Captured theirs = other
+        if self.size != theirs.size or len(self.parts) != len(theirs.parts):
             return False
-        token = record.token
-        version = token + record.revision
-        for known in self.all_known or (self.known,):
-            if known is None or not (version in known or token in known):
+        for ours, their in zip(self.parts, theirs.parts):
+            if ours is not their and not is_same_part(ours, their):
                 return False
-        return True
+        return self.uses == theirs.uses and comparable(self) == comparable(theirs)
+
+    def __hash__(self):
+        return hash((self.size, self.parts[0]))
+
+    def to_bytes(self):
+        """As one string of bytes, for the caller whose call is served. None if that takes more."""
+        return None if self.attachments else self.flatten(self)
+
+
+cdef bint is_same_part(object first, object second) noexcept:
+    cdef size_t size = size_of(first)
+    return size == size_of(second) and not memcmp(data_of(first), data_of(second), size)
+
+
+cdef dict comparable(Captured captured):
+    """Values that differ by peer are worked out by functions, which are new each time."""
+    return {
+        key: len(items) if key == PER_PEER else [getattr(item, "id", id(item)) for item in items]
+        for key, items in (captured.attachments or {}).items()
+    }
+
+
+cdef int form_of_any(object part) noexcept:
+    """For a part that has arrived, too."""
+    return AS_BYTEARRAY if type(part) is bytearray else form_of(part)
+
+
+cdef list copy_parts(list parts):
+    cdef list copies = []
+    for part in parts:
+        if type(part) is not bytes:
+            original, part = part, new_part(form_of_any(part), size_of(part))
+            copy(data_of(part), data_of(original), size_of(original))
+        copies.append(part)
+    return copies
 
 
 cdef class Load:
     """What the functions that a body names need to know about its message."""
-
-    cdef int acknowledge(self, object version) except -1:
-        """Tell the sender that it need not send this again."""
-        return 0
 
     cdef object run(self, list parts, int form):
         global current_load
@@ -397,6 +364,18 @@ cdef class Load:
             if form == AS_OUTLINE:
                 return from_outline(parts)
             return loads(parts[0]) if len(parts) == 1 else loads(parts[0], buffers=parts[1:])
+        finally:
+            current_load = outer
+
+    cdef tuple run_with(self, list parts, object persistent_load):
+        """For a pickle: its value, and the unpickler's memo."""
+        global current_load
+        unpickler = Unpickler(io.BytesIO(parts[0]), buffers=parts[1:])
+        unpickler.persistent_load = persistent_load
+        cdef void* outer = current_load
+        current_load = <void*>self
+        try:
+            return unpickler.load(), unpickler.memo.copy()
         finally:
             current_load = outer
 
@@ -414,101 +393,3 @@ cdef tuple attachment_reduction(object key, Py_ssize_t index):
 @plain_loader
 def _attachment(key, index):
     return load_in_progress().attachments[key][index]
-
-
-@plain_loader
-def _imported(module, path):
-    return names.load(module, path)
-
-
-cdef object own_match(object version):
-    """None for a version from another Python, whose code can be neither compared nor sent."""
-    match = accepted.get(version)
-    if match is not None and not (<Snapshot>match.bindings).holds():
-        match.refresh()
-    return match
-
-
-@plain_loader
-def _own(version, path):
-    match = own_match(version)
-    if match is None:
-        return names.load("__main__", path)
-    if match.is_unfit:
-        load_in_progress().acknowledge(-version)
-        raise match.error()
-    return match.target
-
-
-cdef object accept(version, offer):
-    if definitions.accept(version, offer) is None:
-        return None
-    match = own_match(version)
-    if match.is_unfit:
-        return None
-    load_in_progress().acknowledge(version)
-    return match.target
-
-
-cdef object load_copy(path, copy):
-    if type(copy) is str:
-        raise RpcError(
-            f"This worker lacks __main__.{path} or has another version of it, and it could not be "
-            f"sent by value ({copy}). Define it alike on both workers, or in a module that both "
-            "can import."
-        )
-    return loads(copy)
-
-
-def _own_or_copy(version, offer, copy):
-    own = accept(version, offer)
-    return load_copy(offer[0], copy) if own is None else own
-
-
-cdef int note_copy(record, header) except -1:
-    cdef Load load = load_in_progress()
-    if header.offer is not None and not record.is_original:
-        record.offer = header.offer
-    if record.is_lasting:
-        if header.is_original and load.known is not None:
-            load.known.add(record.token)
-        load.acknowledge(record.token + header.revision)
-    return 0
-
-
-def _class_or_copy(tuple fields, path, copy):
-    header = class_copies.Header(*fields)
-    if header.offer is not None and (own := accept(header.offer[0], header.offer[1])) is not None:
-        return own
-    record = class_copies.find(header.token)
-    if record is not None and (cls := record.recall(header.revision)) is not None:
-        note_copy(record, header)
-        return cls
-    return load_copy(path, copy)
-
-
-def _empty_class(tuple fields, make, arguments):
-    header = class_copies.Header(*fields)
-    if header.offer is not None and (own := accept(header.offer[0], header.offer[1])) is not None:
-        return own
-    return class_copies.empty_class(header, make, arguments)
-
-
-def _fill_class(cls, tuple state):
-    fields, changed, contents = state
-    header = class_copies.Header(*fields)
-    record = class_copies.find(header.token)
-    if record is not None and record.cls() is cls:
-        record.fill(header.revision, changed, contents)
-        note_copy(record, header)
-
-
-@plain_loader
-def _kept_class(token):
-    record = class_copies.find(token)
-    offer = record.offer
-    # A script that every worker runs may have reached the class statement here since.
-    if offer is not None and offer[1][0].partition(".")[0] in sys.modules["__main__"].__dict__:
-        if (own := accept(offer[0], offer[1])) is not None:
-            return own
-    return record.cls()

@@ -10,3 +10,4 @@ cdef tuple describe(object reduction, list parts)
 cdef tuple describe_instance(object instance, tuple class_description)
 cdef bytes marshal_outline(object outline, list descriptions)
 cdef object from_outline(list parts)
+cdef bint is_simple(object kind) noexcept

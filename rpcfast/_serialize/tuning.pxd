@@ -7,9 +7,8 @@ cdef enum:
     SIMPLE_TAGS = 64
     # Pickle hands strings of bytes from this size on to its file uncopied.
     UNFRAMED_BYTES = 65536
-    # These caches keep their keys alive, and are emptied when full.
+    # This cache keeps its keys alive, and is emptied when full.
     CACHED_TYPES = 1024
-    CACHED_REFERENCES = 4096
     # Making a pickler takes about as long as a small call. Few threads pack at the same moment.
     SPARE_PICKLERS = 8
     # A short value is written on the stack, and a longer one wastes at most this much work.

@@ -70,8 +70,10 @@ cpdef object check_storage(tensor):
         raise RpcError("A tensor whose storage has been freed or shrunk cannot be sent.")
 
 
-def offer(tensor, payload):
+def offer(tensor, Payload payload not None):
     """The gradient carrier's reduction of a tensor, or NotImplemented."""
+    if payload.takes_no_gradients:
+        return NotImplemented
     carrier = get_value(gradient_hook) or default_hook[0]
     carried = carrier(tensor, payload) if carrier is not None and tensor.requires_grad else None
     if carried is None:

@@ -40,6 +40,7 @@ cdef class Message:
     cdef size_t size
     cdef double arrived
     cdef object recipient
+    cdef object epoch  # the layer above keeps with it the code that it may name
 
     cdef int expect_chunks(self) except -1
     cdef int use_segment(self, Sequencer link, Mapping mapping) except -1

@@ -13,6 +13,7 @@ from functools import partial
 from rpcfast._cluster import launchers
 from rpcfast._cluster.rendezvous_location import query_of
 from rpcfast._cluster.run_state import note_members, unfinished_ranks
+from rpcfast._code import peers
 from rpcfast._config.checks import check_count
 from rpcfast._config.options import BackendType, Options
 from rpcfast._config.worker_info import check_name
@@ -88,7 +89,8 @@ def init_rpc(
     given_rank = _count("rank", rank, 0, query)
     given_size = _count("world_size", world_size, 1, query)
     own_rank, size = launchers.rank_and_size(given_rank, given_size)
-    worker = start_worker(name, own_rank, size, options, partial(_check_others_run, size))
+    check = partial(_check_others_run, size)
+    worker = start_worker(name, own_rank, size, options, check, runs_the_program=True)
     worker.group.shutdown.ranks_coming_back = partial(_ranks_being_restarted, worker)
     worker.group.listeners.append(partial(_tell_launcher, worker))
     worker.agent.control.post(_tell_launcher, worker)
@@ -130,6 +132,7 @@ def start_worker(
     world_size: int | None,
     options: Options,
     check: Callable[[], None] | None = None,
+    runs_the_program: bool = False,
 ) -> Worker:
     """`init_rpc` without a look at the launcher. While it waits, `check` may raise."""
     global _worker
@@ -137,6 +140,7 @@ def start_worker(
         check_name(name)
     with _lifecycle:
         check_not_initialized()
+        peers.enable(runs_the_program)
         worker = Worker(copy.copy(options), world_size)
         try:
             worker.join(name, rank, _previous_group, check)
@@ -238,6 +242,7 @@ def _close(worker: Worker, gracefully: bool) -> None:
         try:
             worker.close()
         finally:
+            peers.enable(False)
             _worker, _previous_group, _ended_gracefully = None, worker.group.id, gracefully
             set_current_agent(None, "rpcfast has shut down. Call init_rpc to start again.")
     for hook in list(after_shutdown):

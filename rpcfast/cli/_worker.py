@@ -17,6 +17,7 @@ from rpcfast._cluster.launchers import Job
 from rpcfast._cluster.membership import Cause
 from rpcfast._cluster.monitor_client import NoGroup, query_locations
 from rpcfast._cluster.rendezvous_location import beside, host_and_port
+from rpcfast._code import importer
 from rpcfast._config.options import Options
 from rpcfast._config.worker_info import check_name
 from rpcfast._monitor import inspection
@@ -251,6 +252,7 @@ def _join(name: str | None, options: Options, signals: list[int]) -> None:
                 raise _StartedWithEnv
             next_look = time.monotonic() + _LOOK_SECONDS
 
+    importer.serve_only()
     try:
         check()
         lifecycle.start_worker(name, None, None, options, check)

@@ -14,7 +14,9 @@ cdef class Snapshot:
     cdef Py_ssize_t count
     cdef Py_ssize_t capacity
     cdef list kept
+    cdef PyObject* expired
     cdef public bint is_partial
+    cdef readonly Py_ssize_t weight
 
     cdef int add(self, int kind, void* subject, PyObject* key, PyObject* expected,
                  Py_ssize_t size) except -1

@@ -1,0 +1,382 @@
+"""Lets a worker run the caller's version of the user's modules, or say why it cannot.
+
+Any worker imports from its caller a module that it lacks. One that only *serves*, having no program
+of its own, also *follows* a caller: it reloads what that caller has reloaded, and changes over to
+the next caller's modules once nobody needs the last one's. Any other raises where they differ.
+
+`_lock` guards the changes. The finder takes no lock, since Python's import lock is held around it.
+"""
+
+import contextlib
+import importlib
+import linecache
+import logging
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import decode_source
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from rpcfast._code import names, references, sources
+from rpcfast._code.sources import Catalog, Source
+from rpcfast._code.versions import origin_of, own_origin
+from rpcfast.errors import RpcError
+
+log = logging.getLogger("rpcfast")
+Found = tuple[Source, bytes] | None
+
+
+class Supplier(NamedTuple):
+    """A caller. `fetch` asks it for modules by name, and `name` is what an error calls it."""
+
+    catalog: Catalog | None
+    fetch: Callable[[list[str]], list[Found]]
+    name: str
+
+
+_lock = threading.RLock()
+_serves = False
+_parent: int | None = None  # its origin
+_shares_disk = False  # with the parent
+_followed: Supplier | None = None
+_users: dict[int, Supplier] = {}  # by origin: the callers whose versions are loaded
+_lasting: "weakref.WeakSet[Catalog]" = weakref.WeakSet()  # those of the services that run here
+_workers = 0
+current_supplier: list[Callable[[], Supplier | None]] = []  # that of the call that is served
+
+
+def _after_fork() -> None:
+    global _serves, _parent, _followed, _workers
+    _lock._at_fork_reinit()  # type: ignore[attr-defined]
+    _serves, _parent, _followed, _workers = False, None, None, 0
+    _users.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def serve_only() -> None:
+    """This process has no program of its own, so its modules are its callers' to choose."""
+    global _serves
+    _serves = True
+
+
+def follow_parent(catalog: Catalog, shares_disk: bool) -> None:
+    global _parent, _shares_disk
+    serve_only()
+    _parent, _shares_disk = origin_of(catalog.id), shares_disk
+    # As if from before any other, so that the first call compares what the script has imported.
+    _follow(Supplier(Catalog(_parent << 48, catalog.path, catalog.modules), _nothing, "its parent"))
+
+
+def is_parents(catalog: Catalog) -> bool:
+    return origin_of(catalog.id) == _parent
+
+
+def _nothing(modules: list[str]) -> list[Found]:
+    return [None] * len(modules)
+
+
+def _follow(supplier: Supplier | None) -> None:
+    global _followed
+    _followed = supplier
+    if supplier and supplier.catalog and supplier.catalog.texts is None:
+        _users[origin_of(supplier.catalog.id)] = supplier
+    if sources.followed[0] is not (catalog := supplier and supplier.catalog):
+        sources.followed[0] = catalog
+        sources.publish()
+
+
+class _Loader:
+    """Runs the source that a caller has sent."""
+
+    def __init__(self, found: tuple[Source, bytes]) -> None:
+        self.supplied = found
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def get_source(self, name: str) -> str:
+        return decode_source(self.supplied[1])
+
+    def exec_module(self, module: ModuleType) -> None:
+        source, text = self.supplied
+        if source.file is not None:
+            lines = decode_source(text).splitlines(keepends=True)
+            linecache.cache[source.file] = len(text), None, lines, source.file
+            exec(compile(text, source.file, "exec", dont_inherit=True), vars(module))
+
+
+class _Finder:
+    """Notices each import and reload, and takes the user's modules from the caller."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        sources.note_import(name, target is not None)
+        served = current_supplier[0]() if current_supplier else None
+        is_followed = _followed is not None and _followed.catalog is not None
+        if is_followed and (served is None or not _is_other(served)):
+            served = _followed
+        if served is None or not _may_be_users(name, served):
+            return None
+        theirs = served.catalog.modules.get(name) if served.catalog else None
+        local = sources.find_spec(name, path)
+        if local is not None and not _serves:
+            return None
+        is_parents_disk = _shares_disk and served.catalog is not None and is_parents(served.catalog)
+        if theirs is None and (is_parents_disk or (local and not sources.is_users_spec(local))):
+            return None
+        if target is None and _has_digest(local, theirs):
+            return None
+        try:
+            (found,) = served.fetch([name])
+        except RpcError as error:
+            if theirs is None:  # its caller has left, and this worker may have the module itself
+                return None
+            raise ImportError(
+                f"Cannot get {name!r} from {served.name}: {error}", name=name
+            ) from error
+        if found is None or (target is None and _has_digest(local, found[0])):
+            return None
+        if found[0].digest == sources.UNKNOWN:
+            raise ImportError(str(_edited_error(name, served)), name=name)
+        spec = ModuleSpec(name, _Loader(found), origin=found[0].file)  # type: ignore[arg-type]
+        spec.has_location = found[0].file is not None
+        if found[0].is_package:  # this host may have its extension modules
+            spec.submodule_search_locations = list(
+                (local and local.submodule_search_locations) or ()
+            )
+        return spec
+
+
+def _is_other(served: Supplier) -> bool:
+    """Whether a caller has modules of its own, apart from those that this worker follows."""
+    assert _followed is not None and _followed.catalog is not None
+    if served.catalog is None:
+        return False
+    is_same = origin_of(served.catalog.id) == origin_of(_followed.catalog.id)
+    return (
+        served.catalog.id >= _followed.catalog.id
+        if is_same
+        else origin_of(served.catalog.id) in _users
+    )
+
+
+def _may_be_users(name: str, supplier: Supplier) -> bool:
+    top = name.partition(".")[0]
+    if supplier.catalog is not None and name in supplier.catalog.modules:
+        return True
+    if top != name:
+        spec = names.fields_of(sys.modules.get(top)).get("__spec__")
+        return sources.is_users_spec(spec) or hasattr(getattr(spec, "loader", None), "supplied")
+    return top not in sys.stdlib_module_names and top != "rpcfast"
+
+
+def _has_digest(spec: ModuleSpec | None, source: Source | None) -> bool:
+    found = sources.read(spec) if spec is not None and source is not None else None
+    return found is not None and source is not None and found[0].digest == source.digest
+
+
+def start() -> None:
+    """For each worker of this process. The last `stop` undoes it."""
+    global _workers
+    with _lock:
+        _workers += 1
+        if _Finder not in sys.meta_path:
+            sys.meta_path.insert(0, _Finder)  # type: ignore[arg-type]
+            if (shell := _shell()) is not None:
+                shell.events.register("pre_run_cell", sources.note_cell)
+
+
+def stop() -> bool:
+    """Returns whether this was the last worker."""
+    global _workers
+    with _lock:
+        _workers -= 1
+        if _workers > 0:
+            return False
+        with contextlib.suppress(ValueError):  # the program has removed them
+            sys.meta_path.remove(_Finder)  # type: ignore[arg-type]
+            if (shell := _shell()) is not None:
+                shell.events.unregister("pre_run_cell", sources.note_cell)
+        return True
+
+
+def _shell() -> Any:
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+
+
+def require(supplier: Supplier, modules: tuple[str, ...]) -> None:
+    """A call names these modules. Let them be the caller's versions, or raise."""
+    catalog = supplier.catalog
+    if catalog is None or origin_of(catalog.id) == own_origin():
+        return
+    if _serves:
+        with _lock:
+            _change_over(supplier, catalog)
+    needed = tuple(name for name in modules if name in catalog.modules)
+    for name in needed:
+        with contextlib.suppress(ImportError):  # it is raised again where the module is used
+            importlib.import_module(name)
+    present = _followed.catalog if _followed else None
+    if present and origin_of(present.id) == origin_of(catalog.id) and present.id > catalog.id:
+        return
+    sources.refresh()
+    for name in sorted(sources.imported_by(needed) & _differing(catalog.modules)):
+        if catalog.modules[name].digest == sources.UNKNOWN:
+            raise _edited_error(name, supplier)
+        cure = "Reload it or restart there"
+        if _serves:
+            cure = "Another caller or a service still uses that one. Stop or update it"
+        raise RpcError(
+            f"This worker runs another version of the module {name!r} than {supplier.name} does. "
+            f"{cure}, or send the module with cloudpickle.register_pickle_by_value."
+        )
+
+
+def _edited_error(name: str, supplier: Supplier) -> RpcError:
+    return RpcError(
+        f"The file of the module {name!r} was edited after {supplier.name} had imported it, so no "
+        "worker can run the same code. Reload it there with importlib.reload."
+    )
+
+
+def _differing(modules: dict[str, Source]) -> set[str]:
+    ours = {name: sources.running(name) for name in modules if name in sys.modules}
+    return {name for name, each in ours.items() if each and each.digest != modules[name].digest}
+
+
+def _change_over(supplier: Supplier, catalog: Catalog) -> None:
+    origin = origin_of(catalog.id)
+    earlier = _users[origin].catalog if origin in _users else None
+    if earlier is not None and earlier.id >= catalog.id:
+        if earlier.id == catalog.id and catalog.texts is None:
+            _follow(supplier)
+        return
+    sources.refresh()
+    wanted = dict(catalog.modules)
+    if earlier is None:  # what the last caller's code imported lazily may have been edited too
+        unlisted = [name for name in sources.loaded_names() if name not in wanted]
+        found = zip(unlisted, supplier.fetch(unlisted) if unlisted else (), strict=True)
+        wanted |= {name: each[0] for name, each in found if each is not None}
+    stale = {name for name in _differing(wanted) if wanted[name].digest != sources.UNKNOWN}
+    in_use = _modules_in_use(besides=origin)
+    if catalog.texts is not None:  # a service is started or updated, and must get its code
+        for other in [k for k, each in _users.items() if k != origin and _lists(each, stale)]:
+            del _users[other]
+    elif stale & in_use and earlier is None:
+        return
+    references.advance_clock()
+    _follow(supplier)
+    if earlier is not None:
+        _reload(earlier, catalog, stale if catalog.texts is not None else stale - in_use)
+    elif stale:
+        kept = set() if catalog.texts is not None else in_use
+        _unload([name for name in {*sources.loaded_names(), *stale} if name not in kept])
+    importlib.invalidate_caches()
+
+
+def _lists(supplier: Supplier, modules: set[str]) -> bool:
+    return supplier.catalog is not None and bool(modules & supplier.catalog.modules.keys())
+
+
+def _modules_in_use(besides: int | None = None) -> set[str]:
+    catalogs = [*_lasting, *(each.catalog for each in _users.values())]
+    others = [each for each in catalogs if each and origin_of(each.id) != besides]
+    return {name for each in others for name in each.modules}
+
+
+def _reload(earlier: Catalog, catalog: Catalog, stale: set[str]) -> None:
+    if is_parents(catalog) and _shares_disk and catalog.texts is None:
+        inherited = {*earlier.path, *catalog.path}
+        first = next((n for n, folder in enumerate(sys.path) if folder in inherited), 0)
+        later = [folder for folder in sys.path[first:] if folder not in inherited]
+        sys.path[:] = [*sys.path[:first], *catalog.path, *later]
+    importlib.invalidate_caches()
+    modules = catalog.modules
+    again = {k for k, v in modules.items() if v.reloads > earlier.modules.get(k, v).reloads}
+    for name in sorted(stale | again, key=lambda name: (modules[name].reloads, name)):
+        if name in sys.modules:
+            old = sources.old_functions(name)
+            try:
+                importlib.reload(sys.modules[name])
+            except Exception as error:  # it may have failed at the caller too
+                log.warning("Reloading the module %r raised %r", name, error)
+            if modules[name].is_patched:
+                _patch(old, sys.modules[name])
+
+
+def _patch(old: list[Any], module: ModuleType) -> None:
+    """Give the new code to the functions that objects and other modules still refer to."""
+    new = {each.__code__.co_qualname: each for each in sources.functions_in(module)}
+    for function in old:
+        successor = new.get(function.__code__.co_qualname)
+        if successor and successor.__code__.co_freevars == function.__code__.co_freevars:
+            for field in "__code__", "__defaults__", "__kwdefaults__":
+                setattr(function, field, getattr(successor, field))
+
+
+def _unload(modules: list[str]) -> None:
+    for name in modules:
+        module, (package, _, last) = sys.modules.pop(name, None), name.rpartition(".")
+        if package not in modules and names.fields_of(sys.modules.get(package)).get(last) is module:
+            names.fields_of(sys.modules.get(package)).pop(last, None)
+        if hasattr(names.fields_of(module).get("__loader__"), "supplied"):
+            linecache.cache.pop(names.fields_of(module).get("__file__", ""), None)
+        sources.forget(name)
+
+
+def caller_left(origin: int) -> None:
+    """Unload what was sent for it and nobody else needs."""
+    with _lock:
+        if _users.pop(origin, None) is None:
+            return
+        if _followed and _followed.catalog and origin_of(_followed.catalog.id) == origin:
+            kept = [lasting_supplier(each) for each in _lasting]
+            _follow(next(iter([*_users.values(), *kept]), None))
+        sources.refresh()
+        in_use = _modules_in_use()
+        loaders = {
+            n: names.fields_of(sys.modules[n]).get("__loader__") for n in sources.loaded_names()
+        }
+        packages = {name.partition(".")[0] for name in in_use}
+        sent = [name for name, loader in loaders.items() if hasattr(loader, "supplied")]
+        _unload([name for name in sent if name.partition(".")[0] not in packages])
+        references.advance_clock()
+
+
+def lasting_supplier(catalog: Catalog, fallback: Supplier | None = None) -> Supplier:
+    """For a catalog that has the sources with it. It does not keep that catalog alive."""
+    copy = Catalog(catalog.id, catalog.path, catalog.modules, catalog.texts)
+
+    def fetch(modules: list[str]) -> list[Found]:
+        texts = copy.texts or {}
+        missing = [name for name in modules if name not in texts]
+        asked = fallback.fetch(missing) if fallback and missing else _nothing(missing)
+        others = dict(zip(missing, asked, strict=True))
+        return [(copy.modules[n], texts[n]) if n in texts else others[n] for n in modules]
+
+    return Supplier(copy, fetch, "the program that sent it")
+
+
+def require_lasting(catalog: Catalog, caller: Supplier | None) -> None:
+    """Its modules stay loaded for as long as the catalog is kept."""
+    require(lasting_supplier(catalog, caller), ())
+    with _lock:
+        _lasting.add(catalog)
+
+
+def supply(modules: list[str]) -> list[Found]:
+    """Answers another worker's `fetch`."""
+    sources.refresh()
+    supplier = _followed
+    found = [sources.look_up(n) if supplier is None or n in sys.modules else None for n in modules]
+    missing = [name for name, each in zip(modules, found, strict=True) if each is None]
+    if supplier is not None and missing:
+        asked = dict(zip(missing, supplier.fetch(missing), strict=True))
+        found = [each or asked[name] for name, each in zip(modules, found, strict=True)]
+    return found
