@@ -6,12 +6,13 @@ a parameter.
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from rpcfast._autograd import saved_parameters
-from rpcfast._autograd.contexts import current_contexts
+from rpcfast._autograd.contexts import Context, Contexts, current_contexts
 from rpcfast._autograd.graph import grad_lock
 from rpcfast._torch import internals
 
@@ -94,17 +95,26 @@ class Shard:
                     found = gradients.get(id(parameter))
                     stand_in.grad = None if found is None else found[1]
                     if found is not None:
-                        stepped.append(parameter)
-                internals.increment_versions(stepped)
+                        stepped.append((parameter, stand_in))
                 if context is not None and len(contexts.open) > 1:
-                    saved_parameters.keep_for_others(contexts, context, stepped)
-                _step_bare(self._optimizer)
+                    self._step_beside_others(contexts, context, stepped)
+                else:
+                    internals.increment_versions([parameter for parameter, _ in stepped])
+                    _step_bare(self._optimizer)
                 for parameter, stand_in in self._pairs:
                     if parameter.data_ptr() != stand_in.data_ptr():  # the step assigned to `.data`
                         parameter.data = stand_in.data
             finally:
                 for stand_in, own in lent:
                     stand_in.grad = own
+
+    def _step_beside_others(self, contexts: Contexts, context: Context, pairs: list[Any]) -> None:
+        # Other code than torch's own may reach the parameters in ways that bypass the stand-ins.
+        optimizer = self._optimizer
+        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        can_use_scratch = is_torchs and not internals.has_step_hooks(optimizer)
+        step = partial(_step_bare, optimizer)
+        saved_parameters.step_beside_others(contexts, context, pairs, step, can_use_scratch)
 
     def _gradients(self, context_id: int) -> list[Any]:
         context = current_contexts().open.get(context_id)

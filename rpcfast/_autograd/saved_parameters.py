@@ -1,7 +1,7 @@
 """Gives a backward pass the parameters that its forward saw, though other trainers have stepped.
 
 A graph saves a parameter by reference, with its version, and a step changes it in place. So a step
-first copies each parameter that the graph of another context may have saved, and that context keeps
+copies each parameter that the graph of another context may have saved, and that context keeps
 the copy. A pass then replaces what its nodes saved by the copy of the same version. If there is
 none, torch finds that the versions differ, and raises.
 
@@ -12,7 +12,7 @@ on while it runs. One that begins alone copies nothing, and a step waits for it 
 """
 
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -93,19 +93,54 @@ def wait_for_lone_passes(contexts: Contexts, context: Context) -> None:
                     ) from None
 
 
-def keep_for_others(contexts: Contexts, context: Context, parameters: list[Any]) -> None:
-    """Call it once the parameters have their new versions, and before they have new values."""
-    others = [(other.stepped, other.activity()) for other in _others(contexts, context)]
-    for parameter in parameters:
+def step_beside_others(
+    contexts: Contexts,
+    context: Context,
+    pairs: list[tuple[Any, Any]],
+    step: Callable[[], None],
+    can_use_scratch: bool,
+) -> None:
+    """Run a step that changes these parameters through their stand-ins.
+
+    A forward that reads a parameter between its change of version and its change of values would
+    get the wrong copy. So where it can, the step works on scratch memory, and one `copy_` then
+    makes both changes. That is too slow for a sparse gradient. In place, the version changes first.
+    """
+    aside = []
+    for parameter, stand_in in pairs:
         history = _histories.get(id(parameter))
-        is_saved = history is not None and internals.may_be_saved(parameter)
-        for stepped, activity in others:
-            kept = stepped.get(id(parameter)) or stepped.setdefault(id(parameter), _Kept(history))
-            if history is not None and is_saved and (activity is None or activity != kept.activity):
-                kept.copies.append(history.copy_as(internals.version_of(parameter) - 1))
-                if len(kept.copies) > KEPT_VERSIONS:
-                    del kept.copies[KEPT_VERSIONS // 2]
-            kept.activity = activity
+        if history is not None and can_use_scratch and stand_in.grad.layout is torch.strided:
+            aside.append((history, stand_in))
+            continue
+        version = internals.version_of(parameter)
+        internals.increment_versions([parameter])
+        _keep(_others(contexts, context), parameter, history, version)
+    try:
+        for _, stand_in in aside:
+            stand_in.data = stand_in.data.clone()
+        step()
+        for history, stand_in in aside:
+            parameter, version = history.parameter, internals.version_of(history.parameter)
+            _old = history.copy_as(version)  # held until it is known who needs it
+            parameter.detach().copy_(stand_in.data)
+            stand_in.data = parameter.data
+            _keep(_others(contexts, context), parameter, history, version)
+    finally:
+        for history, stand_in in aside:
+            stand_in.data = history.parameter.data
+
+
+def _keep(others: list[Context], parameter: Any, history: History | None, version: int) -> None:
+    """The parameter is past this version. Give a copy to each context that may have saved it."""
+    is_saved = history is not None and internals.may_be_saved(parameter)
+    for other in others:
+        activity, stepped = other.activity(), other.stepped
+        kept = stepped.get(id(parameter)) or stepped.setdefault(id(parameter), _Kept(history))
+        if history is not None and is_saved and (activity is None or activity != kept.activity):
+            kept.copies.append(history.copy_as(version))
+            if len(kept.copies) > KEPT_VERSIONS:
+                del kept.copies[KEPT_VERSIONS // 2]
+        kept.activity = activity
 
 
 def protect(nodes: Iterable[Any]) -> bool:

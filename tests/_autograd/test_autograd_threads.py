@@ -182,6 +182,25 @@ def test_a_step_in_the_middle_of_a_pass_does_not_change_it(begins_alone):
     assert shared.rref.local_value().item() == 2
 
 
+def test_a_forward_in_the_middle_of_a_step_gets_its_own_gradient(monkeypatch):
+    from rpcfast._autograd import optimizer_shard
+
+    shared, step_bare, losses = Shared(0), optimizer_shard._step_bare, []
+
+    def step_with_forwards(optimizer):
+        losses.append(variables.run(square, shared.rref))
+        step_bare(optimizer)
+        losses.append(variables.run(square, shared.rref))
+
+    monkeypatch.setattr(optimizer_shard, "_step_bare", step_with_forwards)
+    with autograd.context() as context_id:
+        variables = contextvars.copy_context()
+        in_thread(shared.step)
+        expected = sum(2 * loss.sqrt().item() for loss in losses)
+        assert shared.gradient(context_id, sum(losses)) == expected
+    assert shared.rref.local_value().item() == 2
+
+
 def copies_of(rref):
     return len(saved_parameters.history_of(rref.local_value()).copies)
 
