@@ -124,11 +124,13 @@ class _Descriptor(NamedTuple):
         return self.number
 
 
-class _Start(NamedTuple):
+class _Start:
     """What multiprocessing's reducers ask of the process that is being started."""
 
-    descriptors: list[int]
-    DupFd = _Descriptor  # type: ignore[misc]
+    DupFd = _Descriptor
+
+    def __init__(self, descriptors: list[int]) -> None:
+        self.descriptors = descriptors
 
     def duplicate_for_child(self, descriptor: int) -> int:
         self.descriptors.append(descriptor)
