@@ -99,7 +99,9 @@ class Group(Plugin):
 
     def notice(self, peer: Peer, data: Any) -> None:
         kind, *details = data
-        handler = getattr(self, f"_on_{kind}", None) or getattr(self.shutdown, f"on_{kind}")
+        # Interned, or Python's cache of attributes would keep thousands of copies of these names.
+        ours, shutdowns = sys.intern(f"_on_{kind}"), sys.intern(f"on_{kind}")
+        handler = getattr(self, ours, None) or getattr(self.shutdown, shutdowns)
         handler(peer.uid, *details)
 
     def _send_updates(self, uid: int, updates: list[Update]) -> None:

@@ -81,7 +81,7 @@ class Membership:
         self._send, self._on_joined, self._on_gone = send, on_joined, on_gone
         self._on_certain, self._on_forgotten, self._elastic = on_certain, on_forgotten, elastic
         self._log: dict[int, tuple[int, Update]] = {}  # by uid, its last update; in numbered order
-        self._count = 0
+        self._count = self._largest_size = 0
         self._told: dict[int, int] = {}  # the number of the last update that each was sent
         self.coordinator = self._elect()
 
@@ -121,6 +121,7 @@ class Membership:
 
     def learn(self, updates: Iterable[Update], sender: int | None = None) -> None:
         updates, count = list(updates), self._count
+        self._largest_size = max(self._largest_size, len(self.live) + len(self.clients))
         leaving = {update[1] for update in updates if update[0] == "gone"}
         for update in updates:
             if self.is_out:
@@ -189,8 +190,10 @@ class Membership:
             for member in old:
                 if self._elastic or last_holders[member.rank] != member.uid:
                     self._on_forgotten(self.gone.pop(member.uid))
+        # A member may miss updates when the coordinator dies. Nobody joins until it has heard, so
+        # it misses no more departures than the group was large.
         kept = self.live, self.clients, self.gone
-        excess = len(self._log) - sum(map(len, kept)) - tuning.DEPARTURE_UPDATES
+        excess = len(self._log) - sum(map(len, kept)) - self._largest_size
         forgotten = (uid for uid in self._log if not self.find(uid) and uid not in self.gone)
         for uid in list(itertools.islice(forgotten, max(excess, 0))):
             del self._log[uid]

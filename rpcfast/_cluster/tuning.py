@@ -19,7 +19,6 @@ LOCAL_REDIRECT_SECONDS = REVIEW_SECONDS
 REMOTE_REDIRECT_SECONDS = 1.5  # with time for a standing connection to find its old end dead
 CATCH_UP_SECONDS = 0.3  # for the group's verdict, before we accuse a peer that holds us lost
 DEPARTED_MEMBERS = 64  # remembered by name, for `rpcfast status` and for their old ranks
-DEPARTURE_UPDATES = 1024  # kept for members that missed them because the coordinator died
 MONITORED_STEPS = 16  # how many of a Slurm job's steps a monitor tries, each on its own port
 
 # Barriers

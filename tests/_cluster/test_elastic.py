@@ -81,9 +81,7 @@ def test_a_barrier_of_those_who_saw_a_loss_survives_the_leader_seeing_it_later(l
 @pytest.mark.unsanitized
 def test_workers_that_came_and_went_leave_little_behind(launch):
     url, server, visitor = local_url(), Member(launch), Member(launch)
-    server(
-        "import rpcfast._cluster.tuning as t ;; t.DEPARTED_MEMBERS = t.DEPARTURE_UPDATES = 2 ;; 0"
-    )
+    server("import rpcfast._cluster.tuning as t ;; t.DEPARTED_MEMBERS = 2 ;; 0")
     server.join(url, "server").result()
     server("import gc, tracemalloc ;; tracemalloc.start()")
 
@@ -96,6 +94,8 @@ def test_workers_that_came_and_went_leave_little_behind(launch):
 
     before = memory_after(range(6))
     assert (memory_after(range(6, 46)) - before) / 40 < 1500
+    # Each newcomer is sent the log, so one that grew would raise the peak of every heap on its way.
+    assert server("len(rpc._worker.lifecycle.current_worker().group.membership.history())") < 8
     for forgotten in "'v0'", "1", "rpc.WorkerInfo('v0', 1)":
         assert re.match("WorkerLost.*'v0'", server.begin(f"rpc.rpc_sync({forgotten}, int)").error())
     visitor.join(url, "v0").result()

@@ -382,3 +382,34 @@ def test_a_local_cluster_is_entered_once_at_a_time():
             with pytest.raises(rpc.RpcError, match="running already"):
                 cluster.__enter__()
             assert rpc.rpc_sync(1, abs, (-1,)) == 1
+
+
+def test_a_worker_that_was_starved_accuses_nobody_for_it(launch):
+    """Its peer is silent for longer than the timeout, while it has no GIL to notice with."""
+    members = form([Member(launch), Member(launch)], local_url(), heartbeat_timeout=3)
+    first, second = members
+    first("import ctypes ;; worker = rpc._worker.lifecycle.current_worker() ;; 0")
+    second.process.signal(signal.SIGSTOP)
+    eventually(lambda: first("len(worker._control.ask(worker.transport.outages))"))
+    for _ in range(3):
+        first("ctypes.PyDLL(None).sleep(1)")
+    second.process.signal(signal.SIGCONT)
+    first.reaches("w1", second)
+    assert everyone(members, "names()") == [["w0", "w1"]] * 2
+
+
+def count_heartbeats():
+    worker = rpc._worker.lifecycle.current_worker()
+    return sum(each.is_watched for each in worker.transport._reconnectors.values())
+
+
+def test_a_peer_has_heartbeats_only_while_it_keeps_us_waiting(cluster, caplog):
+    cluster(3, heartbeat_timeout=1)
+    assert count_heartbeats() == 2
+    call = rpc.rpc_async(3, wait_event, ("watched",))
+    eventually(lambda: count_heartbeats() == 3)
+    rpc.rpc_sync(3, set_event, ("watched",))
+    call.wait()
+    eventually(lambda: count_heartbeats() == 2)
+    assert rpc.rpc_sync(3, echo, (1,)) == 1
+    assert "'worker3'" not in caplog.text

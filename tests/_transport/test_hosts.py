@@ -116,6 +116,17 @@ def test_a_worker_that_can_no_longer_receive_takes_nobody_with_it(hosts, members
     everyone(members, "rpc.shutdown()")
 
 
+def test_a_peer_that_a_witness_reaches_is_not_lost_at_the_timeout(hosts, members):
+    form(members, URL, heartbeat_timeout=2)
+    members[1]("worker = rpc._worker.lifecycle.current_worker() ;; 0")
+    wall = "type filter hook input priority 0; ip saddr 10.77.0.2 drop;"
+    hosts.filter(2, f"table ip t {{ chain c {{ {wall} }}; }}")
+    outage = "max(worker._control.ask(worker.transport.outages).values(), default=0)"
+    eventually(lambda: members[1](outage) > 2.5)
+    hosts.filter(2, "flush ruleset")
+    all_reach_all(members)
+
+
 @pytest.mark.parametrize("encrypt", [True, False])
 def test_a_capture_shows_plaintext_only_without_encryption(launch, hosts, members, encrypt):
     require("tcpdump")
