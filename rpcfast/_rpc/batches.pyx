@@ -6,7 +6,6 @@ thread or for its object. Until then an item may also leave. The GIL guards all 
 
 cimport cython
 
-from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport PENDING, Future, PyContext_CopyCurrent, Waiter, adopt
 from rpcfast._rpc.grad_modes cimport Modes
 from rpcfast._rpc.plugins cimport Interceptor, served_call
@@ -221,17 +220,14 @@ cdef class Batch(Continuation):
 
     cdef int work(self) except -1:
         cdef Item item
-        cdef double time = now()
         self.close()
         for item in self.items:
             item.has_started, item.info.batch_size = True, len(self.items)
-            # To a profile, the wait for the batch is part of the queue.
-            item.info.began += time - item.info.started
-            item.info.started = time
         if not self.items:
             return 0
         self.callee.batches += 1
         self.info.members = [item.info for item in self.items]
+        self.info.note_start()
         served_call.set(self.info)
         try:
             self.results = self.modes.run_isolated(self.call)

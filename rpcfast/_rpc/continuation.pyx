@@ -139,6 +139,7 @@ cdef class Handoff(Continuation):
         cdef list interceptors = self.info.interceptors or []
         cdef list tokens = [variable.set(value) for variable, value in self.context.items()]
         self.info.thread = PyThread_get_thread_ident()
+        self.info.note_start()
         try:
             for interceptor in interceptors:
                 interceptor.resumed(self.info)

@@ -123,10 +123,11 @@ def _subtask(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) ->
 
 
 async def _settle(coroutine: Coroutine[Any, Any, Any], outcome: Future[Any]) -> None:
+    if (call := call_being_served()) is not None:
+        call.note_start()
     try:
         value = await coroutine
     except asyncio.CancelledError as error:
-        call = call_being_served()
         if call is not None and call.is_stopping:
             outcome.set_exception(CallCancelled(f"{call.name()} was interrupted."))
         else:

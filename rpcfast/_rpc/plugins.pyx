@@ -13,6 +13,8 @@ be Python or Cython.
 cimport cython
 from cpython.contextvars cimport get_value
 
+from rpcfast._runtime.clock cimport now
+
 from contextvars import ContextVar
 from functools import partial
 
@@ -73,6 +75,16 @@ cdef class CallInfo:
                 return "(not loaded)"
             self.label = name_of(self.function)
         return self.label
+
+    def note_start(self):
+        """At the callee: its work begins only now, so the time since `started` was a queue."""
+        cdef CallInfo info
+        if self.members is not None:
+            for info in self.members:
+                info.note_start()
+        elif self.started:
+            self.began += now() - self.started
+            self.started = now()
 
     def full_name(self):
         """`name`, after the function's module unless that is the script or `builtins`."""

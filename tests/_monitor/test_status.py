@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import itertools
+import json
+import marshal
 import os
 import re
 import signal
@@ -239,6 +241,8 @@ def test_metrics_count_calls_and_keep_names_as_text(url, gate):
     for text in "1", "2", "x":
         with contextlib.suppress(ValueError):
             rpc.rpc_sync(1, int, args=(text,))
+    for module in json, marshal:
+        rpc.rpc_sync(1, module.dumps, args=(0,))
     call = call_oddly_named(gate)
     rpc.rpc_sync(1, set_event, args=(gate,))
     call.wait()
@@ -249,7 +253,9 @@ def test_metrics_count_calls_and_keep_names_as_text(url, gate):
     assert totals["rpcfast_calls_failed_total"] == 1
     buckets = [sample.value for sample in found if sample.name.endswith("_bucket")]
     assert buckets == sorted(buckets) and buckets[-1] == 3
-    assert samples_in(text, function=ODD)[0].value >= 1
+    assert any(each.labels.get("function", "").endswith(ODD) for each in samples_in(text))
+    for name in "json.dumps", "marshal.dumps":
+        assert samples_in(text, function=name)[0].value == 1
 
 
 def test_the_endpoint_is_on_loopback_and_its_labels_are_bounded(url, command):

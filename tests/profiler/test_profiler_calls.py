@@ -422,3 +422,21 @@ def test_the_means_of_a_call_leave_out_those_with_no_reply():
     means = prof.key_averages().table(width=200).partition("Mean per call")[2]
     (line,) = [each for each in means.splitlines() if "wait_event" in each]
     assert line.split()[-3] == show_time(row.call.running_us)
+
+
+async def block_the_loop(seconds):
+    time.sleep(seconds)
+
+
+@pytest.mark.parametrize("behind", ["the asyncio loop", "an executor's task"])
+def test_the_wait_for_a_busy_thread_is_queued(behind):
+    with rpc.Executor([1]) as pool:
+        pool.submit(int).result()
+        submit = partial(pool.submit, time.sleep)
+        if behind == "the asyncio loop":
+            submit = lambda seconds: rpc.rpc_async(1, block_the_loop, (seconds,))  # noqa: E731
+        with profile() as prof:
+            for future in [submit(0.3), submit(0)]:
+                future.result()
+    running = sum(event.call.running_us for event in prof.events() if event.call)
+    assert 300_000 <= running < 550_000
