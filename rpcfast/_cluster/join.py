@@ -22,6 +22,7 @@ from rpcfast._config.options import Options
 from rpcfast._config.worker_info import FIRST_CLIENT_RANK
 from rpcfast._transport import addresses
 from rpcfast._transport.control_thread import ControlThread
+from rpcfast._transport.descriptor_limit import reserve_descriptors
 from rpcfast._transport.rendezvous import (
     Disconnected,
     HandshakeFailed,
@@ -32,7 +33,7 @@ from rpcfast._transport.rendezvous import (
 )
 from rpcfast._transport.security.context import SecureContext
 from rpcfast._transport.security.keys import secret_source
-from rpcfast._transport.transport import Contact, Transport, reserve_descriptors
+from rpcfast._transport.transport import Contact, Transport
 from rpcfast.errors import CallTimeout, StartupError, StartupTimeout
 
 

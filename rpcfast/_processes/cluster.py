@@ -22,7 +22,7 @@ from rpcfast._processes.local_cluster import LocalCluster
 from rpcfast._processes.supervised import Placement
 from rpcfast._processes.supervisor import Supervisor
 from rpcfast._transport import addresses
-from rpcfast._transport.transport import reserve_descriptors
+from rpcfast._transport.descriptor_limit import reserve_descriptors
 from rpcfast.errors import StartupError, StartupTimeout
 
 log = logging.getLogger("rpcfast")

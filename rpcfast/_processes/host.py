@@ -23,7 +23,7 @@ from rpcfast._processes.output import Lines
 from rpcfast._processes.supervisor import Supervisor
 from rpcfast._runtime.cgroup import usable_cores
 from rpcfast._transport import addresses
-from rpcfast._transport.transport import reserve_descriptors
+from rpcfast._transport.descriptor_limit import reserve_descriptors
 
 _PIECE_BYTES = 1 << 15  # of output in one message
 

@@ -9,7 +9,6 @@ from `close`.
 import logging
 import math
 import os
-import resource
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from rpcfast._runtime import cgroup
 from rpcfast._transport import addresses, tuning
 from rpcfast._transport.channel import Channel, OutSocket
 from rpcfast._transport.control_thread import ControlThread
+from rpcfast._transport.descriptor_limit import reserve_descriptors
 from rpcfast._transport.link import FRAME_LIMIT, Link, drop_idle_segments
 from rpcfast._transport.loop import Loop
 from rpcfast._transport.message import trim_sparse_segments
@@ -71,7 +71,7 @@ class Transport:
     confirms: Callable[[int, float], bool]
 
     def __init__(self, context: SecureContext, control: ControlThread, options: Options) -> None:
-        reserve_descriptors(0)
+        reserve_descriptors(0, self)
         self._context, self._control = context, control
         self._encrypt, self.timeout = options.encrypt, options.heartbeat_timeout
         self._machine = addresses.machine_id()
@@ -381,12 +381,3 @@ class Transport:
 
 def _connection(peer: Contact, security: SocketOptions, heartbeat_ms: int) -> SocketOptions:
     return [*security, (zmq.IPV6, ":" in peer.address), (zmq.HEARTBEAT_IVL, heartbeat_ms)]
-
-
-def reserve_descriptors(links: int) -> None:
-    count = max(2 * links * tuning.DESCRIPTORS_PER_LINK, tuning.LEAST_DESCRIPTORS)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < count:
-        # With no hard limit, as on macOS, the kernel has one of its own.
-        ceiling = max(soft, tuning.UNSTATED_DESCRIPTORS) if hard == resource.RLIM_INFINITY else hard
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, ceiling), hard))

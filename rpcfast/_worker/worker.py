@@ -24,6 +24,7 @@ from rpcfast._runtime.future import Future
 from rpcfast._share.plugin import SharePlugin
 from rpcfast._torch.lazy_codec import tensor_reducer_finder
 from rpcfast._transport.control_thread import ControlThread
+from rpcfast._transport.descriptor_limit import release_descriptors
 from rpcfast._transport.security.context import SecureContext
 from rpcfast._transport.security.keys import Keys, find_secret
 from rpcfast._transport.transport import Transport
@@ -178,6 +179,7 @@ class Worker:
             self.agent.close(tuning.THREAD_SECONDS)
             self.transport.close(tuning.THREAD_SECONDS)
             self._context.close()
+            release_descriptors(self.transport)
 
     def _finish_transfers(self) -> None:
         """A goodbye would cut off transfers, and the replies of a barrier that we have passed."""

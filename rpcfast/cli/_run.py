@@ -23,7 +23,7 @@ from rpcfast._processes.child import Child
 from rpcfast._processes.output import Lines
 from rpcfast._processes.restarts import RestartPolicy
 from rpcfast._processes.supervisor import Supervisor
-from rpcfast._transport.transport import reserve_descriptors
+from rpcfast._transport.descriptor_limit import reserve_descriptors
 
 _STOP_SECONDS = 3  # between asking the workers to stop and killing them
 _CAUSE_SECONDS = 2  # a worker that failed because it lost another may end before that one

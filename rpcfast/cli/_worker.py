@@ -25,7 +25,7 @@ from rpcfast._processes import main_thread, serving, spawn, thread_limits, tunin
 from rpcfast._processes.child import Child
 from rpcfast._processes.restarts import RestartPolicy
 from rpcfast._processes.supervisor import Supervisor
-from rpcfast._transport.transport import reserve_descriptors
+from rpcfast._transport.descriptor_limit import reserve_descriptors
 from rpcfast._worker import api, lifecycle
 from rpcfast.cli._arguments import Exit
 from rpcfast.cli._errors import run_command

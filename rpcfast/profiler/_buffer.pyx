@@ -165,9 +165,9 @@ cdef bytes parent_indexes(Buffer buffer):
 
 
 cdef inline size_t slot_of(Buffer buffer, uint32_t* by_id, size_t mask, uint32_t number) noexcept:
-    cdef size_t slot = (number * 0x9E3779B97F4A7C15ULL >> 32) & mask
+    cdef size_t slot = number & mask  # ids count up, so this mostly stays in the cache
     while by_id[slot] and buffer.events[by_id[slot]].id != number:
-        slot = (slot + 1) & mask
+        slot = (slot + (number * 0x9E3779B97F4A7C15ULL >> 32 | 1)) & mask
     return slot
 
 
