@@ -52,10 +52,12 @@ _LAZY = {
     "LocalCluster": "rpcfast._processes.local_cluster",
     "forward_logs": "rpcfast._monitor.logs",
     "share": "rpcfast._share.copying",
+    "worker_index": "rpcfast._executor.task_thread",
 }
 
 if TYPE_CHECKING:
     from rpcfast._executor.executor import Executor
+    from rpcfast._executor.task_thread import worker_index
     from rpcfast._monitor.logs import forward_logs
     from rpcfast._processes.cluster import Cluster
     from rpcfast._processes.local_cluster import LocalCluster
@@ -122,4 +124,5 @@ __all__ = [
     "stream",
     "subscribe",
     "wait_for_room",
+    "worker_index",
 ]

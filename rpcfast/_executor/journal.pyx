@@ -1,50 +1,49 @@
-"""Shared memory in which a worker process notes its way through a batch, for its Executor.
+"""Shared memory in which a worker notes its way through a batch, for an Executor on its host.
 
 It outlives the process. So after a death the Executor knows which task was running, and has the
 results of those before it. One word holds how many tasks have started and how many may: the worker
 claims each task, and the Executor recalls tasks, by compare-and-swap on it, so only one of them can
-have a task. Results follow, each after its size. The worker's task thread alone appends them, and
-the Executor's manager thread alone opens and reads; any thread may recall.
+have a task. A record of each result follows. The worker's task thread alone claims and appends, and
+the Executor does the rest under its scheduler's lock.
 """
 
 cimport cython
-from cpython.bytes cimport PyBytes_FromStringAndSize
-from libc.stdint cimport uint32_t, uint64_t
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.string cimport memcpy
 
 from rpcfast._wire.atomics cimport load_acquire, replace, store_release
 
 import mmap
 
-ctypedef struct Head:
-    uint64_t progress  # how many tasks may start, in the high half; how many have, in the low
-    uint64_t written  # bytes of whole results
+
+cdef extern from "Python.h":
+    long long PyLong_AsLongLongAndOverflow(object number, int* overflow)
+
+cdef enum:
+    # A record begins with one of these, or with the size of a captured value.
+    NONE = -1
+    INT = -2
+    FLOAT = -3
 
 
 @cython.final
 cdef class Journal:
-    cdef unsigned char[::1] memory
-    cdef Head* head
-    cdef char* results
-    cdef uint64_t capacity
-    cdef uint64_t read_to
-
     def __cinit__(self, int descriptor):
         self.memory = mmap.mmap(descriptor, 0)
         self.head = <Head*>&self.memory[0]
-        self.results = <char*>&self.memory[sizeof(Head)]
+        self.records = <char*>&self.memory[sizeof(Head)]
         self.capacity = self.memory.shape[0] - sizeof(Head)
 
-    def open(self, uint32_t count):
+    cdef void open(self, uint32_t count) noexcept:
         """Begin a batch. The worker must have none."""
         self.read_to = 0
         store_release(&self.head.written, 0)
         store_release(&self.head.progress, <uint64_t>count << 32)
 
-    def started(self):
+    cdef uint32_t started(self) noexcept:
         return <uint32_t>load_acquire(&self.head.progress)
 
-    def recall(self, uint32_t keep):
+    cdef uint32_t recall(self, uint32_t keep) noexcept:
         """Forbid all tasks but the first `keep` and those started. Returns how many that leaves."""
         cdef uint64_t word
         cdef uint32_t started, limit
@@ -55,20 +54,17 @@ cdef class Journal:
             if replace(&self.head.progress, word, <uint64_t>limit << 32 | started):
                 return limit
 
-    def read(self):
-        """The results that have been appended since the last time."""
-        cdef uint64_t written = min(load_acquire(&self.head.written), self.capacity)
-        cdef uint32_t size
-        cdef list found = []
-        while self.read_to < written:
-            memcpy(&size, self.results + self.read_to, sizeof(size))
-            self.read_to += sizeof(size) + size
-            if self.read_to > written:
-                raise RuntimeError("A worker process has overwritten its journal.")
-            found.append(PyBytes_FromStringAndSize(self.results + self.read_to - size, size))
-        return found
+    cdef tuple read(self):
+        """The records that are new since the last time, and their count. None if there are none."""
+        cdef uint64_t written = load_acquire(&self.head.written), earlier = self.read_to
+        cdef uint32_t start = <uint32_t>earlier, end = <uint32_t>written
+        if end <= start or end > self.capacity:
+            return None
+        self.read_to = written
+        records = PyBytes_FromStringAndSize(self.records + start, end - start)
+        return records, (written >> 32) - (earlier >> 32)
 
-    def claim(self):
+    cdef bint claim(self) noexcept:
         """Take the next task, unless there is none or it has been recalled."""
         cdef uint64_t word
         while True:
@@ -78,13 +74,48 @@ cdef class Journal:
             if replace(&self.head.progress, word, word + 1):
                 return True
 
-    def append(self, bytes result not None):
-        """False if there is no room."""
-        cdef uint64_t at = load_acquire(&self.head.written)
-        cdef uint32_t size = len(result)
-        if at + sizeof(size) + len(result) > self.capacity:
+    cdef bint append(self, object result) except -1:
+        """For None, an int, a float, or a captured value's bytes. False if it does not fit."""
+        cdef uint64_t written = load_acquire(&self.head.written)
+        cdef size_t at = <uint32_t>written, size = 8
+        cdef int kind, overflow = 0
+        cdef long long whole
+        cdef double real
+        cdef const void* content = &whole
+        if result is None:
+            kind, size = NONE, 0
+        elif type(result) is int:
+            kind, whole = INT, PyLong_AsLongLongAndOverflow(result, &overflow)
+        elif type(result) is float:
+            kind, real, content = FLOAT, result, &real
+        else:
+            size, content = len(<bytes?>result), PyBytes_AS_STRING(result)
+            kind = size
+        if overflow or at + sizeof(kind) + size > self.capacity:
             return False
-        memcpy(self.results + at, &size, sizeof(size))
-        memcpy(self.results + at + sizeof(size), <char*>result, size)
-        store_release(&self.head.written, at + sizeof(size) + size)
+        memcpy(self.records + at, &kind, sizeof(kind))
+        memcpy(self.records + at + sizeof(kind), content, size)
+        store_release(&self.head.written, written + (<uint64_t>1 << 32) + sizeof(kind) + size)
         return True
+
+
+cdef object next_result(bytes records, Py_ssize_t* offset, Packer packer):
+    """Load the record at the offset, which moves on even if that fails."""
+    cdef const char* content = PyBytes_AS_STRING(records) + offset[0] + sizeof(int)
+    cdef Py_ssize_t left = len(records) - offset[0] - <Py_ssize_t>sizeof(int)
+    cdef int kind = NONE
+    cdef long long whole
+    cdef double real
+    if left >= 0:
+        memcpy(&kind, content - sizeof(int), sizeof(int))
+    cdef Py_ssize_t size = 0 if kind == NONE else 8 if kind < 0 else kind
+    if size > left:
+        raise RuntimeError("A worker process has overwritten its journal.")
+    offset[0] += sizeof(int) + size
+    if kind == INT:
+        memcpy(&whole, content, 8)
+        return whole
+    if kind == FLOAT:
+        memcpy(&real, content, 8)
+        return real
+    return None if kind == NONE else packer.restore(PyBytes_FromStringAndSize(content, size))

@@ -1,20 +1,20 @@
 """The progress bar of `Executor.map`."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
+from typing import Any
 
 from rich import progress
 from rich.console import Console, RenderableType
 
-from rpcfast._executor.tasks import MapJob
+from rpcfast._executor.jobs import MapJob
 
 
 class ProgressBar(progress.Progress):
     """Reads the job's count whenever it is drawn, so that it costs the tasks nothing."""
 
-    def __init__(self, job: MapJob, label: str, items: int, chunksize: int) -> None:
-        self._job, self._items, self._chunksize = job, items, chunksize
-        self._ended = threading.Lock()
+    def __init__(self, job: MapJob, label: str, iterables: Iterable[Iterable[Any]]) -> None:
+        self._job, self._ending = job, threading.Lock()
         # rich's own display in a notebook needs ipywidgets, but a cell can redraw one line.
         in_notebook = Console().is_jupyter
         super().__init__(
@@ -27,13 +27,16 @@ class ProgressBar(progress.Progress):
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        self.add_task("".join(filter(str.isprintable, label)), total=items)
+        total = min((len(each) for each in iterables if isinstance(each, Sized)), default=None)
+        self.add_task("".join(filter(str.isprintable, label)), total=total)
+        self.start()
 
     def get_renderables(self) -> Iterable[RenderableType]:
         for task in self.task_ids:
-            self.update(task, completed=min(self._job.done * self._chunksize, self._items))
+            self.update(task, completed=self._job.done, total=self._job.total)
         return super().get_renderables()
 
     def end(self) -> None:
-        if self._ended.acquire(blocking=False):
-            self.stop()
+        with self._ending:
+            if self.live.is_started:
+                self.stop()

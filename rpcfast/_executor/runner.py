@@ -1,203 +1,150 @@
-"""The worker's side of an Executor: runs tasks one at a time, all on one thread.
+"""The worker's side of an Executor: its sessions, the thread for its tasks, and stopping them.
 
-In an Executor's own process that is the main thread. A group's worker starts one on first need,
-which all Executors share. Handlers only queue the work, and hold no thread while it runs.
+Tasks run on the main thread of a process that was started only to serve, and elsewhere on a thread
+of their own. A task that is to stop gets an exception. If it still runs after a grace, a supervised
+process ends itself and is replaced, and any other leaves that thread behind for a new one.
 """
 
 import os
-import queue
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
-from types import FrameType
-from typing import Any
+import traceback
+from functools import cache
+from typing import Any, NamedTuple
 
 from rpcfast._config.options import Options
-from rpcfast._executor import inheritance, tuning
+from rpcfast._executor import tuning
 from rpcfast._executor.journal import Journal
-from rpcfast._processes import serving
-from rpcfast._rpc.continuation import Handoff
+from rpcfast._executor.task_thread import KEY, Session, TaskThread
+from rpcfast._processes import main_thread, serving
 from rpcfast._rpc.packing import Payload
-from rpcfast._rpc.targets import DEFERRED_MARK
+from rpcfast._rpc.peer import Peer
+from rpcfast._rpc.plugins import CallInfo, Interceptor, Plugin, call_being_served
 from rpcfast._rref.rref import RRef
-from rpcfast._runtime.future import Future
-from rpcfast._serialize import exceptions
+from rpcfast._runtime.files import anonymous_file
+from rpcfast._share.descriptors import Descriptor
+from rpcfast._transport.addresses import machine_id
 from rpcfast._worker import lifecycle
 from rpcfast._worker.worker import Worker
 from rpcfast.errors import RpcError
-from rpcfast.functions import async_execution
 
-# An outcome is (kind, value, report). A task's error travels as a value, so that the Executor can
-# tell it from the failure of a call, and so that SystemExit and its like keep their class.
-Outcome = tuple[int, Any, exceptions.Report | None]
-Reply = tuple[Outcome, float]  # with the seconds that the work took
-RETURNED, RAISED = 0, 1  # the last task that started
-JOURNALED = 2  # all results are in the journal
-BUSY = 3  # another Executor's task has the thread, and nothing was started
-
-_runner: "_Runner | None" = None
-_runner_lock = threading.Lock()
+_private: Worker | None = None  # in an Executor's own process
+_lock = threading.Lock()
 
 
-@async_execution
-def run_tasks(
-    function: Any, args: Any, kwargs: Any, template: bytes | None, followers: list[bytes]
-) -> Handoff | Future[Reply]:
-    """Run a task, and then those packed in `followers` until one is recalled."""
-    runner = _current_runner()
-    if not runner.reserved.acquire(blocking=False):
-        reply: Future[Reply] = Future()
-        reply.set_result(((BUSY, None, None), 0))
-        return reply
-    return runner.enqueue(runner.run_tasks, function, args, kwargs, template, followers)
+class Attached(NamedTuple):
+    """A worker's answer to `attach`."""
+
+    is_local: bool
+    journal: Descriptor | None
+    pid: int
+    is_supervised: bool
 
 
-class NamedRun:
-    """`run_tasks` under a task's name, which the worker's status, profile and spans then show."""
-
-    def __init__(self, name: str) -> None:
-        self.__qualname__ = name
-
-    __call__ = staticmethod(run_tasks)
+@cache
+def place() -> str:
+    """Equal for processes to which a path and a process id mean the same."""
+    spaces = [f"/proc/self/ns/{name}" for name in ("mnt", "pid")]
+    return f"{machine_id()} {[os.stat(each).st_ino for each in spaces if os.path.exists(each)]}"
 
 
-setattr(NamedRun, DEFERRED_MARK, True)
-
-
-@async_execution
-def take_turn(function: Callable[..., object] | None, args: Any) -> Handoff:
-    """Wait until the thread is free, and run an initializer on it if there is one."""
-    runner = _current_runner()
-    return runner.enqueue(runner.initialize, function, args)
+def attach(token: int, index: int, its_place: str, initializer: object) -> Attached:
+    """Open a session for the calls that carry this token."""
+    peer, runner = _caller_and_runner()
+    is_local, file, journal = its_place == place(), None, None
+    if is_local and runner.worker.options.shared_memory_bytes:
+        number = anonymous_file("rpcfast-journal", tuning.JOURNAL_BYTES)
+        file, journal = Descriptor(number), Journal(number)
+    runner.thread.sessions[token] = Session(peer, index, journal, initializer)
+    if peer.lost_because is not None:  # too early for `peer_lost` to find it
+        runner.thread.sessions.pop(token, None)
+    return Attached(is_local, file, os.getpid(), runner.is_supervised)
 
 
 def retire() -> None:
-    _current_runner().stop()
+    """End an Executor's own process."""
+    _caller_and_runner()[1].thread.close()
 
 
-def is_group_task_thread() -> bool:
-    runner = _runner
-    return bool(runner and runner.journal is None and runner.thread is threading.current_thread())
+def _caller_and_runner() -> tuple[Peer, "_Runner"]:
+    call = call_being_served()
+    assert call is not None
+    with _lock:
+        is_private = _private and _private.agent.peers.get(call.peer.uid) is call.peer
+        worker = _private if _private and is_private else lifecycle.current_worker()
+        runner = worker.agent.plugins.get(KEY)
+        if not isinstance(runner, _Runner):
+            runner = _Runner(worker, owns_process=False)
+            if runner.is_supervised:
+                main_thread.run(runner.serve)
+            else:
+                runner.start_thread()
+        return call.peer, runner
 
 
-def _current_runner() -> "_Runner":
-    # The process of an Executor serves only its parent's tasks, even if one joins a group.
-    global _runner
-    with _runner_lock:
-        if _runner is None or (_runner.stopped and _runner.journal is None):
-            _runner = _Runner(lifecycle.current_worker(), None)
-            _runner.thread = threading.Thread(
-                target=_runner.serve, name="rpcfast-tasks", daemon=True
-            )
-            _runner.thread.start()
-        return _runner
+class _Runner(Plugin):
+    def __init__(self, worker: Worker, owns_process: bool) -> None:
+        self.key, self.worker = KEY, worker
+        self.is_supervised = owns_process or serving.is_supervised()
+        self.thread = TaskThread(worker.agent, owns_process, self._stop)
+        worker.agent.add_plugin(self)
+        worker.group.shutdown.finished.add_done_callback(lambda _: self.thread.close())
 
+    def serving(self, info: CallInfo, data: Any) -> Interceptor:
+        return self.thread
 
-class _Runner:
-    thread: threading.Thread | None = None
+    def notice(self, peer: Peer, data: Any) -> None:
+        """An Executor has closed."""
+        self.thread.sessions.pop(data, None)
 
-    def __init__(self, worker: Worker, journal: Journal | None) -> None:
-        self.journal = journal
-        self.reserved = threading.Lock()  # from a task's arrival until just before its reply
-        self.stopped = False
-        self._packer, self._agent = worker.agent.packer, worker.agent
-        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._in_task = False
-        worker.group.shutdown.finished.add_done_callback(self.stop)
+    def peer_lost(self, peer: Peer) -> None:
+        for token, session in list(self.thread.sessions.items()):
+            if session.peer is peer:
+                self.thread.sessions.pop(token, None)
 
-    def enqueue(self, work: Callable[..., Outcome], *args: Any) -> Handoff:
-        return Handoff(lambda request: self._jobs.put((request, work, args)))
-
-    def stop(self, _finished: object = None) -> None:
-        self.stopped = True
-        self._jobs.put(None)
+    def close(self) -> None:
+        self.thread.close()
+        self.thread.raise_in_task()  # its submitter counts as lost by now
 
     def serve(self) -> None:
-        torch: Any = sys.modules.get("torch")
-        if self.journal is None and hasattr(torch, "init_num_threads"):
-            torch.init_num_threads()  # or a new thread ignores `set_num_threads`
-        while job := self._jobs.get():
-            self._perform(*job)
-            del job
+        """On the main thread."""
+        signal.signal(tuning.STOP_SIGNAL, self.thread.on_signal)
+        self.thread.serve()
 
-    def _perform(self, request: Handoff, work: Callable[..., Outcome], args: Any) -> None:
-        began = time.monotonic()
-        try:
-            # A private group's requests are none of the task's business: it may join a real one.
-            outcome = request.within(work, *args) if self.journal is None else work(*args)
-        except Exception as error:  # an interceptor's, since the work catches its own
-            request.fail(error)
+    def start_thread(self) -> None:
+        def serve() -> None:
+            torch: Any = sys.modules.get("torch")
+            if hasattr(torch, "init_num_threads"):
+                torch.init_num_threads()  # or a new thread ignores `set_num_threads`
+            self.thread.serve()
+
+        threading.Thread(target=serve, name="rpcfast-tasks", daemon=True).start()
+
+    def _stop(self, work: object, deadline: float | None = None) -> None:
+        """On the control thread, until the work ends. A signal can come just before a sleep."""
+        if self.thread.current is not work:
+            return
+        deadline = deadline or time.monotonic() + tuning.GRACE_SECONDS
+        if time.monotonic() < deadline:
+            if not _is_importing(self.thread.ident):
+                self.thread.raise_in_task()
+            self.worker.agent.control.after(tuning.POLL_SECONDS, self._stop, work, deadline)
+        elif self.is_supervised:
+            os.kill(os.getpid(), serving.REPLACE_SIGNAL)
         else:
-            request.answer((outcome, time.monotonic() - began))
+            self.worker.agent.loop.spawn(self._leave_thread, (work,))
 
-    def initialize(self, function: Callable[..., object] | None, args: Any) -> Outcome:
-        try:
-            try:
-                self._in_task = True
-                if function is not None:
-                    function(*args)
-            finally:
-                self._in_task = False
-        except BaseException as error:
-            return self._raised(error)
-        return RETURNED, None, None
+    def _leave_thread(self, work: object) -> None:
+        if self.thread.abandon(work):
+            self.start_thread()
 
-    def run_tasks(
-        self, function: Any, args: Any, kwargs: Any, template: bytes | None, followers: list[bytes]
-    ) -> Outcome:
-        try:
-            try:
-                self._in_task = True
-                if self.journal is not None:
-                    self.journal.claim()  # the first is never recalled
-                value = function(*args, **kwargs)
-                return self._follow(function, value, template, followers)
-            finally:
-                self._in_task = False
-        except BaseException as error:
-            return self._raised(error)
-        finally:
-            self.reserved.release()
 
-    def _follow(
-        self, first: Any, value: Any, template: bytes | None, followers: list[bytes]
-    ) -> Outcome:
-        """A task starts only when the result before it would survive this process."""
-        if followers:
-            assert self.journal is not None
-            append, claim = self.journal.append, self.journal.claim
-            dumps, loads, parent = self._packer.dumps, self._packer.loads, self._agent.find(0)
-            for task in followers:
-                result = dumps(parent, value, True, tuning.SMALL_BYTES)
-                if result is None or not append(result):
-                    break
-                if not claim():
-                    return JOURNALED, None, None
-                function, args, kwargs = loads(parent, task)
-                if function is None:
-                    function = first if template is None else loads(parent, template)
-                value = function(*args, **kwargs)
-        return RETURNED, value, None
-
-    def _raised(self, error: BaseException) -> Outcome:
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_globals is globals():
-            frames = frames.tb_next
-        summary, text = exceptions.report(BaseException.with_traceback(error, frames))
-        BaseException.with_traceback(error, None)
-        try:
-            self._packer.dumps(None, error, True, 0)
-        except BaseException as problem:
-            return RAISED, None, (summary, f"{text}(The error could not be sent: {problem!r})")
-        return RAISED, error, (summary, text)
-
-    def interrupt(self, _number: int, _frame: FrameType | None) -> None:
-        """Ctrl-C ends the running task, as in ProcessPoolExecutor, and spares an idle process."""
-        if self._in_task:
-            self._in_task = False
-            raise KeyboardInterrupt
+def _is_importing(thread: int) -> bool:
+    """A package whose import was cut short may never work again in this process."""
+    frames = traceback.walk_stack(sys._current_frames().get(thread))
+    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in frames)
 
 
 def refuse_rrefs(worker: Worker) -> None:
@@ -212,27 +159,25 @@ def refuse_rrefs(worker: Worker) -> None:
     worker.agent.reducer_finders.insert(0, lambda cls: refuse if issubclass(cls, RRef) else None)
 
 
-def serve_process(rank: int, options: Options, journal_file: int, inherited: bytes) -> None:
+def serve_process(name: str, rank: int, options: Options) -> None:
     """The whole life of an Executor's own process."""
-    global _runner
-    journal = Journal(journal_file)
-    os.close(journal_file)
-    inheritance.receive(inherited)
-    with _runner_lock:  # the first request may come before the runner exists
-        worker = lifecycle.start_private_worker(rank, options)
+    global _private
+    with _lock:  # the first request may come before the runner exists
+        worker = _private = lifecycle.start_private_worker(rank, options, name)
         refuse_rrefs(worker)
-        _runner = _Runner(worker, journal)
+        runner = _Runner(worker, owns_process=True)
     try:
         serving.finish_with_parent(worker)
-        signal.signal(signal.SIGINT, _runner.interrupt)
-        _runner.serve()
+        signal.signal(signal.SIGINT, runner.thread.on_signal)
+        runner.serve()
     finally:
         lifecycle.close_private_worker(worker)
+    serving.wait_for_user_code()
 
 
 def _after_fork() -> None:
-    global _runner, _runner_lock
-    _runner, _runner_lock = None, threading.Lock()
+    global _private, _lock
+    _private, _lock = None, threading.Lock()
 
 
 os.register_at_fork(after_in_child=_after_fork)

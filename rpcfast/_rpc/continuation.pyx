@@ -1,11 +1,10 @@
 """What a request goes on as when its handler is no single function call: a stream, a batch, or
-work for a thread outside the pool.
+an Executor's tasks.
 
 To its request a continuation is a future, `outcome`. It holds no permit between its pieces of work,
 and each piece takes its turn on a `one_at_a_time` object. The GIL guards all state.
 """
 
-cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 
 from rpcfast._runtime.future cimport PyContext_CopyCurrent, PyContext_Enter, PyContext_Exit
@@ -110,54 +109,3 @@ cdef class Continuation(Task):
     cdef tuple waits_behind(self):
         """As an interceptor's `held_by`."""
         return (self.info.turns.obstacle(), self.info.turns.holder) if self.is_held else None
-
-
-@cython.final
-cdef class Handoff(Continuation):
-    """What a deferred handler returns to have a thread of its own choice answer the request.
-
-    `submit(handoff)` is called once the request has left its handler. That thread then calls
-    `within(...)` for the work, if it likes, and `answer`.
-    """
-
-    cdef object submit
-
-    def __init__(self, submit):
-        self.submit, self.has_started = submit, True
-
-    cdef int begin(self) except -1:
-        self.submit(self)
-        return 0
-
-    def within(self, function, *args):
-        """Run a function as part of the request, for profiles, traces and stacks.
-
-        The request's context variables are lent to this thread's context, and its modes are not,
-        so that whatever else the function sets is still there for the next.
-        """
-        cdef Interceptor interceptor
-        cdef list interceptors = self.info.interceptors or []
-        cdef list tokens = [variable.set(value) for variable, value in self.context.items()]
-        self.info.thread = PyThread_get_thread_ident()
-        self.info.note_start()
-        try:
-            for interceptor in interceptors:
-                interceptor.resumed(self.info)
-            return function(*args)
-        finally:
-            try:
-                for interceptor in reversed(interceptors):
-                    interceptor.suspended(self.info)
-            finally:
-                self.info.thread = 0
-                for token in tokens:
-                    token.var.reset(token)
-
-    def answer(self, value):
-        self.outcome.succeed(value)
-
-    def fail(self, error):
-        self.outcome.fail(error)
-
-    cdef str stage(self):
-        return "running" if self.info.thread else "queued"

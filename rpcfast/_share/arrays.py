@@ -3,6 +3,8 @@
 Each function gives a reduction, as `__reduce__` does, or None to leave the array to others.
 """
 
+import mmap
+import os
 from typing import Any
 
 import numpy
@@ -40,6 +42,35 @@ def refer(array: Any) -> Any:
 def _load(file: SharedFile, mode: str, offset: int, dtype: Any, shape: Any, strides: Any) -> Any:
     memory = numpy.asarray(Mapping(file, mode, 0, file.size))
     return numpy.ndarray(shape, dtype, memory, offset, strides)
+
+
+def refer_to_memmap(array: Any, is_local: bool) -> Any:
+    """For an array in a `numpy.memmap`. One that is only read needs its file on this host alone."""
+    whole = array
+    while whole is not None and not isinstance(getattr(whole, "base", None), mmap.mmap):
+        whole = getattr(whole, "base", None)
+    # The file lacks what was written in mode "c".
+    if not isinstance(whole, numpy.memmap) or whole.mode == "c" or not array.nbytes:
+        return None
+    has_path = whole.filename is not None and os.path.exists(whole.filename)
+    if not array.flags.writeable and not (is_local and has_path):
+        return None
+    if not has_path:
+        raise ValueError(
+            "A writable memmap can be sent only if its file has a path, or the writes would be "
+            "lost. Give it one, or send a copy: numpy.array(memmap)."
+        )
+    offset = array.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
+    file = str(whole.filename), "r+" if array.flags.writeable else "r", whole.offset, whole.nbytes
+    return _load_memmap, (file, offset, array.dtype, array.shape, array.strides)
+
+
+def _load_memmap(file: Any, offset: int, dtype: Any, shape: Any, strides: Any) -> Any:
+    path, mode, start, size = file
+    whole = numpy.memmap(path, numpy.uint8, mode, start, (size,))
+    array = numpy.ndarray.__new__(numpy.memmap, shape, dtype, whole, offset, strides)
+    array.__array_finalize__(whole)  # which gives it the file, for `flush`
+    return array
 
 
 def _by_base(array: Any) -> Any:

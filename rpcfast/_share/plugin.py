@@ -259,7 +259,7 @@ def _reduce_array(usual: Reducer, array: Any, payload: Payload) -> Any:
 
         if reduction := arrays.refer(array):
             return reduction
-    special = array_reducer.get()
+    special = None if payload.is_global else array_reducer.get()  # a global must show its changes
     return (special and special(array)) or usual(array, payload)
 
 

@@ -44,6 +44,30 @@ def wait_for_file(path, announce=None):
     return os.getpid()
 
 
+def sleep_and_clean_up(folder, step=600):
+    if folder is not None:
+        try:
+            (folder / "began").write_text(str(os.getpid()))
+            while True:
+                time.sleep(step)
+        finally:
+            (folder / "cleaned up").write_text(f"interrupted: {rpc.current_call().interrupted}")
+
+
+def trial_or_hang(seed, stubborn=False):
+    while seed is None:
+        try:
+            time.sleep(600)
+        except BaseException:
+            if not stubborn:
+                raise
+    return trial(seed)
+
+
+def index_and_pid(_=None):
+    return rpc.worker_index(), os.getpid()
+
+
 def note(log, value):
     """Record a run, in one write that no other process can split."""
     with open(log, "a") as file:

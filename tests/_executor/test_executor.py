@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import tracemalloc
 from collections import Counter
 from concurrent.futures.process import BrokenProcessPool
@@ -20,6 +19,7 @@ from support import eventually, is_running
 
 import rpcfast as rpc
 from rpcfast._processes import thread_limits
+from rpcfast.profiler import profile
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +72,127 @@ def test_each_task_gets_its_own_copy_of_its_arguments(single):
     assert set(single.map(shared.pop, [-1] * 2000)) == {2}
 
 
+def test_arguments_are_captured_as_they_are_read(single, tmp_path):
+    def settings():
+        config = {}
+        for config["n"] in range(300):
+            yield config
+
+    held = hold(single, tmp_path)
+    futures = [single.submit(dict.get, config, "n") for config in settings()]
+    mapped = single.map(dict.get, settings(), itertools.repeat("n"))
+    (tmp_path / "go").touch()
+    assert [future.result() for future in futures] == list(mapped) == [*range(300)]
+    held.result()
+
+
+def test_no_task_sees_what_another_of_its_batch_did(single, tmp_path, monkeypatch):
+    def count(_, seen=[]):  # noqa: B006
+        seen.append(1)
+        return len(seen)
+
+    def wander(number):
+        found = os.getcwd()
+        if number % 97 == 96:
+            os.chdir("/")
+        return found
+
+    assert set(single.map(count, range(2000))) == {1}
+    monkeypatch.chdir(tmp_path)
+    assert set(single.map(wander, range(2000))) == {str(tmp_path)}
+
+
+def test_a_task_runs_in_the_folder_of_its_submission(single, tmp_path, monkeypatch):
+    held, futures = hold(single, tmp_path), []
+    for folder in tmp_path, tmp_path.parent:
+        monkeypatch.chdir(folder)
+        futures.append(single.submit(os.getcwd))
+    (tmp_path / "go").touch()
+    assert [each.result() for each in futures] == [str(tmp_path), str(tmp_path.parent)]
+    held.result()
+
+
+def test_a_map_with_a_buffer_reads_only_that_far_ahead(pool):
+    source = itertools.count()
+    results = pool.map(abs, source, buffersize=8)
+    assert list(itertools.islice(results, 100)) == [*range(100)]
+    assert next(source) == 108
+
+
+def test_an_unordered_map_gives_results_as_they_finish(pool, tmp_path):
+    results = pool.map(tasks.wait_for_file, [tmp_path / "go", tmp_path], ordered=False)
+    first = next(results)
+    (tmp_path / "go").touch()
+    assert list(results) != [first]
+
+
+@pytest.mark.parametrize("chunksize", [1, 40])
+def test_a_map_can_give_errors_as_results(pool, chunksize):
+    texts = [threading.Lock() if n == 77 else "x" if n % 50 == 9 else str(n) for n in range(400)]
+    results = list(pool.map(int, texts, chunksize=chunksize, return_exceptions=True))
+    kinds = [TypeError if n == 77 else ValueError if n % 50 == 9 else n for n in range(400)]
+    assert [each if type(each) is int else type(each) for each in results] == kinds
+
+
+def test_a_task_cannot_end_a_map_by_stop_iteration(pool):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(pool.map(tasks.fail, [StopIteration()]))
+
+
+def test_a_map_that_nobody_reads_still_runs(single, tmp_path):
+    single.map(tasks.note, [tmp_path / "log"] * 3, range(3))
+    single.submit(int).result()
+    assert (tmp_path / "log").read_text().split() == list("012")
+
+
+def test_submit_waits_rather_than_copy_without_bound(single, tmp_path, monkeypatch):
+    monkeypatch.setattr("rpcfast._executor.tuning.QUEUED_BYTES", 1 << 20)
+    held, futures = hold(single, tmp_path), []
+    submits = (single.submit(len, np.ones(100_000)) for _ in range(6))
+    submitter = threading.Thread(target=lambda: [futures.append(each) for each in submits])
+    submitter.start()
+    eventually(lambda: len(futures) == 2)
+    submitter.join(0.1)
+    assert len(futures) == 2
+    (tmp_path / "go").touch()
+    submitter.join()
+    assert [future.result() for future in futures] == [100_000] * 6
+    held.result()
+
+
+def test_tasks_are_profiled_and_know_their_call_and_index(pool):
+    with profile() as prof:
+        assert set(pool.map(tasks.scoped, [0] * 50)) == {"worker0"}
+    counts = Counter(event.name.partition("(")[0] for event in prof.events())
+    assert counts == {"rpc_async#scoped": 100}
+    assert sum(event.name.endswith("inside the task") for event in prof.events()) == 50
+    eventually(lambda: {index for index, _ in pool.map(tasks.index_and_pid, range(99))} == {0, 1})
+    assert rpc.worker_index() is None
+
+
+def test_a_pipe_and_a_tensor_in_shared_memory_stay_shared(single):
+    torch = pytest.importorskip("torch")
+    ours, theirs = multiprocessing.Pipe()
+    layer = torch.nn.Linear(1, 300).share_memory()
+
+    def mark(things, index):
+        things["layer"].bias.data[index] = index
+        things["pipe"].send(index)
+
+    with ours, theirs:
+        results = single.map(mark, [{"layer": layer, "pipe": theirs}] * 300, range(300))
+        assert [ours.recv() for _ in results] == layer.bias.tolist() == [*range(300)]
+
+
+def test_a_crash_in_loading_a_task_costs_one_process(single, tmp_path):
+    class Poison:
+        def __reduce__(self):
+            return tasks.note_and_crash, (tmp_path / "log", 1, 1, 9)
+
+    assert isinstance(single.submit(id, Poison()).exception(), rpc.WorkerLost)
+    assert (tmp_path / "log").read_text() == "1\n"
+
+
 def test_errors_keep_their_class_and_traceback(pool):
     results = pool.map(divmod, [1] * 900, range(-500, 400))
     assert len(list(itertools.islice(results, 500))) == 500
@@ -83,7 +204,6 @@ def test_errors_keep_their_class_and_traceback(pool):
     assert pool.submit(sys.exit, 3).exception().code == 3
 
 
-@pytest.mark.logs_errors("pickle")
 def test_what_cannot_be_sent_fails_only_its_own_task(pool):
     arguments = [threading.Lock() if n == 400 else n for n in range(800)]
     futures = [pool.submit(id, each) for each in arguments]
@@ -269,7 +389,10 @@ def test_the_progress_bar_counts_items(pool, capsys):
         (lambda: rpc.Executor(1, retries=-1), ValueError, "retries"),
         (lambda: rpc.Executor(1, initializer=3), TypeError, "initializer"),
         (lambda: rpc.Executor(1, max_workers=1), TypeError, "not both"),
+        (lambda: rpc.Executor(1, task_timeout=0), ValueError, "task_timeout"),
         (lambda: rpc.Executor(1).map(abs, [1], chunksize=0), ValueError, "chunksize"),
+        (lambda: rpc.Executor(1).map(abs, [1], buffersize=0), ValueError, "buffersize"),
+        (lambda: rpc.Executor(1).interrupt(cf.Future()), TypeError, "Executor.submit"),
     ],
 )
 def test_bad_arguments_are_named(make, error, text):
@@ -326,29 +449,5 @@ def test_an_initializer_inherits_the_objects_of_multiprocessing():
     with rpc.Executor(1, initializer=keep, initargs=shared) as executor:
         executor.submit(use).result()
     assert (shared[0].get(), shared[1].value, list(shared[2])) == ("done", 2, [0, 0.5])
-    with pytest.raises(ValueError, match="get_context"):
-        rpc.Executor(1, initializer=keep, initargs=[multiprocessing.get_context("fork").Lock()])
-
-
-def test_joblib_runs_on_it_and_reports_errors():
-    joblib = pytest.importorskip("joblib")
-    import rpcfast.joblib
-
-    rpcfast.joblib.register()
-    with joblib.parallel_config(
-        backend="rpcfast", n_jobs=2, initializer=tasks.remember, initargs=[3]
-    ):
-        assert joblib.Parallel()([joblib.delayed(tasks.recall)()]) == [(3, True)]
-        got = joblib.Parallel()(joblib.delayed(lambda n: (n, os.getpid()))(n) for n in range(99))
-        with pytest.raises(ValueError, match="negative"):
-            joblib.Parallel()(joblib.delayed(time.sleep)(n) for n in (600, -1))
-    eventually(lambda: not any(is_running(pid) for pid in {pid for _, pid in got}))
-    assert [n for n, _ in got] == list(range(99))
-    assert os.getpid() not in {pid for _, pid in got}
-
-
-def test_a_missing_joblib_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "joblib", None)
-    monkeypatch.delitem(sys.modules, "rpcfast.joblib", raising=False)
-    with pytest.raises(ImportError, match=r"\[joblib\]"):
-        import rpcfast.joblib  # noqa: F401
+    with pytest.raises(TypeError, match="get_context"):
+        rpc.Executor(1, None, keep, [multiprocessing.get_context("fork").Lock()]).submit(int)

@@ -82,6 +82,33 @@ class TestOnOneGroup:
         with rpc.Executor([1], initializer=tasks.set_precision, initargs=[3]) as pool:
             assert pool.submit(tasks.third).result() == "0.333"
 
+    def test_each_task_counts_in_the_metrics(self, group):
+        with rpc.Executor([1]) as pool:
+            assert len(list(pool.map(float, ["1"] * 499 + ["x"], return_exceptions=True))) == 500
+        lines = monitor.metrics(group.init_method, secret=group.secret).splitlines()
+        counts = {
+            line.partition("{")[0]: float(line.split()[-1]) for line in lines if '"float"' in line
+        }
+        assert counts["rpcfast_calls_served_total"] == 500
+        assert counts["rpcfast_calls_failed_total"] == 1
+
+    def test_a_workers_own_folder_is_back_after_a_task(self, tmp_path, monkeypatch):
+        before = rpc.rpc_sync(1, os.getcwd)
+        monkeypatch.chdir(tmp_path)
+        with rpc.Executor([1]) as pool:
+            assert pool.submit(os.getcwd).result() == str(tmp_path)
+        assert rpc.rpc_sync(1, os.getcwd) == before
+
+    def test_a_worker_on_another_host_takes_chunks(self, tmp_path, monkeypatch):
+        monkeypatch.setattr("rpcfast._executor.runner.place", lambda: "elsewhere")
+        monkeypatch.chdir(tmp_path)
+        texts = ["x" if n % 7 == 3 else n for n in range(100)]
+        with rpc.Executor([1]) as pool:
+            assert pool.submit(os.getcwd).result() == rpc.rpc_sync(1, os.getcwd)
+            results = list(pool.map(int, texts, chunksize=20, return_exceptions=True))
+        assert ["x" if type(each) is ValueError else each for each in results] == texts
+        assert "on worker 'worker1'" in str(results[10].__cause__)
+
     def test_own_processes_run_beside_the_group(self):
         with rpc.Executor(1) as pool:
             assert pool.submit(os.getppid).result() == os.getpid()

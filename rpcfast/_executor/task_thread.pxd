@@ -1,0 +1,1 @@
+cpdef bytes current_folder()

@@ -1,0 +1,39 @@
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, final
+
+from rpcfast._executor.journal import Journal
+from rpcfast._rpc.agent import Agent
+from rpcfast._rpc.peer import Peer
+from rpcfast._rpc.plugins import Interceptor
+from rpcfast.errors import RpcError
+
+KEY: int
+
+class TaskStopped(BaseException): ...
+class TaskExit(RpcError): ...
+
+@final
+class Session:
+    peer: Peer
+    def __init__(
+        self, peer: Peer, index: int, journal: Journal | None, initializer: object
+    ) -> None: ...
+
+@final
+class TaskThread(Interceptor):
+    sessions: dict[int, Session]
+    current: object
+    ident: int
+    def __init__(
+        self, agent: Agent, owns_process: bool, on_stop: Callable[[Any], object]
+    ) -> None: ...
+    def serve(self) -> None: ...
+    def close(self) -> None: ...
+    def abandon(self, work: Any) -> bool: ...
+    def raise_in_task(self) -> None: ...
+    def on_signal(self, number: int, frame: FrameType | None) -> None: ...
+
+def current_folder() -> bytes | None: ...
+def worker_index() -> int | None: ...
+def is_group_task_thread() -> bool: ...
