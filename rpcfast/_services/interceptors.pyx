@@ -27,10 +27,10 @@ from rpcfast.errors import Overloaded, RpcError, ServiceEnded, WorkerLost
 
 cdef enum:
     # A worker that has just answered is still polling, and answers twice as fast as one that must
-    # be woken. So quick calls that follow each other change their idle replica less often.
+    # be woken. So quick calls go to an idle replica in runs, short enough to keep the shares even.
     QUICK_CALL_US = 200
-    CALLS_BEFORE_RUNS = 32
-    RUN_CALLS = 128
+    RUNS = 8  # a run is this much shorter than the row of quick calls before it
+    LONGEST_ROW = 8192
 
 cdef object key = SERVICES
 # A lease must run out while the machine sleeps, when Linux's monotonic clock stands still.
@@ -108,7 +108,8 @@ cdef class Balancer:
     cdef Caller caller
     cdef Peer own
     cdef Endpoint last
-    cdef unsigned long long quick_calls
+    cdef int quick_calls
+    cdef int left_of_run
     cdef public tuple endpoints
     cdef public bint is_holding  # calls wait here, and no later one may overtake them
     cdef public bint may_resend  # so the arguments of a call that nobody waits for must be kept
@@ -141,12 +142,15 @@ cdef class Balancer:
     cdef Endpoint choose_for_run(self):
         cdef Endpoint last = self.last, best = self.choose()
         cdef bint is_quick = last is not None and now() - last.used_at < QUICK_CALL_US * 1e-6
-        self.quick_calls = self.quick_calls + 1 if is_quick else 0
-        if best is not None and self.quick_calls > CALLS_BEFORE_RUNS:
-            if self.quick_calls % RUN_CALLS and not last.busy and last in self.endpoints:
-                if last.peer.lost_because is None and not last.peer.leaving:
-                    return last
-        self.last = best
+        if is_quick:
+            self.quick_calls += self.quick_calls < LONGEST_ROW
+        else:
+            self.quick_calls //= 2
+        self.left_of_run = min(self.left_of_run - 1, self.quick_calls // RUNS)
+        if best is not None and self.left_of_run > 0 and not last.busy and last in self.endpoints:
+            if last.peer.lost_because is None and not last.peer.leaving:
+                return last
+        self.last, self.left_of_run = best, 0 if best is None else self.quick_calls // RUNS
         return best
 
     cpdef Call send(self, Attempt attempt, str mode, str method, timeout, args, kwargs):
