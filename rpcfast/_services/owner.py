@@ -8,7 +8,6 @@ which the factory runs as a call from this worker to itself.
 import contextlib
 import logging
 import os
-import sys
 import threading
 import time
 import weakref
@@ -19,8 +18,10 @@ from functools import partial
 from typing import Any
 
 from rpcfast._processes.restarts import restart_delay
+from rpcfast._rpc.agent import RREF, current_agent
 from rpcfast._rref.rref import RRef, create
 from rpcfast._runtime.future import Future
+from rpcfast._serialize.pickling import Captured
 from rpcfast._services.factory_turn import FactoryTurn, current_turn
 from rpcfast._services.host import ServiceHost
 from rpcfast._services.interceptors import Gate
@@ -30,9 +31,9 @@ from rpcfast.errors import RpcError, ServiceEnded, WorkerLost
 
 log = logging.getLogger("rpcfast")
 Construction = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
-Recipe = Any  # a Construction as the packer has captured it or, if it cannot, as it is
+Recipe = bytes | Captured | None  # a Construction with its code, or None if nobody has it
 _KEPT_FAILURES = 16  # until their authors have asked for them
-_constructions: dict[int, tuple[Construction, FactoryTurn]] = {}
+_constructions: dict[int, tuple[bytes | Captured, FactoryTurn]] = {}
 _owner: "Owner | None" = None
 
 
@@ -71,15 +72,15 @@ class Owner:
     @contextlib.contextmanager
     def offering(self, construction: Construction, has_restarts: bool) -> Iterator[int]:
         """Capture a recipe, and let the members fetch it by the number that this gives."""
-        recipe = self._agent.packer.dumps(None, construction, False, sys.maxsize)
-        if recipe is None and has_restarts:
+        recipe = self._agent.packer.capture(construction, lasting=True)
+        if has_restarts and isinstance(recipe, Captured) and RREF in (recipe.attachments or ()):
             raise ValueError(
                 "A service with restarts cannot have an RRef among its arguments, since the RRef "
                 "may not outlive its worker. Pass the value, or the handle of another service."
             )
         if self._agent.own.is_client:  # a member can call only a client that has called it
             self.host.ask_all(self._agent.live_peers(), int)
-        self.offered[number := new_id()] = construction if recipe is None else recipe
+        self.offered[number := new_id()] = recipe
         try:
             yield number
         finally:
@@ -118,7 +119,7 @@ class Owner:
         known = self.recipes.pop(name, {})
         if kept := {number: known.pop(number) for number in wanted if number in known}:
             self.recipes[name] = kept
-        if known:  # the finalizer of an argument is user code
+        if known:  # they may be all that keeps a user's objects alive
             self._agent.loop.spawn(known.clear)
         hosted = self._hosted.pop(name, {})
         for gone in hosted.keys() - {each.id for each in ours}:
@@ -202,12 +203,12 @@ class Owner:
             used = f"{entry.restarts} of {entry.max_restarts} restarts"
             log.warning("Building %s again (%s used), because %s", who, used, entry.reason)
         try:
-            if recipe.wait() is None:
+            if (captured := recipe.wait()) is None:
                 raise RpcError("No live worker has the service's factory.")
             with (turn := FactoryTurn()):
                 self.host.wait_until_allowed(hosted.gate, None)
                 if number in hosted.instances:
-                    made = self._construct(recipe.value(), turn)
+                    made = self._construct(captured, turn)
                     self._agent.control.post(self._built, entry, replica, hosted, number, made)
         except BaseException as error:  # an import may raise SystemExit
             if self.host.has_left() or own.leaving:
@@ -221,15 +222,18 @@ class Owner:
             reason = f"its factory raised {error!r:.500} on {own.name!r}"
             self.host.post_request(("failed", entry.name, entry.id, replica, number, reason))
 
-    def _construct(self, recipe: Recipe, turn: FactoryTurn) -> RRef[Any]:
-        construction = recipe if type(recipe) is tuple else self._agent.packer.loads(None, recipe)
-        _constructions[id(turn)] = construction, turn
+    def _construct(self, recipe: bytes | Captured, turn: FactoryTurn) -> RRef[Any]:
+        _constructions[id(turn)] = recipe, turn
         try:
             # As `remote` would build it, so that `one_at_a_time` and async factories work.
             registry = self.host.worker.rrefs.registry
             instance = create(registry, self._agent.own, build_service, (id(turn),), None, 0)
             assert instance._creation is not None
             instance._creation.wait()
+            # The recipe keeps the instance's code here, also after an update or a stop.
+            value = instance.local_value()
+            holder = value if type(value).__weakrefoffset__ else instance._slot
+            weakref.finalize(holder, id, recipe).atexit = False
             return instance
         finally:
             del _constructions[id(turn)]
@@ -254,8 +258,9 @@ def current_owner() -> Owner:
 
 
 def build_service(key: int) -> Any:
-    (factory, args, kwargs), turn = _constructions[key]
+    recipe, turn = _constructions[key]
     current_turn.set(turn)
+    factory, args, kwargs = current_agent().packer.restore(recipe)
     return factory(*args, **kwargs)
 
 

@@ -69,28 +69,9 @@ def _save(agent: Agent, args: Any, kwargs: Any) -> tuple[Callable[[], Any], int]
     """A function that gives the arguments as they are now, and their size."""
     if not kwargs and _IMMUTABLE.issuperset(map(type, args)):
         return lambda: (args, kwargs), sum(map(sys.getsizeof, args))
-    if whole := _capture(agent, (args, kwargs)):
-        return whole
-    # An RRef, or a tensor that needs its gradient, cannot be copied. It is kept with its argument.
-    values = [*args, *kwargs.values()]
-    parts = [_capture(agent, value) or (partial(_itself, value), 0) for value in values]
-
-    def load() -> Any:
-        loaded = [part() for part, _ in parts]
-        return (*loaded[: len(args)],), dict(zip(kwargs, loaded[len(args) :], strict=True))
-
-    return load, sum(size for _, size in parts)
-
-
-def _itself(value: Any) -> Any:
-    return value
-
-
-def _capture(agent: Agent, value: Any) -> tuple[Callable[[], Any], int] | None:
-    captured = agent.packer.dumps(agent.own, value, False, sys.maxsize)
-    if captured is None:
-        return None
-    return lambda: agent.packer.loads(agent.own, captured), len(captured)
+    captured = agent.packer.capture((args, kwargs))
+    size = len(captured) if isinstance(captured, bytes) else captured.size
+    return partial(agent.packer.restore, captured), size
 
 
 class RoutedCall(Future[Any]):

@@ -4,6 +4,8 @@ import asyncio
 import os
 import re
 import signal
+import sys
+import textwrap
 import time
 from collections import Counter
 
@@ -194,6 +196,13 @@ class TestOnOneGroup:
         (tmp_path / "gate").touch()
         rpc.start_service("next", dict, on=service.owner()).stop()  # after the other factory
         assert service.rpc_sync().add() == 2
+        service.stop()
+
+    def test_an_rref_may_be_an_argument_if_there_are_no_restarts(self):
+        service = rpc.start_service(
+            "s", lambda start: objects.Counter(start.to_here()), [rpc.RRef(4)]
+        )
+        assert service.rpc_sync().add() == 5
         service.stop()
 
     def test_updates_that_come_at_once_all_succeed(self):
@@ -444,6 +453,47 @@ def test_a_service_outlives_its_starter_the_coordinator_and_all_who_saw_it_start
     owner.kill()
     late.sees("late")
     assert late("service.rpc_sync().get('pid')") == late.pid
+
+
+def test_a_restart_has_the_code_of_the_last_update_though_its_author_has_left(launch):
+    url = local_url()
+    command = sys.executable, "-m", "rpcfast", "worker", "--join", url, "--name"
+    for name in "w0", "w1":
+        (owner := launch.command(*command, name)).expect(name)
+    client = Member(launch)
+    client(f"rpc.connect({url!r}) ;; None")
+    deploy = """
+        import sys
+        import helper
+        import rpcfast as rpc
+
+        SCALE = int(sys.argv[2])
+
+        class Model:
+            def __init__(self):
+                if SCALE == 3:
+                    raise OSError("no weights")
+
+            def answer(self):
+                return SCALE, helper.version()
+
+        if __name__ == "__main__":
+            with rpc.connect(sys.argv[1]):
+                if SCALE == 1:
+                    rpc.start_service("s", Model, on="w1", restarts=1)
+                else:
+                    rpc.lookup("s").update(Model)
+    """
+    script = launch.folder / "deploy" / "deploy.py"
+    script.parent.mkdir()
+    script.write_text(textwrap.dedent(deploy))
+    for version, status, answer in (1, 0, (1, "v")), (2, 0, (2, "vv")), (3, 1, (2, "vv")):
+        script.with_name("helper.py").write_text(f"def version(): return {'v' * version!r}")
+        launch.script(script, url, version).finish(status)
+        assert client("rpc.lookup('s').rpc_sync().answer()") == answer
+    owner.signal(signal.SIGKILL)
+    client.sees("w0")
+    assert client("rpc.lookup('s').rpc_sync().answer()") == (2, "vv")
 
 
 def test_the_model_server_example(launch):
