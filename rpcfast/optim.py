@@ -143,7 +143,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return {name: value for name, value in vars(self).items() if name != "step"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def _sizes(self) -> list[int]:
         return [len(group["params"]) for group in self.param_groups]

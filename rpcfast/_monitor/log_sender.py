@@ -209,7 +209,8 @@ def _take(logger: logging.Logger, record: logging.LogRecord) -> None:
     loggers = list(_lineage(logger))
     covered = {out for s in takers for each in loggers for out in s.outputs.get(each.name, ())}
     if not covered:
-        return (_call_handlers or logging.Logger.callHandlers)(logger, record)
+        (_call_handlers or logging.Logger.callHandlers)(logger, record)
+        return
     for each in loggers:
         for handler in each.handlers:
             if record.levelno >= handler.level and output_of(handler) not in covered:
