@@ -191,7 +191,7 @@ cdef class Call(Future):
             self.leave_backlog()
             if room is not None:  # the next in the backlog may be a smaller call
                 self.caller.loop.settle(room, None, None)
-            return self.caller.dispose(payload) if payload.attachments is not None else 0
+            return self.caller.dispose(payload)
         if not charge:
             return 0
         self.charge = 0

@@ -17,6 +17,7 @@ cdef class Callee(RequestTable):
     cdef public object admits
     # The last call of an `async def`, and whether it came right after one just like it.
     cdef Target async_target
+    cdef Peer async_peer
     cdef bytes async_meta
     cdef double async_arrived
     cdef readonly bint is_in_async_run

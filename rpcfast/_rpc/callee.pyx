@@ -138,9 +138,11 @@ cdef class Callee(RequestTable):
         return self.dismiss(request)
 
     cdef bint continues_async_run(self, Request request) except -1:
-        """Whether it is like the last call of an `async def`, and needs no pickle to load."""
+        """Whether it is like the last call of an `async def`, and loads with no user code."""
         return (
             request.target is self.async_target
+            and request.info.peer is self.async_peer
+            and not request.info.peer.deliveries
             and request.message.meta == self.async_meta
             and not request.message.header.flags & (PICKLED | BODY_HAS_FUNCTION)
         )
@@ -153,6 +155,7 @@ cdef class Callee(RequestTable):
         )
         self.async_target = request.target if request.info.turns is None else None
         self.async_meta, self.async_arrived = request.message.meta, request.info.arrived
+        self.async_peer = request.info.peer
         return 0
 
     def poll_on_asyncio_thread(self):
@@ -224,6 +227,8 @@ cdef class Callee(RequestTable):
     def peer_lost(self, Peer peer not None):
         """Close its streams, and take its items out of their batches. Its other calls go on."""
         cdef Request request
+        if self.async_peer is peer:
+            self.async_peer = None
         for request in list(peer.requests.values()):
             if request.continuation is not None and request.state == DEFERRED:
                 self.stop(request)
@@ -384,5 +389,6 @@ cdef class Demultiplexer(Inbox):
         if epoch.before is not None:
             epoch.before.kept.append(epoch.kept)
         self.peer.epoch = epoch
+        self.callee.async_target = None  # new code must not load on the asyncio thread
         self.peer.deliveries.append(epoch)
         return 0 if message.transfer is not None else self.completed(message)

@@ -15,8 +15,7 @@ from rpcfast._runtime.future cimport NO_WAIT, Future, Waiter
 from rpcfast._runtime.thread_pool cimport SYSTEM, Pool
 from rpcfast._wire.frames cimport Header
 from rpcfast._transport.loop cimport Loop
-from rpcfast._transport.shared_memory.blocks cimport data_of, form_of, new_part, size_of
-from rpcfast._transport.shared_memory.blocks cimport copy
+from rpcfast._serialize.pickling cimport copy_parts
 from rpcfast._serialize.plain cimport to_marshal
 from rpcfast._rpc.call cimport NEVER_STARTED, detach, wait_or_give_up
 from rpcfast._rpc.packing cimport Packer
@@ -310,7 +309,7 @@ cdef class Caller(CallTable):
                 raise error
             call.progress = NEVER_STARTED
             return call.end(None, error, None)
-        payload.parts = [part if type(part) is bytes else copy_of(part) for part in payload.parts]
+        payload.parts = copy_parts(payload.parts)
         fresh = Backlog(self, key)
         # From here on nothing lets another thread in, which could end the backlog.
         backlog = self.backlogs.setdefault(key, fresh)
@@ -421,12 +420,6 @@ cdef class RoomWaiter(Waiter):
 
     cdef int wake(self, Future future) except -1:
         return self.backlog.caller.loop.submit(self.backlog)
-
-
-cdef object copy_of(part):
-    copied = new_part(form_of(part), size_of(part))
-    copy(data_of(copied), data_of(part), size_of(part))
-    return copied
 
 
 cdef Future room_at(Peer peer, Loop loop):

@@ -83,7 +83,7 @@ cdef class Assignment:
 
 
 @cython.final
-cdef class Job(Future):
+cdef class Spawned(Future):
     """The future of a function that runs on a pool."""
 
     cdef object function
@@ -115,16 +115,16 @@ cdef class Job(Future):
 
 
 @cython.final
-cdef class JobTask(Task):
-    cdef Job job
+cdef class SpawnTask(Task):
+    cdef Spawned spawned
 
     cdef int run(self, Pool pool) except -1:
-        return self.job.perform()
+        return self.spawned.perform()
 
     cdef int discard(self, object error) except -1:
-        self.job.function = None
-        self.job.fail(error)
-        self.job.error(True)  # work that a shutdown cuts off is no news
+        self.spawned.function = None
+        self.spawned.fail(error)
+        self.spawned.error(True)  # work that a shutdown cuts off is no news
         return 0
 
 
@@ -172,14 +172,14 @@ cdef class Pool:
 
     def spawn(self, function, tuple args=(), dict kwargs=None):
         """Run a function in a copy of the current context, and return its future."""
-        cdef JobTask task = JobTask.__new__(JobTask)
-        cdef Job job = Job.__new__(Job)
-        job.function, job.args, job.kwargs = function, args, kwargs or {}
-        job.context = PyContext_CopyCurrent()
-        task.job = job
+        cdef SpawnTask task = SpawnTask.__new__(SpawnTask)
+        cdef Spawned spawned = Spawned.__new__(Spawned)
+        spawned.function, spawned.args, spawned.kwargs = function, args, kwargs or {}
+        spawned.context = PyContext_CopyCurrent()
+        task.spawned = spawned
         task.lane = CALLBACK
         self.submit(task)
-        return job
+        return spawned
 
     def busy(self):
         """Whether anything but handlers is queued or running."""

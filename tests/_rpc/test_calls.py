@@ -12,6 +12,7 @@ import operator
 import os
 import subprocess
 import sys
+import textwrap
 import threading
 import traceback
 
@@ -356,6 +357,23 @@ def test_a_cause_that_cannot_travel_does_not_cost_the_error(workers, held):
     error = rpc.rpc_async(1, raise_from, (lambda: KeyError(held()),)).exception()
     assert type(error) is LoadFailed and type(error.__cause__.__cause__) is rpc.RemoteError
     assert "KeyError" in str(error.__cause__.__cause__)
+
+
+def test_a_cause_of_a_class_of_the_script_arrives_as_that_class(launch):
+    program = """
+        import rpcfast as rpc
+
+        class Missing(Exception):
+            pass
+
+        def fail():
+            raise KeyError("outer") from Missing(7)
+
+        with rpc.LocalCluster(1):
+            cause = rpc.rpc_async(1, fail).exception().__cause__.__cause__
+        assert type(cause) is Missing and cause.args == (7,), repr(cause)
+    """
+    launch.command(sys.executable, "-c", textwrap.dedent(program)).finish()
 
 
 def test_causes_may_form_a_cycle(workers):
