@@ -298,10 +298,10 @@ def sweep(codec: Codec) -> list[tuple[int, Version]]:
             continue
         is_unnamed = isinstance(namespace, Members) and home_of(owner) is None
         for name, binding in list(namespace.bindings.items()):
+            if binding.is_loose or (binding.bound.holds() and not is_unnamed):
+                continue
             if is_unnamed:
                 binding.loosen()
-            elif binding.is_loose or binding.bound.holds():
-                continue
             elif (value := namespace.read(name)) is MISSING or value is None:
                 emptied.append((binding.version.id, binding_for(namespace, name, codec, 0).version))
             else:

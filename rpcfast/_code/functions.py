@@ -122,11 +122,9 @@ def reduce_function(function: FunctionType, variables: Any, snapshot: Snapshot |
     """`variables` must load as the function's globals."""
     if is_dispatcher(function):
         return _reduce_dispatcher(functools.singledispatch, function)
-    # Copies, since a pickle differs with which of its equal strings are one object.
-    labels = "\n".join([function.__name__, function.__qualname__])
     state = (
-        labels,
-        function.__module__,
+        # As one string, since a pickle differs with which of its equal strings are one object.
+        "\n".join([function.__name__, function.__qualname__, str(function.__module__ or "")]),
         function.__doc__,
         function.__defaults__,
         function.__kwdefaults__,
@@ -175,9 +173,10 @@ def _new_function(code: bytes, variables: dict[str, Any], closure: Any) -> Funct
 
 
 def _fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
-    labels, function.__module__, function.__doc__, function.__defaults__, *rest = state
+    labels, function.__doc__, function.__defaults__, *rest = state
     function.__kwdefaults__, function.__annotations__, function.__dict__, submodules = rest
-    function.__name__, _, function.__qualname__ = labels.partition("\n")
+    function.__name__, function.__qualname__, module = labels.split("\n", 2)
+    function.__module__ = module or None  # type: ignore[assignment]
     for name in submodules:
         with contextlib.suppress(ImportError):  # the global that holds its package reports that
             importlib.import_module(name)

@@ -9,7 +9,7 @@ WATCHED_ARRAY_BYTES = 64 << 10
 # How often the caller looks for what it has dropped. With many globals it looks less often, so
 # that looking takes at most one part in SWEEP_SPACING of its time.
 SWEEP_SECONDS = 1.0
-SWEEP_SPACING = 500
+SWEEP_SPACING = 200
 # Classes are cycles, so an idle worker must collect them itself: after this many bytes of them.
 COLLECT_BYTES = 1 << 20
 # A reference keeps its target alive, so the table is emptied when it is this full.

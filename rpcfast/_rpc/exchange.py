@@ -248,7 +248,7 @@ class Exchanges:
         self._common: dict[tuple[Peer, ...], Receivers] = {}
         self._of_all: Receivers | None = None
         self._has_peers = self._is_sweeping = False
-        self._next_sweep = self._garbage = 0.0
+        self._next_sweep = self._took = self._garbage = 0.0
         importer.start()
         _all.add(self)
         agent.control.post(agent.control.every, tuning.SWEEP_SECONDS, self._tick)
@@ -372,7 +372,9 @@ class Exchanges:
                 generators.sweep()
                 sentinels.sweep()
             took = time.thread_time() - began
-            self._next_sweep = time.monotonic() + took * tuning.SWEEP_SPACING
+            # The lesser of two, since one that found much to free says nothing about the next.
+            self._next_sweep = time.monotonic() + min(took, self._took) * tuning.SWEEP_SPACING
+            self._took = took
             for exchanges in list(_all):
                 for exchange in list(exchanges._open.values()):
                     exchange.deliver((), None, emptied)
