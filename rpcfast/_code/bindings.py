@@ -286,10 +286,10 @@ def home_of(cls: type) -> namespaces.Globals | None:
     return namespaces.globals_of(vars(module)) if is_named else None
 
 
-def sweep(codec: Codec) -> list[tuple[int, Version]]:
+def sweep(codec: Codec) -> list[tuple[Version, Version]]:
     """Forget what the program has dropped.
 
-    Returns the versions for names that are now unbound or None, each with the id of the one before.
+    Returns the versions for names that are now unbound or None, each after the one before.
     """
     emptied = []
     for namespace in namespaces.own():
@@ -303,7 +303,7 @@ def sweep(codec: Codec) -> list[tuple[int, Version]]:
             if is_unnamed:
                 binding.loosen()
             elif (value := namespace.read(name)) is MISSING or value is None:
-                emptied.append((binding.version.id, binding_for(namespace, name, codec, 0).version))
+                emptied.append((binding.version, binding_for(namespace, name, codec, 0).version))
             else:
                 namespace.bindings.pop(name).release()
     return emptied

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from rpcfast._code import names, references, sources
 from rpcfast._code.sources import Catalog, Source
 from rpcfast._code.versions import origin_of, own_origin
+from rpcfast._serialize.exceptions import name_host_in_import_errors
 from rpcfast.errors import RpcError
 
 log = logging.getLogger("rpcfast")
@@ -63,11 +64,13 @@ def serve_only() -> None:
     """This process has no program of its own, so its modules are its callers' to choose."""
     global _serves
     _serves = True
+    name_host_in_import_errors(True)
 
 
 def follow_parent(catalog: Catalog, shares_disk: bool) -> None:
     global _parent, _shares_disk
     serve_only()
+    name_host_in_import_errors(not shares_disk)
     _parent, _shares_disk = origin_of(catalog.id), shares_disk
     # As if from before any other, so that the first call compares what the script has imported.
     _follow(Supplier(Catalog(_parent << 48, catalog.path, catalog.modules), _nothing, "its parent"))

@@ -66,12 +66,12 @@ class Exchange(ExchangeState):
         self,
         all_uses: Iterable[Uses],
         catalog: Catalog | None,
-        emptied: Iterable[tuple[int, Version]] = (),
+        emptied: Iterable[tuple[Version, Version]] = (),
     ) -> int:
         """Send what the peer lacks of these. Returns how many bytes that took."""
         with self._sending:
             new_uses = {each.id: each for each in all_uses if each.id not in self.sent}
-            emptied = [(earlier, each) for earlier, each in emptied if earlier in self.sent]
+            emptied = [(earlier, each) for earlier, each in emptied if earlier.id in self.sent]
             needed = [version for each in new_uses.values() for version in each.versions]
             needed += [version for _, version in emptied]
             linked = (link for version in needed for link in version.with_links())
@@ -88,7 +88,7 @@ class Exchange(ExchangeState):
                 catalog,
                 [_describe_version(each) for each in versions.values()],
                 [_describe_uses(each) for each in new_uses.values()],
-                [(earlier, version.id) for earlier, version in emptied],
+                [(earlier.id, version.id) for earlier, version in emptied],
             )
             try:
                 size: int = self._packer.send_delivery(self._peer, delivery)

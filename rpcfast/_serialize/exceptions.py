@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import socket
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +18,7 @@ Report = tuple[str, str]  # the error in one line, and its traceback
 # An error, its causes and the members of its groups are numbered from 0. Each link has the error's
 # bytes, its text, and the numbers of its cause, its context and its members.
 Link = tuple[bytes | None, str | None, int | None, int | None, list[int]]
+_host = ""
 _OWN_FRAMES = re.compile(r"(^|/)rpcfast/_(rpc|rref|runtime)/\w+\.pyx?$")
 
 
@@ -24,7 +26,16 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an error from another worker. Printing the error prints this too."""
 
 
+def name_host_in_import_errors(is_named: bool) -> None:
+    """For a worker whose packages may differ from its caller's."""
+    global _host
+    _host = f" on host {socket.gethostname()!r}" if is_named else ""
+
+
 def report(error: BaseException) -> Report:
+    if type(error) is ModuleNotFoundError and _host and " on host " not in str(error):
+        error.args = (f"{error}{_host}",)
+        error.msg = error.args[0]
     frames = error.__traceback__
     while frames and _OWN_FRAMES.search(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
