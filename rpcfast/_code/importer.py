@@ -1,8 +1,9 @@
 """Lets a worker run the caller's version of the user's modules, or say why it cannot.
 
-Any worker imports from its caller a module that it lacks. One that only *serves*, having no program
-of its own, also *follows* a caller: it reloads what that caller has reloaded, and changes over to
-the next caller's modules once nobody needs the last one's. Any other raises where they differ.
+Any worker imports from its caller a module that it lacks. It reloads what that caller has reloaded,
+and changes over to the next caller's version once nobody needs the last one's. A worker that only
+*serves*, having no program of its own, does so with the modules on its own disk too, and *follows*
+a caller: it passes that one's catalog on. Any other raises where its own modules differ.
 
 `_lock` guards the changes. The finder takes no lock, since Python's import lock is held around it.
 """
@@ -86,9 +87,11 @@ def _nothing(modules: list[str]) -> list[Found]:
 
 def _follow(supplier: Supplier | None) -> None:
     global _followed
-    _followed = supplier
     if supplier and supplier.catalog and supplier.catalog.texts is None:
         _users[origin_of(supplier.catalog.id)] = supplier
+    if not _serves:
+        return
+    _followed = supplier
     if sources.followed[0] is not (catalog := supplier and supplier.catalog):
         sources.followed[0] = catalog
         sources.publish()
@@ -124,6 +127,9 @@ class _Finder:
         is_followed = _followed is not None and _followed.catalog is not None
         if is_followed and (served is None or not _is_other(served)):
             served = _followed
+        if served is None or served.catalog is None or name not in served.catalog.modules:
+            kept = [each for each in _lasting if name in each.modules] if _lasting else []
+            served = lasting_supplier(max(kept, key=lambda each: each.id)) if kept else served
         if served is None or not _may_be_users(name, served):
             return None
         theirs = served.catalog.modules.get(name) if served.catalog else None
@@ -218,9 +224,8 @@ def require(supplier: Supplier, modules: tuple[str, ...]) -> None:
     catalog = supplier.catalog
     if catalog is None or origin_of(catalog.id) == own_origin():
         return
-    if _serves:
-        with _lock:
-            _change_over(supplier, catalog)
+    with _lock:
+        _change_over(supplier, catalog)
     needed = tuple(name for name in modules if name in catalog.modules)
     for name in needed:
         with contextlib.suppress(ImportError):  # it is raised again where the module is used
@@ -233,7 +238,7 @@ def require(supplier: Supplier, modules: tuple[str, ...]) -> None:
         if catalog.modules[name].digest == sources.UNKNOWN:
             raise _edited_error(name, supplier)
         cure = "Reload it or restart there"
-        if _serves:
+        if _may_change(name):
             cure = "Another caller or a service still uses that one. Stop or update it"
         raise RpcError(
             f"This worker runs another version of the module {name!r} than {supplier.name} does. "
@@ -264,9 +269,11 @@ def _change_over(supplier: Supplier, catalog: Catalog) -> None:
     wanted = dict(catalog.modules)
     if earlier is None:  # what the last caller's code imported lazily may have been edited too
         unlisted = [name for name in sources.loaded_names() if name not in wanted]
+        unlisted = list(filter(_may_change, unlisted))
         found = zip(unlisted, supplier.fetch(unlisted) if unlisted else (), strict=True)
         wanted |= {name: each[0] for name, each in found if each is not None}
     stale = {name for name in _differing(wanted) if wanted[name].digest != sources.UNKNOWN}
+    stale = set(filter(_may_change, stale))
     in_use = _modules_in_use(besides=origin)
     if catalog.texts is not None:  # a service is started or updated, and must get its code
         for other in [k for k, each in _users.items() if k != origin and _lists(each, stale)]:
@@ -279,8 +286,17 @@ def _change_over(supplier: Supplier, catalog: Catalog) -> None:
         _reload(earlier, catalog, stale if catalog.texts is not None else stale - in_use)
     elif stale:
         kept = set() if catalog.texts is not None else in_use
-        _unload([name for name in {*sources.loaded_names(), *stale} if name not in kept])
+        _unload(list(filter(_may_change, {*sources.loaded_names(), *stale} - kept)))
     importlib.invalidate_caches()
+
+
+def _was_supplied(name: str) -> bool:
+    return isinstance(names.fields_of(sys.modules.get(name)).get("__loader__"), _Loader)
+
+
+def _may_change(name: str) -> bool:
+    """A worker with a program of its own keeps the modules that it found by itself."""
+    return _serves or _was_supplied(name)
 
 
 def _lists(supplier: Supplier, modules: set[str]) -> bool:
@@ -303,7 +319,7 @@ def _reload(earlier: Catalog, catalog: Catalog, stale: set[str]) -> None:
     modules = catalog.modules
     again = {k for k, v in modules.items() if v.reloads > earlier.modules.get(k, v).reloads}
     for name in sorted(stale | again, key=lambda name: (modules[name].reloads, name)):
-        if name in sys.modules:
+        if name in sys.modules and _may_change(name):
             old = sources.old_functions(name)
             try:
                 importlib.reload(sys.modules[name])
@@ -325,11 +341,11 @@ def _patch(old: list[Any], module: ModuleType) -> None:
 
 def _unload(modules: list[str]) -> None:
     for name in modules:
+        if _was_supplied(name):
+            linecache.cache.pop(vars(sys.modules[name]).get("__file__", ""), None)
         module, (package, _, last) = sys.modules.pop(name, None), name.rpartition(".")
         if package not in modules and names.fields_of(sys.modules.get(package)).get(last) is module:
             names.fields_of(sys.modules.get(package)).pop(last, None)
-        if hasattr(names.fields_of(module).get("__loader__"), "supplied"):
-            linecache.cache.pop(names.fields_of(module).get("__file__", ""), None)
         sources.forget(name)
 
 
@@ -343,11 +359,8 @@ def caller_left(origin: int) -> None:
             _follow(next(iter([*_users.values(), *kept]), None))
         sources.refresh()
         in_use = _modules_in_use()
-        loaders = {
-            n: names.fields_of(sys.modules[n]).get("__loader__") for n in sources.loaded_names()
-        }
         packages = {name.partition(".")[0] for name in in_use}
-        sent = [name for name, loader in loaders.items() if hasattr(loader, "supplied")]
+        sent = filter(_was_supplied, sources.loaded_names())
         _unload([name for name in sent if name.partition(".")[0] not in packages])
         references.advance_clock()
 
@@ -366,10 +379,12 @@ def lasting_supplier(catalog: Catalog, fallback: Supplier | None = None) -> Supp
     return Supplier(copy, fetch, "the program that sent it")
 
 
-def require_lasting(catalog: Catalog, caller: Supplier | None) -> None:
-    """Its modules stay loaded for as long as the catalog is kept."""
-    require(lasting_supplier(catalog, caller), ())
+def keep(catalog: Catalog, caller: Supplier | None) -> None:
+    """Change over to a catalog that has the sources. They stay for as long as it is kept."""
+    if origin_of(catalog.id) == own_origin():
+        return
     with _lock:
+        _change_over(lasting_supplier(catalog, caller), catalog)
         _lasting.add(catalog)
 
 

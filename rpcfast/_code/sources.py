@@ -233,7 +233,9 @@ def refresh() -> tuple[Snapshot, bool]:
     global _own, _by_value
     with _lock:
         snapshot, before = Snapshot(), {name: each.source for name, each in _loaded.items()}
-        sought, reloaded, present = set(_sought), list(_reloaded), sys.modules.copy()
+        under_way = set(vars(importlib)["_RELOADING"])  # these still have their old spec
+        sought, present = set(_sought) - under_way, sys.modules.copy()
+        reloaded = [name for name in list(_reloaded) if name not in under_way]
         _sought.difference_update(sought)
         if _may_be_patched:
             _may_be_patched.clear()

@@ -313,17 +313,21 @@ class Exchanges:
 
     # Loading
 
-    def enter(self, peer: Peer | None, uses: Uses, hold: Hold | None, supplier: Any) -> Any:
+    def enter(self, peer: Peer | None, uses: Uses, hold: Hold | None, kept: Catalog | None) -> Any:
         exchange = peer and self.of(peer)
-        if exchange and hold and supplier is None:
+        if kept is not None:
+            self.require_kept(kept, uses.modules)
+        elif exchange and hold:
             exchange.require(("", *uses.modules))
         is_reply = peer is not None and hold is None
         tell = exchange.tell if exchange else lambda _: None
         return mirror.enter(uses, self.agent.packer, hold, is_reply, tell)
 
-    def keep_modules(self, catalog: Catalog, peer: Peer | None) -> Catalog:
-        importer.require_lasting(catalog, peer and self.of(peer).supplier())
-        return catalog
+    def keep_modules(self, catalog: Catalog, peer: Peer | None) -> None:
+        importer.keep(catalog, peer and self.of(peer).supplier())
+
+    def require_kept(self, catalog: Catalog, modules: tuple[str, ...]) -> None:
+        importer.require(importer.lasting_supplier(catalog), modules)
 
     # Letting go
 

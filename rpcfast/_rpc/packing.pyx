@@ -356,7 +356,7 @@ cdef class Unpacking(Load):
     cdef Peer peer
     cdef CallInfo call
     cdef dict uses
-    cdef object supplier  # of the user's modules, if that is not the call's peer
+    cdef object catalog  # of the user's modules, if they are not those of the call's peer
 
     cdef Uses find_uses(self, object number):
         return self.uses[number] if self.uses is not None else uses_from(self.peer, number)
@@ -376,16 +376,16 @@ cdef Uses uses_from(Peer peer, object number):
     return exchange.find_dropped(number) if uses is None else uses
 
 
-cdef object enter(Packer packer, Peer peer, CallInfo call, Uses uses, object supplier):
+cdef object enter(Packer packer, Peer peer, CallInfo call, Uses uses, object catalog):
     """Bring the mirror to what the code uses, and return that code."""
     cdef Hold hold = None
     if call is not None and not call.finished:
         if call.hold is None:
             call.hold = hold_for(call)
         hold = call.hold
-    if supplier is None and (value := enter_quickly(uses, hold)) is not None:
+    if catalog is None and (value := enter_quickly(uses, hold)) is not None:
         return value
-    return packer.exchanges.enter(peer, uses, hold, supplier)
+    return packer.exchanges.enter(peer, uses, hold, catalog)
 
 
 cdef int end_hold(CallInfo info) except -1:
@@ -423,7 +423,7 @@ def _mirrored(number):
     uses = load.uses.get(number) if load.uses is not None else None
     if isinstance(uses, type):  # see `flatten`
         return uses
-    return enter(load.packer, load.peer, load.call, load.find_uses(number), load.supplier)
+    return enter(load.packer, load.peer, load.call, load.find_uses(number), load.catalog)
 
 
 @plain_loader
@@ -436,7 +436,9 @@ def _shared(path, digest, by_source):
 @plain_loader
 def _imported(module, path):
     cdef Unpacking load = <Unpacking?>load_in_progress()
-    if load.call is not None and load.supplier is None:
+    if load.catalog is not None:
+        load.packer.exchanges.require_kept(load.catalog, (module,))
+    elif load.call is not None:
         require(load.call.peer, module)
     return names.load(module, path)
 
@@ -678,20 +680,11 @@ cdef class Packer(Serializer):
         load.attachments = arrived_attachments(self, value)
         load.uses = {uses.id: uses for uses in value.uses or ()}
         if value.catalog is not None:
-            load.supplier = self.exchanges.keep_modules(value.catalog, load.peer)
+            load.catalog = value.catalog
+            self.exchanges.keep_modules(value.catalog, load.peer)
         elif call is not None and call.peer.exchange is not None and call.peer.exchange.is_parents:
             require(call.peer, "")
         return load.run(value.parts if consume else copy_parts(value.parts), value.form)
-
-    def dumps(self, peer, value, is_reply, limit):
-        captured = self.capture(value)
-        if type(captured) is bytes:
-            return captured if len(captured) <= limit else None
-        fits = captured.size <= limit and not (<Captured>captured).uses
-        return captured.to_bytes() if fits else None
-
-    def loads(self, peer, data):
-        return self.restore(data)
 
     def dump_form(self, value, reduce_code, persistent_id, bint keep, bint with_gradients):
         """For the mirror: a name's value, pickled, and with `keep` the pickler's memo."""

@@ -266,8 +266,8 @@ _CASES = {
         ---
         show(run(kind, 1), run(lambda s: (s.twice, s.kind(1), s.kind("")), Square()))
         kind.register(int, lambda x: "int")
-        show(run(kind, 1), run(Square.corners), run(abstract), run(lambda: str(Square[int].__args__)))
-        show(type(run(Square.Corner)) is Square.Corner)
+        show(run(kind, 1), run(Square.corners), run(abstract))
+        show(run(lambda: Square[int].__args__), type(run(Square.Corner)) is Square.Corner)
     """,
     "enums": """
         class Coin(enum.Enum):
@@ -350,9 +350,7 @@ _CASES = {
         show(same is shift, made())
     """,
 }
-CASES = {
-    name: tuple(textwrap.dedent(source).split("---\n")) for name, source in _CASES.items()
-}
+CASES = {name: tuple(textwrap.dedent(source).split("---\n")) for name, source in _CASES.items()}
 
 
 def shown(top, body, run):

@@ -13,10 +13,10 @@ import weakref
 import cloudpickle
 import numpy
 import pytest
+import support
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mirror_cases import CASES, locally, shown
-import support
 from support import eventually
 
 import rpcfast as rpc
@@ -275,7 +275,9 @@ def test_a_traceback_shows_the_line_of_a_cell(notebook, monkeypatch):
     monkeypatch.setitem(linecache.cache, "<cell 7>", (0, None, lines, "<cell 7>"))
     variables = {"__name__": "__main__"}
     exec(compile("".join(lines), "<cell 7>", "exec"), variables)
-    text = "".join(traceback.format_exception(rpc.rpc_async(1, variables["ratio"], (1, 0)).exception()))
+    text = "".join(
+        traceback.format_exception(rpc.rpc_async(1, variables["ratio"], (1, 0)).exception())
+    )
     assert '"<cell 7>", line 3, in ratio\n    return a / b' in text
 
 

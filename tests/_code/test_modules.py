@@ -133,7 +133,9 @@ def test_a_peer_with_another_version_refuses_and_one_that_lacks_it_imports_ours(
 def standing(launch, tmp_path_factory):
     """Starts a worker that has none of the test's files, and gives `client(source)`."""
     url, empty = f"tcp://127.0.0.1:{free_port()}", tmp_path_factory.mktemp("empty")
-    start = f"import os, runpy; os.chdir({str(empty)!r}); runpy.run_module('rpcfast', None, '__main__')"
+    start = (
+        f"import os, runpy; os.chdir({str(empty)!r}); runpy.run_module('rpcfast', None, '__main__')"
+    )
     words = "worker", "--join", url, "--name", "far"
     launch.command(sys.executable, "-P", "-c", start, *words).expect("serving")
     prelude = f"import importlib, sys, rpcfast as rpc\nrpc.connect({url!r})\n"
@@ -189,3 +191,20 @@ def test_a_missing_installed_package_is_named_with_the_host(launch, standing):
             print("installed_here" in text, socket.gethostname() in text)
     """).finish()
     assert output == "True True\n" * 3
+
+
+def test_a_member_with_its_own_program_builds_a_service_from_the_deployers_modules(launch):
+    url = f"tcp://127.0.0.1:{free_port()}"
+    hub = f"""if True:
+        import rpcfast as rpc
+        rpc.init_rpc("hub", rpc_backend_options=rpc.Options(init_method={url!r}))
+        print("ready"), input()
+    """
+    launch.command(sys.executable, "-P", "-c", hub).expect("ready")
+    deploy = f"import app, rpcfast as rpc\nrpc.connect({url!r})\n%s\n"
+    deploy += "print(rpc.lookup('app').rpc_sync().version())"
+    steps = "rpc.start_service('app', app.App)", "rpc.lookup('app').update(app.App)"
+    for version, step in zip((1, 22), steps, strict=True):
+        source = f"class App:\n    def version(self): return {version}\n"
+        (launch.folder / "app.py").write_text(source)
+        assert launch.command(sys.executable, "-B", "-c", deploy % step).finish() == f"{version}\n"

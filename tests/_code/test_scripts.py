@@ -27,7 +27,9 @@ def results_of(output):
 
 
 def names_in(source):
-    return [line.split()[1].partition("(")[0] for line in source.splitlines() if "def case_" in line]
+    return [
+        line.split()[1].partition("(")[0] for line in source.splitlines() if "def case_" in line
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -196,7 +198,7 @@ def case_what_the_callee_redefines_is_not_run():
 
 def case_a_task_has_the_callees_globals():
     with rpc.Executor() as pool:
-        assert list(pool.map(lambda f: f(), [whose] * 3)) + [pool.submit(whose).result()] == ["1"] * 4
+        assert [*pool.map(lambda f: f(), [whose] * 3), pool.submit(whose).result()] == ["1"] * 4
 
 if RANK == "0":
     report(*[each for name, each in list(globals().items()) if name.startswith("case_")])
