@@ -1,13 +1,11 @@
-"""Tasks and services for the tests of pools. It imports little, so that workers start quickly."""
+"""Tasks for the tests of pools. It imports little, so that workers start quickly."""
 
-import asyncio
 import decimal
 import os
 import random
 import signal
 import threading
 import time
-import weakref
 from pathlib import Path
 
 import rpcfast as rpc
@@ -117,53 +115,3 @@ def worker_name(_=None):
 def sum_on(workers, count):
     with rpc.Executor(workers) as pool:
         return sum(pool.map(abs, range(count))) + pool.submit(abs, -1).result()
-
-
-class Counter:
-    def __init__(self, start=0, gate=None, announce=None):
-        if gate:
-            wait_for_file(gate, announce)
-        self.value = start
-
-    def add(self, amount=1):
-        self.value += amount
-        return self.value
-
-    def count(self, limit):
-        yield from range(self.value, self.value + limit)
-
-    async def sleep(self, announce):
-        Path(announce).touch()
-        await asyncio.sleep(600)
-
-    def on_release(self, path):
-        weakref.finalize(self, Path(path).touch)
-
-    def hold(self, path, announce):
-        return wait_for_file(path, announce)
-
-
-@rpc.functions.one_at_a_time
-class Diary:
-    def __init__(self, gate):
-        wait_for_file(gate)
-        self.entries, self.thread = [], threading.get_ident()
-
-    def write(self, entry):
-        assert threading.get_ident() == self.thread
-        self.entries.append(entry)
-        return list(self.entries)
-
-
-def counter_unless(path):
-    if os.path.exists(path):
-        raise OSError("the checkpoint is damaged")
-    return Counter()
-
-
-def add_by_name(name):
-    return rpc.lookup(name).rpc_sync().add()
-
-
-def add_by_handle(service):
-    return service.rpc_sync().add()
