@@ -91,7 +91,8 @@ class Group(Plugin):
         self.own_endpoint = addresses.tcp_endpoint(self.own_address, contact.port)
         self.membership.learn(map(tuple, state.history))
         self._connect()
-        agent.control.every(tuning.REVIEW_SECONDS, self._tick)
+        self.tick_listeners = transport.tick_listeners
+        self.tick_listeners.append(self._tick)
 
     def send(self, uid: int, kind: str, *details: Any) -> None:
         if peer := self._agent.peers.get(uid):
@@ -172,11 +173,9 @@ class Group(Plugin):
         """A worker says goodbye to those it has heard from, so a watcher makes itself heard."""
 
     def _tick(self) -> None:
-        waiting = {
-            uid: session.acknowledged if session.retained_bytes else peer.link.received_bytes
-            for uid, peer in self._agent.peers.items()
-            if (session := peer.link.session).retained_bytes or peer.awaited
-        }
+        peers = self._agent.peers
+        waiting = {uid: peer.link.received_bytes for uid, peer in peers.items() if peer.awaited}
+        waiting |= self._transport.unanswered()
         waiting.pop(self.membership.own, None)
         if not self.shutdown.finished.done():
             self._detector.tick(self._agent.control.clock, self._transport.outages(), waiting)

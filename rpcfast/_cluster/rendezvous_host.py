@@ -12,7 +12,7 @@ import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from rpcfast._cluster import rank_assignment, tuning
+from rpcfast._cluster import rank_assignment
 from rpcfast._cluster.admission import Admission
 from rpcfast._cluster.bootstrap import Bootstrap, Redirected
 from rpcfast._cluster.group import Group
@@ -144,7 +144,7 @@ class RendezvousHost:
             return
         self._group, self._admission, self._bootstrap = group, Admission(group), None
         group.listeners.append(self._members_changed)
-        self._agent.control.every(tuning.REVIEW_SECONDS, self._review)
+        group.tick_listeners.append(self._review)
         if self._server:
             self._open_alias(group)
         self._show_presence(group)

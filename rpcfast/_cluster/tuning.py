@@ -13,7 +13,7 @@ FAILURE_GRACE_SECONDS = 5  # a failed start-up waits this long for the rest, to 
 LEAST_CONNECT_SECONDS = 2  # for each step of `connect`, once it has found the group
 
 # A running group
-REVIEW_SECONDS = 0.25  # between attempts to take over the rendezvous port, and between redirects
+REVIEW_SECONDS = 0.25  # between looks at whether an earlier group still lives
 # The first worker of an elastic group listens this long for a sign of one that is running:
 LOCAL_REDIRECT_SECONDS = REVIEW_SECONDS
 REMOTE_REDIRECT_SECONDS = 1.5  # with time for a standing connection to find its old end dead

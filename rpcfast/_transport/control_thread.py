@@ -38,7 +38,7 @@ class ControlThread:
     def __init__(self) -> None:
         self.mailbox = Mailbox()
         self.clock = 0.0
-        self._began = self._woke_at = time.monotonic()
+        self._woke_at = time.monotonic()
         self._timers: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
         self._order = itertools.count()
         self._poller = select.poll()
@@ -92,16 +92,11 @@ class ControlThread:
         heapq.heappush(self._timers, timer)
 
     def every(self, seconds: float, function: Callable[[], object]) -> None:
-        """Functions with the same period share their wake-ups."""
-
-        def schedule() -> None:
-            self.after(seconds - (time.monotonic() - self._began) % seconds, tick)
-
         def tick() -> None:
-            schedule()
+            self.after(seconds, tick)
             function()
 
-        schedule()
+        self.after(seconds, tick)
 
     def poll(self, condition: Callable[[], bool], wait: float = tuning.FIRST_POLL_SECONDS) -> None:
         """Try a condition until it holds, less and less often, so that nobody need signal it."""

@@ -74,6 +74,9 @@ class Reconnector:
         """If so it needs no ticks, until a frame is sent or there is an event."""
         return self._has_ended or (self._recovery.is_settled() and not self.channel.is_cut)
 
+    def awaits_answer(self) -> bool:
+        return not self._has_ended and self._recovery.awaits_answer()
+
     def outage(self) -> float | None:
         """For how long this channel has kept its link down."""
         return self._recovery.outage if self.is_repairing() and not self.on_up else None

@@ -115,7 +115,8 @@ class Transport:
             context.listen_ipc(self._incoming, self._folder.socket_path)
         control.watch(self._monitor, self._read_monitor)
         keep_spares(tuning.SPARE_BLOCK_SECONDS)
-        control.every(tuning.TICK_SECONDS, self._tick)
+        self.tick_listeners: list[Callable[[], object]] = []  # for other periodic work
+        control.after(tuning.TICK_SECONDS, self._tick)
 
     def _milliseconds(self, share_of_timeout: float) -> int:
         return min(math.ceil(self.timeout * share_of_timeout * 1000), 2**31 - 1)
@@ -197,6 +198,11 @@ class Transport:
             if (seconds := reconnector.outage()) is not None:
                 found[reconnector.link.uid] = max(seconds, found.get(reconnector.link.uid, 0))
         return found
+
+    def unanswered(self) -> dict[int, int]:
+        """By uid, the last frame acknowledged on each link that has been probed in vain so far."""
+        probed = (each for each in self._unsettled if each.awaits_answer())
+        return {each.link.uid: each.channel.session.acknowledged for each in probed}
 
     def close_link(self, link: Link, reason: str) -> None:
         link.close(reason)
@@ -341,6 +347,9 @@ class Transport:
                 self._attend(reconnector)
 
     def _tick(self) -> None:
+        # A tick looks at every link, so with many they come less often.
+        pause = min(len(self._links) / tuning.LINKS_PER_SECOND, self.timeout / tuning.LEAST_TICKS)
+        self._control.after(max(pause, tuning.TICK_SECONDS), self._tick)
         self._read_monitor()
         self._read_answers()
         for reconnector in self._reconnectors.values():
@@ -360,6 +369,8 @@ class Transport:
         drop_idle_segments(self.segments)
         trim_sparse_segments()
         keep_spares(tuning.SPARE_BLOCK_SECONDS)
+        for listener in self.tick_listeners:
+            listener()
 
     def close(self, patience: float) -> None:
         """Stop the pool and forget the sockets. The control thread must have stopped."""

@@ -1,6 +1,8 @@
 """Limits and times of the transport's parts that run on the control thread."""
 
 TICK_SECONDS = 0.25
+LINKS_PER_SECOND = 200  # that ticks look at, in a large group
+LEAST_TICKS = 30  # in one heartbeat_timeout, however large the group
 REPAIR_TICK_SECONDS = 0.025  # while a connection is being replaced
 CHANNELS_PER_TICK = 8  # besides those watched, so that timing and probing links stays cheap
 LATENESS_SECONDS = 0.05  # of a turn of the control thread; beyond it, this process was starved

@@ -93,6 +93,10 @@ class Recovery:
         """Whether time means nothing to it, until a frame is sent or a connection closes."""
         return self.state is State.UP and self._session.oldest is None and not self._down
 
+    def awaits_answer(self) -> bool:
+        """Whether frames are unacknowledged, and so is a probe about them."""
+        return self._since_probe is not None and self._session.oldest is not None
+
     def add_connection(self, silence: float) -> None:
         """One more must come up. If none does, the channel has been down for `silence` by now."""
         self._connections += 1
