@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import path_scenarios
 import peer_scenarios
 import peers
 import pool_scenarios
@@ -101,6 +102,25 @@ TABLES = [
                 peer_scenarios.pool,
                 {"rpcfast": peers.executor, _POOL: peers.process_pool},
                 {"Small task of `Executor.map`": 3},
+            ),
+        ],
+        needs_torch=False,
+    ),
+    Table(
+        "paths",
+        ["rpcfast"],
+        ["Pipe", "gymnasium"],
+        [
+            Part(
+                path_scenarios.cart_poles,
+                {"rpcfast": "rpcfast", "gymnasium": "gymnasium"},
+                {path_scenarios.CART_POLES: 1.1},
+            ),
+            Part(
+                path_scenarios.values,
+                {"rpcfast": peers.local_cluster, "Pipe": peers.pipe},
+                dict.fromkeys([*path_scenarios.VALUES, *path_scenarios.FUNCTIONS], 2)
+                | {"A numpy scalar": 8, path_scenarios.NOTEBOOK: 3, path_scenarios.LAMBDA: 0},
             ),
         ],
         needs_torch=False,
@@ -253,12 +273,14 @@ TABLES = [
 
 # The README's rows: a table, a row, and a column with the words that name it.
 HEADLINE = [
-    ("peers", "Small call", "rpcfast", "Small call on one host"),
-    ("peers", "Small call", _ALONE, "The same, through ZeroMQ alone"),
-    ("peers", "Four environments, one step", "rpcfast", None),
-    ("peers", "16 MB of weights to four workers", "rpcfast", None),
-    ("peers", "Small task of `Executor.map`", "rpcfast", None),
-    ("torch", "Small call", "rpcfast", "Small call on one host"),
+    ("paths", path_scenarios.CART_POLES, "rpcfast", None),
+    ("pools", "One task, submitted and awaited", "rpcfast", "A pool's task, submitted and awaited"),
+    ("pools", "`map` of 100,000 tiny tasks", "rpcfast", None),
+    ("peers", "Streamed item, `ahead=256`", "rpcfast", "An item of a stream"),
     ("torch", "Training step", "rpcfast", None),
+    ("peers", "16 MB of weights to four workers", "rpcfast", None),
+    ("peers", "Small call", "rpcfast", "Small calls that follow each other at once"),
+    ("peers", "Small call after a 10 ms pause", "rpcfast", None),
+    ("peers", "Small call", _ALONE, "Small calls at once, through ZeroMQ alone"),
     ("torch", "64 MB tensor, encrypted TCP", "rpcfast", "64 MB tensor, encrypted (torch: plain)"),
 ]

@@ -13,6 +13,7 @@ from libc.math cimport INFINITY
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport NO_WAIT, PENDING, SUCCEEDED, Waiter
 from rpcfast._runtime.thread_pool cimport CALLBACK, SYSTEM, Pool, Task
+from rpcfast._serialize.plain cimport from_short_at_once
 from rpcfast._rpc.packing cimport meta_of
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.plugins cimport (
@@ -373,7 +374,7 @@ cdef bint end_plainly(Call call, Message message) except -1:
     cdef CallInfo info = call.info
     try:
         meta = None if message.meta is None else meta_of(message)
-        value = call.caller.packer.unpack(info.peer, message, None)
+        value = from_short_at_once(message.gather_parts()[0])
     except Exception:
         return False
     if not call.is_waited_for:  # or else the waiting thread still holds what these refer to

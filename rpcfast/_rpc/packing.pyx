@@ -13,7 +13,6 @@ from rpcfast._code.snapshots cimport Snapshot
 from rpcfast._serialize.pickling cimport (
     AS_OUTLINE,
     AS_PICKLE,
-    AS_PLAIN,
     PER_PEER,
     Load,
     attachment_reduction,
@@ -40,6 +39,7 @@ from rpcfast._rpc.plugins cimport (
 import importlib
 import socket
 import sys
+from functools import partial as python_partial
 from pickle import PickleBuffer
 from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
 
@@ -62,7 +62,7 @@ cdef list published = sources.published, for_children = sources.for_children
 cdef list revision = sources.revision
 cdef dict modules = sys.modules
 cdef dict matches = definitions.matches
-cdef object python_function = FunctionType
+cdef object python_function = FunctionType, partial = python_partial
 cdef Snapshot imports = None
 cdef long long stamps = 0  # one for each message, in which a large global is checked only once
 
@@ -74,7 +74,7 @@ cdef dict meta_of(Message message):
 
 
 cdef inline int form_in(int flags) noexcept:
-    return AS_PICKLE if flags & PICKLED else AS_OUTLINE if flags & OUTLINE else AS_PLAIN
+    return AS_PICKLE if flags & PICKLED else AS_OUTLINE
 
 
 cdef inline int follow_imports() except -1:
@@ -143,7 +143,7 @@ cdef class Payload(Body):
         follow_imports()
         cdef int form = self.serialize(value)
         cdef size_t limit = (<Packer>self.serializer).max_bytes
-        self.flags = PICKLED if form == AS_PICKLE else OUTLINE if form == AS_OUTLINE else 0
+        self.flags = PICKLED if form == AS_PICKLE else OUTLINE
         for part in self.parts:
             self.size += size_of(part)
         if self.size > limit:
@@ -523,12 +523,18 @@ cdef class Packer(Serializer):
         return payload
 
     cdef Payload pack_request(self, Peer peer, function, tuple args, dict kwargs, str label):
-        """With no function, an interceptor at the callee supplies the one that the label names."""
+        """With a label, an interceptor at the callee may add arguments, or supply the function."""
         cdef CodeReference reference = None
         cdef Payload payload
         cdef bytes target = None
         cdef long long stamp = next_stamp()
         follow_imports()
+        # Taken apart, so that the function goes by its name and the rest as short as it can.
+        if label is None and type(function) is partial and not function.__dict__:
+            args, keywords = function.args + args, function.keywords
+            function, kwargs = function.func, keywords | (kwargs or {}) if keywords else kwargs
+        if label is None and type(function) is MethodType and forms.by_name(function) is None:
+            function, args = function.__func__, (function.__self__,) + args
         if function is None:
             if label is not self.last_label:
                 self.last_label, self.last_target = label, (":" + label).encode("utf-8", "replace")
@@ -551,7 +557,7 @@ cdef class Packer(Serializer):
         """A request's payload for each peer. They share their parts, which are made once."""
         cdef Peer peer
         if len(peers) < 2:
-            return [self.pack_request(peer, function, args, kwargs, None) for peer in peers]
+            return [self.pack_request(peer, function, args, kwargs, "") for peer in peers]
         cdef Payload payload, common = new_payload(self, peers[0], False, next_stamp())
         cdef list payloads = []
         follow_imports()
@@ -653,8 +659,6 @@ cdef class Packer(Serializer):
         if reference is not None and reference.captured is not None:
             return reference.captured
         payload.fill(value)
-        if not payload.flags:
-            return payload.parts[0]
         cdef Captured captured
         captured = captured_from(payload, form_in(payload.flags), copy_parts(payload.parts))
         if payload.needs_catalog:

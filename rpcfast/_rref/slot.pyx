@@ -11,7 +11,7 @@ The GIL guards all state.
 """
 
 cimport cython
-from cpython.weakref cimport PyWeakref_GET_OBJECT, PyWeakref_NewRef
+from cpython.weakref cimport PyWeakref_NewRef
 
 from rpcfast._runtime.future cimport PENDING
 from rpcfast._runtime.pinning cimport pin_if_marked
@@ -89,7 +89,7 @@ cdef class Entry:
 
 
 cdef inline Slot alive(weak):
-    return None if weak is None else <Slot><object>PyWeakref_GET_OBJECT(weak)
+    return None if weak is None else <Slot>weak()
 
 
 @cython.final

@@ -1,6 +1,6 @@
 """Turns a value into the parts of a message, and back. It knows nothing of peers, calls or code.
 
-A small value goes through marshal if it can: see `plain`. All else is pickled. Either is the first
+A small value travels as an outline if it can: see `plain`. All else is pickled. Either is the first
 part, and buffers follow as parts of their own. A subclass of Body says how code travels.
 
 The GIL guards the caches. A Body, a Writer and a Load each belong to one thread.
@@ -12,17 +12,15 @@ from cpython.object cimport PyCallable_Check
 from libc.string cimport memcmp
 
 from rpcfast._serialize.plain cimport (
-    NEEDS_NOTHING,
-    NEEDS_OUTLINE,
-    classify,
     describe,
     describe_instance,
-    from_marshal,
+    describe_with_class,
+    fits_an_outline,
     from_outline,
     marshal_outline,
     outline_of,
-    to_marshal,
 )
+from rpcfast._serialize.short_values cimport learn_numpy
 from rpcfast._serialize.tuning cimport CACHED_TYPES, PLAIN_LENGTH, SPARE_PICKLERS, UNFRAMED_BYTES
 from rpcfast._transport.shared_memory.blocks cimport (
     AS_BYTEARRAY,
@@ -41,7 +39,7 @@ import types
 
 import cloudpickle
 
-from rpcfast._serialize import exceptions
+from rpcfast._serialize import everyday, exceptions
 from rpcfast._serialize.plain import plain_loader
 from rpcfast._transport.shared_memory.blocks import pin
 from rpcfast.errors import RpcError
@@ -206,8 +204,16 @@ cdef class Serializer:
         if reducer is self:
             if len(self.reducers) > CACHED_TYPES:
                 self.reducers.clear()
-            reducer = self.reducers[cls] = self.find_reducer(cls)
+            if cls.__module__ == "numpy":
+                learn_numpy()
+            reducer = self.reducers[cls] = self.find_reducer(cls) or everyday.find_reducer(cls)
         return reducer
+
+
+cdef inline bint begins_with_class(object reduction) except -1:
+    if type(reduction) is not tuple or len(<tuple>reduction) != 2 or not reduction[1]:
+        return False
+    return isinstance(reduction[1][0], type)
 
 
 cdef class Body:
@@ -215,13 +221,8 @@ cdef class Body:
 
     cdef int serialize(self, object value) except -1:
         """Returns the form."""
-        cdef int need = classify(value, self.serializer.reducers)
-        if need == NEEDS_NOTHING:
-            plain = to_marshal(value)
-            self.parts = [plain]
-            return AS_PLAIN
         try:
-            if need == NEEDS_OUTLINE and self.add_outline(value):
+            if fits_an_outline(value, self.serializer.reducers) and self.add_outline(value):
                 return AS_OUTLINE
             self.add_pickle(value)
             return AS_PICKLE
@@ -244,7 +245,11 @@ cdef class Body:
             if reducer is not None:
                 reduction = reducer(each, self)
                 reductions.append((each, reduction))
-                description = describe(reduction, parts)
+                if begins_with_class(reduction):
+                    cls = describe(self.reduce_class_plainly(reduction[1][0]), parts)
+                    description = describe_with_class(reduction, cls)
+                else:
+                    description = describe(reduction, parts)
             elif class_description is not None:
                 description = describe_instance(each, class_description)
             else:
@@ -356,8 +361,6 @@ cdef class Load:
 
     cdef object run(self, list parts, int form):
         global current_load
-        if form == AS_PLAIN:
-            return from_marshal(parts[0])
         cdef void* outer = current_load
         current_load = <void*>self
         try:

@@ -1,8 +1,8 @@
 """Small values in marshal's format, which is faster than pickle and runs no user code.
 
 A *plain* value is made of numbers, strings, None, tuples, lists and dicts. One that also holds
-tensors, arrays, RRefs or simple instances can still do without pickle. It travels as an *outline*,
-with an Ellipsis in the place of each of those, and a description of each.
+tensors, arrays, RRefs or simple instances travels as an *outline*: a plain value with an Ellipsis
+in the place of each of those, and a description of each.
 
 Marshal would write any buffer as bytes, so a value must not change between the walk that finds it
 plain and its writing. Nothing there allocates a container, so no collection can start, run a
@@ -62,7 +62,10 @@ cdef tuple pickling_hooks = (
 
 
 def plain_loader(function):
-    """Mark a function that reducers name only with plain arguments, after at most one buffer."""
+    """Mark a function that reducers name with a buffer and then plain arguments.
+
+    The buffer may be left out. With a class in its place, the rest may be anything.
+    """
     name = f"{function.__module__}:{function.__name__}"
     loaders[name], loader_names[function] = function, name
     return function
@@ -77,8 +80,16 @@ cdef object from_marshal(object part):
     cdef const char* data = data_of(part)
     cdef size_t size = size_of(part)
     if size and data[0] == SHORT_FORMAT:
-        return read_short(data, size)
+        return read_short(data, size, True)
     return PyMarshal_ReadObjectFromString(data, size)
+
+
+cdef object from_short_at_once(object part):
+    """For a thread that may run no Python code. It raises ImportError if it would have to."""
+    cdef const char* data = data_of(part)
+    if not size_of(part) or data[0] != SHORT_FORMAT:
+        raise ValueError("This is no short value.")
+    return read_short(data, size_of(part), False)
 
 
 cdef inline bint is_scalar(object value) noexcept:
@@ -112,7 +123,6 @@ cdef bint is_simple(object kind) noexcept:
 cdef struct Survey:
     PyObject* reducers  # NULL where only plain values will do
     PyObject* last_simple
-    int objects
     int ellipses  # how many are still expected
 
 
@@ -154,7 +164,6 @@ cdef int spend_on_object(object value, object kind, int budget, Survey* survey) 
     if survey.reducers == NULL:
         survey.ellipses -= 1
         return budget if value is ... else -1
-    survey.objects += 1
     if <PyObject*>kind != survey.last_simple:
         # A type that is not listed yet is listed by the pickler.
         reducer = (<dict>survey.reducers).get(kind, False)
@@ -168,12 +177,9 @@ cdef int spend_on_object(object value, object kind, int budget, Survey* survey) 
     return spend_on(PyObject_GenericGetDict(value, NULL), budget, NULL)
 
 
-cdef int classify(object value, dict reducers) except -1:
-    """If it needs nothing, the next step must be `to_marshal`."""
-    cdef Survey survey = Survey(<PyObject*>reducers, NULL, 0, 0)
-    if spend_on(value, PLAIN_ITEMS, &survey) < 0:
-        return NEEDS_PICKLE
-    return NEEDS_OUTLINE if survey.objects else NEEDS_NOTHING
+cdef bint fits_an_outline(object value, dict reducers) except -1:
+    cdef Survey survey = Survey(<PyObject*>reducers, NULL, 0)
+    return spend_on(value, PLAIN_ITEMS, &survey) >= 0
 
 
 cdef object substitute(object value, list taken, list given, int depth):
@@ -233,6 +239,14 @@ cdef tuple describe(object reduction, list parts):
     return name, len(parts) - 1, arguments[1:]
 
 
+cdef tuple describe_with_class(tuple reduction, tuple class_description):
+    """For a reduction whose first argument is a class."""
+    name = loader_names.get(reduction[0])
+    if name is None or class_description is None:
+        return None
+    return name, class_description, (<tuple>reduction[1])[1:]
+
+
 cdef tuple describe_instance(object instance, tuple class_description):
     if not is_simple(type(instance)):  # another thread has put it there since `classify`
         return None
@@ -242,11 +256,11 @@ cdef tuple describe_instance(object instance, tuple class_description):
 cdef bytes marshal_outline(object outline, list descriptions):
     """None if another thread has changed the value, so that it needs pickle after all."""
     cdef tuple description, whole = (outline, descriptions)
-    cdef Survey survey = Survey(NULL, NULL, 0, len(descriptions))
+    cdef Survey survey = Survey(NULL, NULL, len(descriptions))
     cdef int budget = spend_on(outline, PLAIN_ITEMS, &survey)
     for description in descriptions:
-        if len(description) == 2:
-            budget = spend_on(description[1], budget, NULL)
+        if len(description) == 2 or type(description[1]) is tuple:
+            budget = spend_on(description[-1], budget, NULL)
     return None if budget < 0 or survey.ellipses else to_marshal(whole)
 
 
@@ -287,6 +301,8 @@ cdef object rebuild(tuple description, list parts):
     if loader is None:
         importlib.import_module(name.partition(":")[0])
         loader = loaders[name]
-    if index is not None:
+    if type(index) is tuple:
+        arguments = (rebuild(index, parts),) + arguments
+    elif index is not None:
         arguments = (parts[index],) + arguments
     return loader(*arguments)

@@ -12,6 +12,6 @@ cdef enum:
     # Making a pickler takes about as long as a small call. Few threads pack at the same moment.
     SPARE_PICKLERS = 8
     # A short value is written on the stack, and a longer one wastes at most this much work.
-    SHORT_BYTES = 512
+    SHORT_BYTES = 4096
     # Each container of a short value is compared with those before it.
-    SHORT_CONTAINERS = 16
+    SHORT_CONTAINERS = 32

@@ -1,5 +1,15 @@
 """Short plain values have a format of their own, and arrive as they would through pickle."""
 
+import datetime
+import decimal
+import enum
+import functools
+import pathlib
+import sys
+import typing
+
+import numpy
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import echo
@@ -28,18 +38,83 @@ def test_any_plain_value_arrives_as_it_was(workers, value):
 
 
 def test_values_around_the_limits(workers):
-    nested = []
-    for size in range(490, 520):
+    nested = functools.reduce(lambda inner, _: [inner], range(15), [])
+    for size in range(4070, 4100):
         nested = [nested]
         for value in "x" * size, bytes(size), [None] * size, [0.5] * (size // 9), nested:
             assert rpc.rpc_sync(1, echo, (value,)) == value
 
 
 def test_shared_containers_stay_shared(workers):
-    for shared in [], {}, (1, 2):
+    for shared in [], {}, (1, 2), numpy.ones(2), numpy.ones(2):
         first, second = rpc.rpc_sync(1, echo, ([shared, shared],))
         assert first is second
     cycle = []
     cycle.append(cycle)
     arrived = rpc.rpc_sync(1, echo, (cycle,))
     assert arrived[0] is arrived
+
+
+class Point(typing.NamedTuple):
+    x: object
+
+
+class Mode(enum.Flag):
+    READ, WRITE = 1, 2
+
+
+EVERYDAY = [
+    *(numpy.dtype(code).type(1) for code in "?bBhHiIlLqQefdgF"),
+    *(numpy.arange(6).astype(code).reshape(2, 3) for code in ("?", "l", "e", ">i4", "M8[s]", "U2")),
+    numpy.uint64(2**64 - 1),
+    numpy.array(2.5),
+    numpy.zeros((0, 3)),
+    numpy.zeros((0, 70_000)),
+    numpy.ones((2, 3)).T,
+    numpy.arange(9)[::2],
+    numpy.zeros(2, numpy.dtype("f4", metadata={"unit": "m"})),
+    "\ud800 is alone",
+    datetime.date(2020, 1, 2),
+    datetime.datetime(2020, 1, 2, 3, fold=1),
+    datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC),
+    datetime.timedelta(1, 2, 3),
+    decimal.Decimal("1.10"),
+    pathlib.Path("/a b/c"),
+    range(1, 9, 2),
+    slice(None, bytearray(b"a")),
+    Point(1),
+    Point(bytearray(b"a")),
+    Mode.READ,
+    Mode.READ | Mode.WRITE,
+]
+
+
+@pytest.mark.parametrize("value", EVERYDAY, ids=ascii)
+def test_an_everyday_value_arrives_as_it_would_through_pickle(workers, value):
+    for _ in range(2):  # a type is learnt the first time
+        (arrived,) = rpc.rpc_sync(1, echo, ([value],))
+        assert (type(arrived), repr(arrived)) == (type(value), repr(value))
+        if isinstance(value, numpy.ndarray):
+            assert (arrived.flags.writeable, arrived.dtype.metadata) == (True, value.dtype.metadata)
+
+
+def test_a_caller_without_numpy_gets_an_array(launch):
+    program = """if True:
+        import rpcfast as rpc
+        with rpc.LocalCluster(1):
+            ones = "__import__('numpy').ones(2)"
+            rpc.rpc_sync(1, eval, (f"__import__('rpcfast').rpc_sync(1, len, ({ones},))",))
+            print(rpc.rpc_sync(1, eval, (ones,)))
+    """
+    assert launch.command(sys.executable, "-c", program).finish() == "[1. 1.]\n"
+
+
+def arguments(*args, **kwargs):
+    return args, kwargs
+
+
+def test_a_partial_keeps_the_order_of_its_arguments(workers):
+    function = functools.partial(arguments, 1, a=1, b=1)
+    assert rpc.rpc_sync(1, function, (2,), {"b": 2}) == function(2, b=2)
+    (future,) = rpc.broadcast([rpc.remote(1, int)], function, (2,))
+    assert future.wait() == function(0, 2)
