@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from rpcfast._cluster import tuning
 from rpcfast._config.worker_info import FIRST_CLIENT_RANK
 
-PROTOCOL = 4
+PROTOCOL = 5
 Update = tuple[Any, ...]
 
 
