@@ -31,7 +31,7 @@ Fields = dict[str, Any]
 Deliver = Callable[[str, list[Fields], int], None]
 Outputs = dict[str, set[Any]]  # by logger, the `output_of` each of its handlers
 
-_KEY = 22
+_KEY = 19
 
 
 class _Lowered(int):
