@@ -60,7 +60,7 @@ class WorkerProfile(profile):
             agent = current_agent()
         except RpcError:  # the lease outlasted the worker, and nobody will read this
             return
-        for peer in agent.live_peers():
+        for peer in agent.live_peers(clients=True):
             now = read_clock() / 1e9
             for request in agent.callee.describe_requests(peer):
                 if now - request["seconds"] < start:

@@ -65,7 +65,7 @@ def accept_offer(link: Link, offer: bytes, open_channel: Callable[[int], Reconne
         reconnector.on_up, reconnector.on_lost = None, on_lost
         link.chunks.seal(reconnector.channel, cipher)
 
-    def do_without(_link: Link, reason: str, is_certain: bool) -> None:
+    def do_without(link: Link, reason: str, is_certain: bool) -> None:
         log.info(
             "Large transfers to %r stay on its main port. Port %d: %s", link.name, port, reason
         )
