@@ -132,7 +132,7 @@ def _others(worker: Worker) -> list[str]:
 
 def _with_thread_limit(limit: int, jobs: Callable[[], Any]) -> Any:
     """A group's worker has loaded its libraries, so it is too late for the environment."""
-    from threadpoolctl import threadpool_limits
+    from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
     with threadpool_limits(limit):
         return jobs()

@@ -16,8 +16,8 @@ from libc.math cimport INFINITY
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport SUCCEEDED, PyContext_CopyCurrent
 from rpcfast._rpc.plugins cimport CallInfo
-from rpcfast._executor.journal cimport is_scalar, next_result
-from rpcfast._executor.task_thread cimport current_folder
+from rpcfast._executor.journal cimport is_scalar, next_result, size_of_row
+from rpcfast._executor.task_thread cimport current_folder, is_definition
 
 import concurrent.futures
 from collections import deque
@@ -25,7 +25,7 @@ from concurrent.futures import CancelledError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from functools import partial
 from threading import RLock
-from types import BuiltinFunctionType, FunctionType, GenericAlias, ModuleType
+from types import GenericAlias
 
 from rpcfast._executor import tuning
 from rpcfast._share.plugin import is_task
@@ -67,12 +67,6 @@ cdef class Queue:
 
     cpdef object stop(self, Job job, object error):
         raise NotImplementedError
-
-
-cdef inline Py_ssize_t size_of_row(object row) except -1:
-    if type(row) is bytes or type(row) is str:
-        return len(row)
-    return 0 if is_scalar(row) else row.size
 
 
 @cython.final
@@ -313,14 +307,6 @@ cdef bint is_alike(Job job, Job other) except -1:
         if other.context.get(variable, job) is not value:
             return False
     return True
-
-
-cdef bint is_definition(object function) except -1:
-    if type(function) is FunctionType:
-        return function.__closure__ is None
-    if type(function) is BuiltinFunctionType:
-        return isinstance(function.__self__, ModuleType)
-    return isinstance(function, type)
 
 
 @cython.final

@@ -37,3 +37,9 @@ cdef inline bint is_scalar(object value) noexcept:
     """Whether it cannot change, and so needs no capture."""
     kind = type(value)
     return kind is int or kind is float or kind is str or kind is bool or value is None
+
+
+cdef inline Py_ssize_t size_of_row(object row) except -1:
+    if type(row) is bytes or type(row) is str:
+        return len(row)
+    return 0 if is_scalar(row) else row.size

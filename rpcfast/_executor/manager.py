@@ -15,8 +15,8 @@ from typing import Any
 
 from rpcfast._executor import runner, tuning
 from rpcfast._executor.journal import Journal
-from rpcfast._executor.scheduler import Lane, Scheduler, task_error
-from rpcfast._executor.task_thread import KEY, current_folder
+from rpcfast._executor.scheduler import Lane, Scheduler
+from rpcfast._executor.task_thread import KEY, current_folder, task_error
 from rpcfast._executor.workers import OwnProcesses, PoolWorkerLost, Workers
 from rpcfast._runtime.future import Future
 from rpcfast.errors import WorkerLost

@@ -23,6 +23,7 @@ from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.plugins cimport CANCEL, Interceptor
 from rpcfast._executor.jobs cimport CAPTURED, RECORDS, VALUE, Batch, Job, Queue
 from rpcfast._executor.journal cimport BUSY, RAISED, RETURNED, Journal
+from rpcfast._executor.task_thread cimport task_error, unpack_error, with_cause
 
 import os
 from collections import deque
@@ -32,8 +33,7 @@ from functools import partial
 from threading import RLock
 
 from rpcfast._executor import tuning
-from rpcfast._executor.task_thread import KEY, TaskExit
-from rpcfast._serialize import exceptions
+from rpcfast._executor.task_thread import KEY
 from rpcfast.errors import CallTimeout, WorkerLost
 
 cdef Py_ssize_t LARGEST_BATCH = tuning.LARGEST_BATCH, BATCH_GROWTH = tuning.BATCH_GROWTH
@@ -113,7 +113,7 @@ cdef class Scheduler(Queue):
     cdef public bint wants_workers  # whether the manager is to hear that tasks are waiting
     cdef public object broken
     cdef Caller caller
-    cdef object idle
+    cdef list idle  # the last to answer is the first to be used, since it is still polling
     cdef object on_unready
     cdef int retries
     cdef double task_timeout
@@ -122,7 +122,7 @@ cdef class Scheduler(Queue):
     def __init__(self, post, on_unready, retries, double task_timeout):
         self.post, self.on_unready = post, on_unready
         self.retries, self.task_timeout = min(retries, 2**30), task_timeout
-        self.lock, self.batches, self.idle, self.lanes = RLock(), deque(), deque(), set()
+        self.lock, self.batches, self.idle, self.lanes = RLock(), deque(), [], set()
         self.token, self.wants_workers = int.from_bytes(os.urandom(7)), True
 
     def open(self, agent):
@@ -192,11 +192,11 @@ cdef class Scheduler(Queue):
                     self.wants_workers = False
                     self.post(None)
                 break
-            elif (<Lane>self.idle[0]).is_gone():
-                lane = self.idle.popleft()
+            elif (<Lane>self.idle[-1]).is_gone():
+                lane = self.idle.pop()
                 self.post(partial(self.on_unready, lane, lane.peer.lost_error()))
             else:
-                lane = self.idle.popleft()
+                lane = self.idle.pop()
                 count = <Py_ssize_t>min(self.batch_size(lane, batch.job), lane.tasks_left)
                 count = batch.job.wanted(batch.first, count)
                 if count >= len(batch.rows) and (count == 1 or batch.size <= BATCH_BYTES):
@@ -301,7 +301,7 @@ cdef class Scheduler(Queue):
             self.post(partial(self.on_unready, lane, error))
             return 0
         if error is None and kind == RAISED:
-            error = self.restore_error(lane.peer, value)
+            error = unpack_error(self.packer, value, lane.peer.name)
         with self.lock:
             if kind == BUSY and lane.stop_error is None:
                 self.keep_only(lane, 0)
@@ -354,14 +354,6 @@ cdef class Scheduler(Queue):
             size *= BATCH_SECONDS / seconds
         lane.batch.job.batch_size = max(1, min(<Py_ssize_t>size, LARGEST_BATCH))
         return 0
-
-    cdef object restore_error(self, Peer peer, tuple packed):
-        captured, report, causes = packed
-        try:
-            error = None if captured is None else self.packer.restore(captured)
-        except Exception:  # the report says what it was
-            error = None
-        return exceptions.arrive(error, report, peer.name, causes, (<object>self.packer).restore)
 
     cdef int drop(self, Batch batch, object error) except -1:
         """Fail a queued batch, which is then empty."""
@@ -510,18 +502,3 @@ cdef bint can_extend(Batch batch, Job job) except -1:
     if batch.job is not job or batch.deaths or batch.unstarted_deaths:
         return False
     return len(batch.rows) < LARGEST_BATCH and batch.first + len(batch.rows) == job.pushed
-
-
-cdef object with_cause(object error, object cause):
-    """Each task gets an error of its own."""
-    copy = type(error)(*error.args)
-    copy.__cause__ = cause
-    return copy
-
-
-cpdef object task_error(object error):
-    """What a task or an initializer raised, from the error of its call."""
-    if type(error) is not TaskExit:
-        return error
-    error.args[0].__cause__ = error.__cause__
-    return error.args[0]

@@ -30,7 +30,7 @@ import os
 import signal
 from collections import deque
 from threading import main_thread
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 
 from rpcfast._executor import tuning
 from rpcfast._serialize import exceptions
@@ -411,6 +411,38 @@ cdef object as_call_error(object error):
     elif not isinstance(error, Exception):
         error = TaskExit(error)
     return BaseException.with_traceback(error, frames)
+
+
+cpdef object task_error(object error):
+    """What a task or an initializer raised, from the error of its call."""
+    if type(error) is not TaskExit:
+        return error
+    error.args[0].__cause__ = error.__cause__
+    return error.args[0]
+
+
+cdef object unpack_error(Packer packer, tuple packed, str worker):
+    captured, report, causes = packed
+    try:
+        error = None if captured is None else packer.restore(captured)
+    except Exception:  # the report says what it was
+        error = None
+    return exceptions.arrive(error, report, worker, causes, (<object>packer).restore)
+
+
+cdef object with_cause(object error, object cause):
+    """Each task gets an error of its own."""
+    copy = type(error)(*error.args)
+    copy.__cause__ = cause
+    return copy
+
+
+cdef bint is_definition(object function) except -1:
+    if type(function) is FunctionType:
+        return function.__closure__ is None
+    if type(function) is BuiltinFunctionType:
+        return isinstance(function.__self__, ModuleType)
+    return isinstance(function, type)
 
 
 cdef bint is_stateless(object function) except -1:
