@@ -99,10 +99,10 @@ def test_a_loopback_group_listens_nowhere_else(launch):
 
 
 def test_connections_are_made_on_first_use(launch):
-    _, second, third = form([Member(launch) for _ in range(3)], local_url())
-    connected = "rpc._worker.lifecycle.current_agent().find('w2').link.connected"
+    _, second, *_watched, last = form([Member(launch) for _ in range(5)], local_url())
+    connected = "rpc._worker.lifecycle.current_agent().find('w4').link.connected"
     assert not second(connected)
-    second.reaches("w2", third)
+    second.reaches("w4", last)
     assert second(connected)
 
 

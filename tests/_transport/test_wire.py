@@ -101,6 +101,9 @@ def send_raw(to, data):
     worker = current_worker()
     context, link = worker._context, worker.agent.find(to).link
     options = context.keys.curve_client_options(link.uid)
+    rpc.rpc_sync(to, int)  # so it has read all that we sent, and this frame's number is the next
+    if len(data) > 8:
+        data = struct.pack("<Q", link.session.sent + 1) + data[8:]
     connect_as(context, context.uid, link.uid, link.channel.endpoint.decode(), 9, options).send(
         data
     )
