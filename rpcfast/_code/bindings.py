@@ -15,7 +15,7 @@ import time
 import weakref
 from typing import Any
 
-from rpcfast._code import bytecode, classes, forms, generators, names, namespaces, peers
+from rpcfast._code import classes, forms, generators, names, namespaces, peers
 from rpcfast._code.forms import Objects, Pickling
 from rpcfast._code.namespaces import Members, Namespace
 from rpcfast._code.snapshots import Snapshot
@@ -154,6 +154,8 @@ class Binding:
             is_as_imported,
             any(forms.is_mirrored(type(each)) for _, each in self._objects.values()),
             tuple(index for index, _ in drawn),
+            tuple(pickling.assigners),
+            tuple(pickling.traits),
         )
         links = tuple({version.id: version for version, _ in shared.values()}.values())
         streams = tuple(generators.streams_of(each) for _, each in drawn)
@@ -240,26 +242,6 @@ def binding_for(namespace: Namespace, name: str, codec: Codec, stamp: int) -> Bi
     new.publish()
     namespace.bindings[name] = new
     return new
-
-
-def reset_assigned(binding: Binding) -> bool:
-    """A cell that is run again sets `table = None` to the object that it was, which nobody can see.
-
-    So a function that has been redefined sends again the globals that it assigns. Returns whether
-    there were any.
-    """
-    was_reset = False
-    for namespace, function in binding._pickling.assigners:
-        if namespace.is_own and "<locals>" not in function.__qualname__:
-            is_redefined = function.__qualname__ in namespace.assigners
-            seen = namespace.assigners.setdefault(function.__qualname__, weakref.WeakSet())
-            if is_redefined and function not in seen:
-                for name in bytecode.globals_of(function.__code__).assigned:
-                    if (old := namespace.bindings.pop(name, None)) is not None:
-                        old.release()
-                        was_reset = True
-            seen.add(function)
-    return was_reset
 
 
 def header_of(namespace: Members, codec: Codec, offer: Offer | None) -> Version:

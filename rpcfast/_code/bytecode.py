@@ -3,6 +3,7 @@
 import dis
 import hashlib
 import marshal
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -13,6 +14,16 @@ _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 _WRITES_GLOBAL = {dis.opmap.get(name) for name in ("STORE_GLOBAL", "DELETE_GLOBAL")}
 _LOADS_GLOBAL = {dis.opmap.get(name) for name in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")}
 _SEE_ALL_GLOBALS = {"globals", "eval", "exec"}
+_IN_A_QUERY = re.compile(r"@(\w+)")  # how pandas names a variable in a string
+_START_THREADS = {
+    "Thread",
+    "Timer",
+    "ThreadPool",
+    "ThreadPoolExecutor",
+    "Parallel",
+    "run_in_executor",
+}
+STARTS_THREADS, LISTS_SUBCLASSES = "starts threads", "lists subclasses"
 
 
 class Globals(NamedTuple):
@@ -80,5 +91,17 @@ def globals_of(code: CodeType) -> Globals:
                 assigned.add(each.co_names[index])
             elif opcode == _LOAD_GLOBAL or opcode in _LOADS_GLOBAL:
                 used.add(each.co_names[index >> (opcode == _LOAD_GLOBAL)])
-    listed = None if used & _SEE_ALL_GLOBALS else tuple(sorted(used | assigned))
+    texts = [text for each in nested(code) for text in each.co_consts if isinstance(text, str)]
+    if names & {"query", "eval"}:
+        used.update(name for text in texts for name in _IN_A_QUERY.findall(text))
+    finds_main = "modules" in names and ("__name__" in used or "__main__" in texts)
+    sees_all = finds_main or "__main__" in names or used & _SEE_ALL_GLOBALS
+    listed = None if sees_all else tuple(sorted(used | assigned))
     return Globals(listed, tuple(sorted(assigned)), frozenset(names))
+
+
+def traits_of(code: CodeType) -> set[str]:
+    """What it may do that takes more than the globals which it names."""
+    names = globals_of(code).names
+    found = {STARTS_THREADS: names & _START_THREADS, LISTS_SUBCLASSES: "__subclasses__" in names}
+    return {trait for trait, is_there in found.items() if is_there}

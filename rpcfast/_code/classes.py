@@ -7,6 +7,7 @@ that are lost. What they did is among the members, so they do not run again.
 import abc
 import contextlib
 import enum
+import pickle
 import sys
 from collections.abc import Iterator
 from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType
@@ -17,7 +18,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 BOOKKEEPING = frozenset(
     {"__slotnames__", "_abc_impl", "__annotate_func__", "__classdictcell__", "__slots__"}
 )
-_ENUM_HOOKS = "_missing_", "_ignore_", "_order_"
+_ENUM_HOOKS = "_missing_", "_ignore_", "_order_", "_boundary_"
 
 
 class Recipe(NamedTuple):
@@ -32,8 +33,9 @@ class Recipe(NamedTuple):
 
 
 def can_be_made(cls: type) -> bool:
-    """False for the classes of extension modules."""
-    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    """False for the classes of extension modules, and of mocks, which make more when looked at."""
+    is_pythons = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    return is_pythons and cls.__module__ != "unittest.mock"
 
 
 def choices_of(cls: type) -> dict[str, Any]:
@@ -171,3 +173,10 @@ def set_member(cls: type, name: str, value: Any) -> None:
 def delete_member(cls: type, name: str) -> None:
     if name in vars(cls):
         _native(cls, "__delattr__")(cls, name)
+
+
+def reduce_other(cls: type) -> Any:
+    """For a class that has no name, and cannot be made again."""
+    if cls.__flags__ & _HEAP_TYPE:
+        raise pickle.PicklingError(f"the class {cls.__qualname__} cannot be imported or rebuilt")
+    return None  # cloudpickle knows the interpreter's own

@@ -8,6 +8,7 @@ import enum
 import functools
 import logging
 import sys
+import weakref
 from collections.abc import Callable
 from types import (
     BuiltinFunctionType,
@@ -23,9 +24,9 @@ from typing import Any
 from rpcfast._code import bytecode, classes, functions, names, namespaces, peers, sentinels, sources
 from rpcfast._code.functions import Reduced
 from rpcfast._code.namespaces import Globals
-from rpcfast._code.snapshots import Snapshot, has_only_a_dict, lasting_objects
+from rpcfast._code.snapshots import Snapshot, has_only_a_dict, lasting_objects, name_in
 from rpcfast._code.tuning import WATCHED_ARRAY_BYTES
-from rpcfast._code.versions import HEADER, Codec, Key, Reach
+from rpcfast._code.versions import HEADER, Codec, Key, Reach, new_id
 from rpcfast.errors import RpcError
 
 Objects = dict[int, tuple[int, Any]]  # by id: the place in the pickle's memo, and the object
@@ -36,6 +37,7 @@ _NAMED = {"dtype", "layout", "memory_format", "ufunc", "_ArrayFunctionDispatcher
 _CONTAINERS = (dict, list, tuple, set, frozenset, CellType, FunctionType, MethodType, type)
 _HOLDERS = (*_CONTAINERS, SimpleNamespace, functools.partial, staticmethod, classmethod, property)
 
+_assigners: "weakref.WeakKeyDictionary[FunctionType, int]" = weakref.WeakKeyDictionary()
 # While a version is loaded: gives the value of a name among those that the call uses.
 resolvers: list[Callable[[Key], Any]] = []
 
@@ -132,6 +134,16 @@ def is_own_name(value: Any, path: str) -> bool:
     return not _is_method(value) and path == getattr(value, "__qualname__", None)
 
 
+def _as_installed(value: Any) -> Any:
+    """An object that its own library exports, such as `os.environ`, is that process's own."""
+    module = str(type(value).__module__)
+    if module != "builtins" and names.is_importable(module) and not sources.is_users(module):
+        name = name_in(names.fields_of(sys.modules[module]), value)
+        if name is not None and not isinstance(value, type):
+            return Reduced((names.load, (module, name)))
+    return value
+
+
 class Pickling:
     """One value, pickled. `left_out` may list what is known to be unpicklable in it."""
 
@@ -143,7 +155,8 @@ class Pickling:
         self.snapshot = Snapshot()
         self.reach: dict[Reach, Any] = {}  # with what keeps each namespace alive
         self.assigns: set[Key] = set()
-        self.assigners: list[tuple[Globals, FunctionType]] = []
+        self.assigners: set[tuple[int, str, int, tuple[str, ...]]] = set()
+        self.traits: set[str] = set()
         self.modules: set[str] = set()
         self._of_peers: set[int] = set()  # definitions that are pickled as names
         self._looks_for_unpicklable = False
@@ -182,7 +195,8 @@ class Pickling:
             return numbers[key] if key in numbers else links.get(key)
 
         hook = stand_in if numbers or links or self._looks_for_unpicklable else None
-        return self._codec.dump_form(self._value, self.reduce, hook, keep, with_gradients)
+        value = _as_installed(self._value)
+        return self._codec.dump_form(value, self.reduce, hook, keep, with_gradients)
 
     def describe_left_out(self) -> tuple[tuple[str, str], ...]:
         return tuple((type_name(each), cause) for each, cause in self.left_out.values())
@@ -234,7 +248,7 @@ class Pickling:
 
     def _reduce_class(self, cls: type) -> Any:
         if not classes.can_be_made(cls):
-            return None
+            return classes.reduce_other(cls)
         if (reduction := imported_class(cls)) is not None:
             return reduction
         token = namespaces.members_of(cls).token
@@ -250,7 +264,10 @@ class Pickling:
         self.reach[namespace.token, used] = namespace
         if assigned:
             self.assigns.update((namespace.token, name) for name in assigned)
-            self.assigners.append((namespace, function))
+        if assigned and "<locals>" not in function.__qualname__:
+            number = _assigners.setdefault(function, new_id())
+            self.assigners.add((namespace.token, function.__qualname__, number, assigned))
+        self.traits |= bytecode.traits_of(function.__code__)
         return Reduced((load_globals, (namespace.home,)))
 
     def watch(self, objects: Objects) -> None:

@@ -26,7 +26,7 @@ from rpcfast.errors import RpcError
 
 _PYTHON = MAGIC_NUMBER + "{}.{}".format(*sys.version_info).encode().ljust(8)
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
-_CACHE = type(functools.cache(len))
+CACHED = type(functools.cache(len))
 _bare: dict[str, dict[str, Any]] = {}
 _code_in_file: Counter[str] = Counter()  # how much received code shows lines of each file
 
@@ -202,7 +202,7 @@ def reduce_wrapper(wrapper: Any) -> Any:
     """For an object that stands in for a function, and that no name leads to on the receiver."""
     if hasattr(type(wrapper), "_reduce_by_value"):
         return wrapper._reduce_by_value()
-    if type(wrapper) is _CACHE:
+    if type(wrapper) is CACHED:
         attributes = {k: v for k, v in vars(wrapper).items() if k != "cache_parameters"}
         return _cached, (wrapper.__wrapped__, wrapper.cache_parameters()), attributes
     reduction = wrapper.__reduce_ex__(5)
@@ -215,7 +215,7 @@ def is_transparent(value: Any) -> bool:
     """Whether its `__dict__` and its pickle's other objects are all that can change in it."""
     kind = type(value)
     is_ours = hasattr(kind, "_reduce_by_value")
-    return kind in (_CACHE, functools.partial, functools.cached_property) or is_ours
+    return kind in (CACHED, functools.partial, functools.cached_property) or is_ours
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:

@@ -94,7 +94,9 @@ class Gatherer:
             namespace = namespaces.globals_of(function.__globals__)
             root = Root("globals", (namespace.token, HEADER), namespace.home)
             assigns = [(namespace.token, name) for name in assigned]
-            self._gather(reference, root, (namespace.token, used), assigns)
+            self._gather(
+                reference, root, (namespace.token, used), assigns, bytecode.traits_of(code)
+            )
         if reference.uses is not None and not reference.uses.versions:
             reference.uses, reference.reduction = None, (forms.load_globals, (namespace.home,))
         return self._keep(id(code), reference)
@@ -156,28 +158,35 @@ class Gatherer:
             reference.is_lasting = _is_in_a_module(namespace, reference.snapshot)
         else:
             return False
-        self._gather(reference, root, reach, ())
+        self._gather(reference, root, reach)
         if root.kind != "module" and isinstance(label := getattr(target, "__qualname__", 0), str):
             assert reference.uses is not None
             reference.name = f"__main__:{label}#{reference.uses.id}".encode("utf-8", "replace")
         return True
 
     def _gather(
-        self, reference: CodeReference, root: Root, reach: Reach, assigns: Iterable[Key]
+        self,
+        reference: CodeReference,
+        root: Root,
+        reach: Reach,
+        assigns: Iterable[Key] = (),
+        traits: Iterable[str] = (),
     ) -> None:
         global _has_gathered
         _has_gathered = True
         search = _Search(self, root.key)
         search.run(reach)
-        while search.must_repeat:
-            search = _Search(self, root.key)
-            search.run(reach)
+        traits = {*traits, *(each for version in search.found for each in version.content.traits)}
+        if bytecode.LISTS_SUBCLASSES in traits:
+            search.add_subclasses()
         reference.snapshot.extend(search.snapshot)
         reference.costly, reference.needs_catalog = tuple(search.costly), True
         # Classes come first, and then what is loaded without running their methods.
         versions = sorted(search.found, key=lambda v: (v.key[1] != HEADER, v.content.runs_code))
         contents = [each.content for version in versions for each in version.with_links()]
         assigned = frozenset(assigns).union(*(each.assigns for each in contents))
+        if bytecode.STARTS_THREADS in traits:  # they would see a later call's values
+            assigned = frozenset(version.key for version in versions)
         modules = {name for each in contents for name in each.modules}
         reference.uses = Uses(new_id(), root, tuple(versions), assigned, tuple(modules))
         reference.reduction = self._loaders.mirrored, (reference.uses.id,)
@@ -191,11 +200,11 @@ class _Search:
         self.snapshot = Snapshot()
         self.costly: list[bindings.Binding] = []
         self.found: list[Version] = []
-        self.must_repeat = False
         self._expanded: set[Reach] = set()
+        self._seen: set[Key] = set()
 
     def run(self, reach: Reach) -> None:
-        seen: set[Key] = set()
+        seen = self._seen
         stack: list[tuple[Version | None, Iterator[tuple[Namespace, str]]]]
         stack = [(None, self._names([reach]))]
         while stack:
@@ -210,6 +219,15 @@ class _Search:
             else:
                 if (finished := stack.pop()[0]) is not None:
                     self.found.append(finished)
+
+    def add_subclasses(self) -> None:
+        self.snapshot.expire()  # nothing tells of a new one
+        for version in self.found:
+            namespace = namespaces.by_token.get(version.key[0])
+            if version.key[1] == HEADER and isinstance(namespace, Members):
+                for subclass in type.__subclasses__(namespace.owner()):
+                    if forms.by_name(subclass) is None and not forms.imported_class(subclass):
+                        self.run((namespaces.members_of(subclass).token, None))
 
     def _names(self, reaches: list[Reach]) -> Iterator[tuple[Namespace, str]]:
         for reach in reaches:
@@ -246,7 +264,6 @@ class _Search:
         if (stub := self._stub(namespace, name, value)) is not None:
             return stub
         binding = bindings.binding_for(namespace, name, codec, stamp)
-        self.must_repeat |= bindings.reset_assigned(binding)
         self.snapshot.extend(binding.snapshot if binding.is_quick else binding.bound)
         if not binding.is_quick:
             self.costly.append(binding)

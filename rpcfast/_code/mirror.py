@@ -11,9 +11,19 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from rpcfast._code import classes, forms, generators, names, namespaces, overlap, peers, references
+from rpcfast._code import (
+    classes,
+    forms,
+    functions,
+    generators,
+    names,
+    namespaces,
+    overlap,
+    peers,
+    references,
+)
 from rpcfast._code.forms import Pickling
-from rpcfast._code.namespaces import Members, Namespace
+from rpcfast._code.namespaces import Globals, Members, Namespace
 from rpcfast._code.references import Hold, Uses
 from rpcfast._code.tuning import WAIT_SECONDS
 from rpcfast._code.unsendable import Placeholder, global_error, placeholder
@@ -40,6 +50,7 @@ class Copy:
         self.objects: dict[int, Any] | None = None  # by their places in the pickle's memo
         self.namespace: Namespace | None = None  # which it keeps alive, if that is a mirror
         self.is_peers_own = False
+        self.cached_with: set[int] | None = None  # of a cached function: the versions that it read
 
 
 def receive(content: Content, links: list[Copy], streams: tuple[int, ...]) -> Copy:
@@ -124,6 +135,7 @@ class _Installation:
         self._uses, self._codec, self._hold = uses, codec, hold
         self._is_reply, self._accepted = is_reply, accepted
         self._copies: dict[Key, Copy] = uses.copies or {}
+        self._fresh: set[Key] = set()  # installed just now
         self._is_final = True  # doing this again would change nothing
 
     def run(self) -> Any:
@@ -132,6 +144,9 @@ class _Installation:
         try:
             for copy in self._copies.values():
                 self._install(copy)
+            for copy in self._copies.values():
+                self._reset_assigned(copy)
+                self._clear_cache(copy)
             value = self._root()
         finally:
             forms.resolvers.pop()
@@ -206,6 +221,10 @@ class _Installation:
 
     def _replace(self, namespace: Namespace, copy: Copy, present: Version | None) -> None:
         name = copy.version.key[1]
+        self._fresh.add(copy.version.key)
+        may_be_instance = copy.version.content.runs_code and isinstance(namespace, Members)
+        if may_be_instance and namespace.read(name) is MISSING:
+            namespace.write(name, None)  # the `__new__` of a singleton looks there
         try:
             self._load(copy)
         except RpcError as error:
@@ -215,9 +234,42 @@ class _Installation:
         if present is None and copy.value is MISSING:  # what this worker has put there stays
             namespace.installed[name] = copy.version
             return
-        if present is not None and (before := _copies.get(present.id)) is not None:
+        if present is not None and (before := _copies.get(present.id)) and before is not copy:
             before.value = overlap.read(namespace, name)
         overlap.replace(namespace, copy.version, copy.value, self._hold)
+
+    def _reset_assigned(self, copy: Copy) -> None:
+        """A cell that is run again sets `table = None` as it was, which nobody can see.
+
+        So a redefined function gets the caller's values of the globals that it assigns.
+        """
+        for token, path, number, assigned in copy.version.content.assigners:
+            namespace = namespaces.by_token.get(token)
+            if not isinstance(namespace, Globals) or namespace.is_own or self._is_reply:
+                continue
+            if namespace.assigners.setdefault(path, number) >= number:
+                continue
+            namespace.assigners[path] = number
+            for key in {(token, name) for name in assigned} & self._copies.keys() - self._fresh:
+                if not overlap.is_being_assigned(key, self._hold):
+                    self._copies[key].original = _UNLOADED
+                    self._replace(namespace, self._copies[key], self._copies[key].version)
+
+    def _clear_cache(self, copy: Copy) -> None:
+        """If what it was computed from has changed. Nobody can see the caller's `cache_clear`."""
+        if type(copy.original) is not functions.CACHED:
+            return
+        reached, numbers = [copy], {copy.version.id}
+        for each in reached:
+            for token, listed in each.version.content.reach:
+                keys = [(token, name) for name in listed] if listed is not None else self._copies
+                for found in (self._copies.get(key) for key in keys if key[0] == token):
+                    if found is not None and found.version.id not in numbers:
+                        numbers.add(found.version.id)
+                        reached.append(found)
+        if copy.cached_with not in (None, numbers):
+            copy.original.cache_clear()
+        copy.cached_with = numbers
 
     def _is_now_own(self, copy: Copy) -> bool:
         """A peer may reach a definition in its script later than the first call to it does."""
@@ -325,7 +377,8 @@ class _Installation:
 def _load_error(label: str, error: Exception) -> RpcError:
     if isinstance(error, RpcError):
         return RpcError(f"Cannot load {label}: {error}")
+    advice = "Install that there" if isinstance(error, ImportError) else "Keep it in a module"
     return RpcError(
         f"Cannot load {label} on host {socket.gethostname()!r}: {type(error).__name__}: {error}. "
-        "Install what it needs there, or create it on the worker."
+        f"{advice}, or create it on the worker."
     )

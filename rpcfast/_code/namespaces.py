@@ -68,8 +68,8 @@ class Globals(Namespace):
         fields = (dict.get(variables, field) for field in _HOME_FIELDS)
         self.home = self.token, *(each if type(each) is str else None for each in fields)
         self.keeper: Any = None  # of a loaded module's own: what removes it with the module
-        # By qualified name, the functions that were seen to assign a global.
-        self.assigners: dict[str, weakref.WeakSet[Any]] = {}
+        # In a mirror, by qualified name: the id of the latest function that assigns a global.
+        self.assigners: dict[str, int] = {}
 
     def __reduce__(self) -> Any:
         """Only for a program that pickles its globals by itself."""

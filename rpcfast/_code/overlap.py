@@ -5,8 +5,9 @@ name is *contested* until that call ends, and reading it finds the value of the 
 a member of a class a descriptor does that. For a global, the dict becomes an instance of a
 subclass, whose `__getitem__` Python then calls. That is slower, so it lasts no longer than it must.
 
-Python stores a global without asking the dict. So a call waits if it would replace a global that a
-running call assigns. `namespaces.lock` guards the state.
+Python stores a global without asking the dict, and a thread that a call starts is not known as that
+call's. So a call waits if it would replace a global of a running call that assigns it, or that
+starts threads. `namespaces.lock` guards the state.
 """
 
 import os
@@ -134,6 +135,11 @@ def assigner_in_the_way(uses: Uses, hold: Hold) -> Hold | None:
                 if ours and theirs and ours.version.id != theirs.version.id:
                     return other
     return None
+
+
+def is_being_assigned(key: Key, besides: Hold | None) -> bool:
+    others = (hold for hold in list(references.holds) if hold is not besides)
+    return any(key in uses.assigns for hold in others for uses in hold.uses)
 
 
 def _after_fork() -> None:

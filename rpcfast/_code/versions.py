@@ -81,6 +81,9 @@ class Content(NamedTuple):
     is_as_imported: bool = False  # and whether a worker's own import may stand in for that
     runs_code: bool = False  # loading it may run methods of the mirror
     generators: tuple[int, ...] = ()  # the places of random generators in the pickle's memo
+    # The functions in it that assign globals: a token, a qualified name, an id and those globals
+    assigners: tuple[tuple[int, str, int, tuple[str, ...]], ...] = ()
+    traits: tuple[str, ...] = ()  # of its code
 
 
 class Version:

@@ -43,7 +43,8 @@ from functools import partial as python_partial
 from pickle import PickleBuffer
 from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
 
-from rpcfast._code import forms, functions, gathering, names, sentinels, sources, unsendable
+from rpcfast._code import classes, forms, functions, gathering, names, sentinels, sources
+from rpcfast._code import unsendable
 from rpcfast._code import peers as definitions
 from rpcfast._code.functions import Reduced
 from rpcfast._code.versions import Offer
@@ -180,7 +181,8 @@ cdef class Payload(Body):
         if kind is BuiltinFunctionType:
             return NotImplemented
         if kind is not python_function:
-            return None if isinstance(value, type) else functions.reduce_wrapper(value)
+            reduce = classes.reduce_other if isinstance(value, type) else functions.reduce_wrapper
+            return reduce(value)
         if (found := functions.module_globals(value)) is None:
             reference = reference_to_globals(self, value)
             self.use(reference)

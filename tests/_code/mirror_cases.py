@@ -333,6 +333,40 @@ _CASES = {
         show([run(roll) for _ in range(3)], run(seeded))
         dice = random.Random(1)
         show(run(roll))
+        dice.seed(7)
+        show(run(roll))
+    """,
+    "a_cache_follows_what_it_was_computed_from": """
+        rate = 1
+        def helper(): return rate
+        @functools.cache
+        def price(n): return n * helper()
+        ---
+        show(run(price, 2))
+        rate = 10
+        price.cache_clear()
+        show(run(price, 2))
+    """,
+    "subclasses_and_a_singleton": """
+        class Plugin:
+            only = None
+            def __new__(cls):
+                Plugin.only = Plugin.only or super().__new__(cls)
+                return Plugin.only
+        def plugins(): return sorted(each.__name__ for each in Plugin.__subclasses__())
+        ---
+        Plugin()
+        class First(Plugin): pass
+        show(run(plugins), run(lambda: Plugin() is Plugin.only))
+        class Second(Plugin): pass
+        show(run(plugins))
+    """,
+    "objects_of_libraries": """
+        from os import environ
+        class Mode(enum.Flag, boundary=enum.KEEP):
+            READ = 1
+        ---
+        show(run(lambda: (environ is os.environ, Mode(4).value)))
     """,
     "submodules": """
         import xml.dom.minidom

@@ -209,7 +209,45 @@ def test_no_two_calls_repeat_each_others_draws(notebook, make):
     draws = [rpc.rpc_sync(worker, cell.draw) for worker in (1, 2, 1, 2)]
     cell.config["lr"] = 1
     draws += [rpc.rpc_sync(worker, cell.draw) for worker in (1, 2)]
-    assert (draws[0], len(set(draws))) == (cell.expected, 6)
+    for _ in range(3):
+        cell.draw()
+        draws += [there(cell.draw), there(cell.draw)]
+    assert (draws[0], len(set(draws))) == (cell.expected, 12)
+
+
+def test_the_threads_of_a_call_see_its_globals(notebook):
+    cell = notebook("""
+        from concurrent.futures import ThreadPoolExecutor
+        def trial():
+            with ThreadPoolExecutor(1) as threads:
+                return threads.submit(lambda: (threading.Event().wait(0.05), k)[1]).result()
+        futures = []
+        for k in range(3):
+            futures.append(rpc.rpc_async(1, trial))
+    """)
+    assert rpc.futures.wait_all(cell.futures) == [0, 1, 2]
+
+
+def test_a_redefined_function_resets_only_the_workers_that_get_it(notebook):
+    load = """
+        def load():
+            global model
+            model = "loaded"
+    """
+    cell = notebook(load + "    model, predict = None, lambda: model")
+    there(cell.load)
+    rpc.rpc_sync(2, notebook(load).load)
+    assert there(cell.predict) == "loaded"
+
+
+def test_a_mock_is_refused(notebook):
+    cell = notebook("""
+        from unittest import mock
+        client = mock.MagicMock()
+        def use(): return client.get()
+    """)
+    with pytest.raises(rpc.RpcError, match="global 'client'"):
+        there(cell.use)
 
 
 def test_a_global_that_cannot_be_sent_is_named_when_it_is_used(notebook):
