@@ -35,6 +35,7 @@ class Binding:
     """
 
     version: Version
+    _form: Any
 
     def __init__(self, namespace: Namespace, name: str, codec: Codec, stamp: int) -> None:
         self._namespace, self._name = namespace, name
@@ -222,7 +223,7 @@ _NOTHING.snapshot.expire()
 
 def _holder_of(key: int) -> Binding | None:
     reference = _holders.get(key)
-    return reference and reference()
+    return None if reference is None else reference()
 
 
 def _requires_grad(value: Any) -> bool:

@@ -10,13 +10,14 @@ import enum
 import pickle
 import sys
 from collections.abc import Iterator
-from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType
+from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 # What Python keeps in a class for itself.
 BOOKKEEPING = frozenset(
     {"__slotnames__", "_abc_impl", "__annotate_func__", "__classdictcell__", "__slots__"}
+    | {"__dict__", "__weakref__"}
 )
 _ENUM_HOOKS = "_missing_", "_ignore_", "_order_", "_boundary_"
 
@@ -47,7 +48,7 @@ def is_member(cls: type, name: object) -> bool:
     if not isinstance(name, str) or name in BOOKKEEPING:
         return False
     value = vars(cls).get(name)
-    if type(value) in (MemberDescriptorType, GetSetDescriptorType) and value.__objclass__ is cls:
+    if isinstance(value, MemberDescriptorType) and value.__objclass__ is cls:
         return False
     if isinstance(cls, enum.EnumType):
         is_sunder = name[:1] == name[-1:] == "_" and name[:2] != "__"

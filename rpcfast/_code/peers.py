@@ -184,7 +184,7 @@ def _class_statements(lines: tuple[str, ...]) -> dict[str, list[tuple[str, str]]
                 e for e in node.body if not isinstance(e, ast.FunctionDef | ast.AsyncFunctionDef)
             ]
             declared = repr(list(map(ast.dump, [*node.decorator_list, *node.keywords, *rest])))
-            first = min(each.lineno for each in (node, *node.decorator_list))
+            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
             text = "".join(lines[first - 1 : node.end_lineno])
             found.setdefault(path, []).append((text, hashlib.sha256(declared.encode()).hexdigest()))
     return found

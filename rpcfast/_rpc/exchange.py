@@ -99,7 +99,8 @@ class Exchange(ExchangeState):
                 raise MessageTooLarge(f"{error}{named}") from None
             del self.unused[: len(unused)]
             self.catalog_sent = catalog or self.catalog_sent
-            for each in *versions.values(), *new_uses.values():
+            delivered: list[Version | Uses] = [*versions.values(), *new_uses.values()]
+            for each in delivered:
                 on_end = partial(_note_unused, self.sent, self.unused, each.id)
                 self.sent[each.id] = weakref.ref(each, on_end)
             return size
@@ -324,7 +325,7 @@ class Exchanges:
         return mirror.enter(uses, self.agent.packer, hold, is_reply, tell)
 
     def keep_modules(self, catalog: Catalog, peer: Peer | None) -> None:
-        importer.keep(catalog, peer and self.of(peer).supplier())
+        importer.keep(catalog, None if peer is None else self.of(peer).supplier())
 
     def require_kept(self, catalog: Catalog, modules: tuple[str, ...]) -> None:
         importer.require(importer.lasting_supplier(catalog), modules)
