@@ -46,7 +46,8 @@ _parent: int | None = None  # its origin
 _shares_disk = False  # with the parent
 _followed: Supplier | None = None
 _users: dict[int, Supplier] = {}  # by origin: the callers whose versions are loaded
-_lasting: "weakref.WeakSet[Catalog]" = weakref.WeakSet()  # those of the services that run here
+# Those of the services that run here, the one that was last built at the end
+_lasting: "weakref.WeakKeyDictionary[Catalog, None]" = weakref.WeakKeyDictionary()
 _workers = 0
 current_supplier: list[Callable[[], Supplier | None]] = []  # that of the call that is served
 
@@ -128,8 +129,8 @@ class _Finder:
         if is_followed and (served is None or not _is_other(served)):
             served = _followed
         if served is None or served.catalog is None or name not in served.catalog.modules:
-            kept = [each for each in _lasting if name in each.modules] if _lasting else []
-            served = lasting_supplier(max(kept, key=lambda each: each.id)) if kept else served
+            kept = [each for each in list(_lasting) if name in each.modules]
+            served = lasting_supplier(kept[-1]) if kept else served
         if served is None or not _may_be_users(name, served):
             return None
         theirs = served.catalog.modules.get(name) if served.catalog else None
@@ -355,7 +356,7 @@ def caller_left(origin: int) -> None:
         if _users.pop(origin, None) is None:
             return
         if _followed and _followed.catalog and origin_of(_followed.catalog.id) == origin:
-            kept = [lasting_supplier(each) for each in _lasting]
+            kept = [lasting_supplier(each) for each in reversed(list(_lasting))]
             _follow(next(iter([*_users.values(), *kept]), None))
         sources.refresh()
         in_use = _modules_in_use()
@@ -385,7 +386,8 @@ def keep(catalog: Catalog, caller: Supplier | None) -> None:
         return
     with _lock:
         _change_over(lasting_supplier(catalog, caller), catalog)
-        _lasting.add(catalog)
+        _lasting.pop(catalog, None)
+        _lasting[catalog] = None
 
 
 def supply(modules: list[str]) -> list[Found]:
