@@ -1,6 +1,7 @@
 """Builds every .pyx under rpcfast/ as its own extension. Metadata is in pyproject.toml."""
 
 import os
+import sysconfig
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -11,6 +12,8 @@ SHARED = "rpcfast._runtime._cython_support"
 # Mismatched pointers are errors from gcc 14 on, and older compilers should catch them too.
 FLAGS = [] if "CFLAGS" in os.environ else ["-O2", "-g0", "-Werror=incompatible-pointer-types"]
 JOBS = os.cpu_count() or 1
+# Named, or pip would compile everything again in a fresh folder for each editable install.
+BUILT = f"build/lib.{sysconfig.get_config_var('SOABI')}"
 
 sources = {
     ".".join(path.with_suffix("").parts): [str(path)]
@@ -28,5 +31,8 @@ if __name__ == "__main__":
             shared_utility_qualified_name=SHARED,
             nthreads=JOBS,
         ),
-        options={"build_ext": {"parallel": JOBS}},
+        options={
+            "build": {"build_lib": BUILT},
+            "build_ext": {"build_lib": BUILT, "parallel": JOBS},
+        },
     )

@@ -7,6 +7,7 @@ hooks run on the threads that `_rpc/plugins.pyx` names, and share no state betwe
 import threading
 from typing import Any
 
+from rpcfast._rpc.agent import OTEL
 from rpcfast._rpc.plugins import CallInfo, Interceptor, Plugin
 from rpcfast._worker import lifecycle
 from rpcfast._worker.worker import Worker
@@ -22,7 +23,6 @@ except ModuleNotFoundError as error:
 
 __all__ = ["install"]
 
-_KEY = 21
 # `rpc.system` is the older name, by which many backends still recognize an RPC.
 _SYSTEM = {"rpc.system.name": "rpcfast", "rpc.system": "rpcfast"}
 _lock = threading.Lock()
@@ -35,7 +35,7 @@ def install() -> None:
 
 def _add_plugin(worker: Worker) -> None:
     with _lock:
-        if _KEY not in worker.agent.plugins:
+        if OTEL not in worker.agent.plugins:
             worker.agent.add_plugin(_Tracing(worker.agent.own.name))
 
 
@@ -46,7 +46,7 @@ def _encodable(text: str) -> str:
 
 class _Tracing(Plugin):
     def __init__(self, own_name: str) -> None:
-        self.key, self.follows, self.sees_every_request = _KEY, True, True
+        self.key, self.follows, self.sees_every_request = OTEL, True, True
         self._own_name, self._tracer = own_name, trace.get_tracer("rpcfast")
 
     def _start(self, info: CallInfo, kind: Any, parent: Any, attributes: dict[str, str]) -> Any:
@@ -62,7 +62,7 @@ class _Tracing(Plugin):
         client.span = self._start(info, trace.SpanKind.CLIENT, None, attributes)
         carrier: dict[str, str] = {}
         propagate.inject(carrier, trace.set_span_in_context(client.span))
-        client.key, client.data, client.watches = _KEY, carrier or None, True
+        client.key, client.data, client.watches = OTEL, carrier or None, True
         return client
 
     def serving(self, info: CallInfo, data: Any) -> Interceptor | None:

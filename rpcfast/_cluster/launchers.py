@@ -33,7 +33,7 @@ _SLURM = _Launcher("SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLU
 _KUBERNETES = _Launcher("JOB_COMPLETION_INDEX", ("WORLD_SIZE",))
 
 
-class Job(NamedTuple):
+class JobIdentity(NamedTuple):
     """Which run of a launcher a group belongs to. With no names, that is not known."""
 
     names: tuple[str, ...] = ()  # outermost first, such as ("Slurm job 71", "step 0")
@@ -119,7 +119,7 @@ def rank_and_size(rank: int | None, size: int | None) -> tuple[int | None, int |
     return rank, size
 
 
-def job(size: int | None, from_environment: bool) -> Job:
+def job(size: int | None, from_environment: bool) -> JobIdentity:
     """The run of a launcher whose tasks are exactly this group.
 
     Any other group may span steps and jobs on purpose. It belongs to the Slurm job only if it
@@ -134,23 +134,25 @@ def job(size: int | None, from_environment: bool) -> Job:
             names = _slurm_job(None).names
             if run := _open_mpi_run() if launcher == _OPEN_MPI else _hydra_run(size):
                 names += (f"MPI job {run}",)
-                return Job(names, _port_for(zlib.crc32(ascii(names).encode())))
+                return JobIdentity(names, _port_for(zlib.crc32(ascii(names).encode())))
             return _slurm_job(None)
-    return _slurm_job(None) if from_environment and not _text("MASTER_ADDR") else Job()
+    return _slurm_job(None) if from_environment and not _text("MASTER_ADDR") else JobIdentity()
 
 
 def _port_for(number: int) -> int:
     return 20000 + number % 10000
 
 
-def _slurm_job(step: int | None) -> Job:
+def _slurm_job(step: int | None) -> JobIdentity:
     job_id = _slurm_job_id()
     if job_id is None:
-        return Job()
+        return JobIdentity()
     if step is None:
-        return Job((f"Slurm job {job_id}",), _port_for(job_id))
+        return JobIdentity((f"Slurm job {job_id}",), _port_for(job_id))
     # Jobs with neighbouring ids often share a node, so their steps are spread far apart.
-    return Job((f"Slurm job {job_id}", f"step {step}"), _port_for(job_id + 1009 * (step + 1)))
+    return JobIdentity(
+        (f"Slurm job {job_id}", f"step {step}"), _port_for(job_id + 1009 * (step + 1))
+    )
 
 
 def _open_mpi_run() -> str:
@@ -171,7 +173,7 @@ def _hydra_run(size: int) -> str:
     return str(struct.unpack("iII", credentials)[0] or "")
 
 
-def monitored_addresses() -> list[tuple[str, int, Job]]:
+def monitored_addresses() -> list[tuple[str, int, JobIdentity]]:
     """The hosts, ports and jobs that `env://` may stand for in a process that is no member."""
     launched = [_number(each.sizes[0], 1) for each in _launchers() if each != _GENERIC]
     found = []

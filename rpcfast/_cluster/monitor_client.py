@@ -8,7 +8,7 @@ from typing import Any
 
 from rpcfast._cluster import launchers, tuning
 from rpcfast._cluster.join import wrong_secret
-from rpcfast._cluster.launchers import Job
+from rpcfast._cluster.launchers import JobIdentity
 from rpcfast._cluster.membership import PROTOCOL
 from rpcfast._cluster.rendezvous_location import (
     Endpoint,
@@ -65,7 +65,10 @@ def _locations(url: str) -> list[Location]:
     if options.init_method.startswith("tcp:"):
         host, port = host_and_port(options.init_method)
         # In this order, so that torch's store on MASTER_PORT is left in peace.
-        return [beside(options, host, port, Job()), TcpLocation(options, host, port, Job())]
+        return [
+            beside(options, host, port, JobIdentity()),
+            TcpLocation(options, host, port, JobIdentity()),
+        ]
     if options.init_method.startswith("env:"):
         return [beside(options, *each) for each in launchers.monitored_addresses()]
     return [location_of(options, None)]

@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 from urllib.parse import parse_qsl
 
 from rpcfast._cluster import launchers, tuning
-from rpcfast._cluster.launchers import Job
+from rpcfast._cluster.launchers import JobIdentity
 from rpcfast._cluster.presence import FileMark, PortMark
 from rpcfast._config.options import Options, split_address
 from rpcfast._transport import addresses
@@ -45,7 +45,7 @@ class _BaseLocation:
     redirect_seconds = tuning.LOCAL_REDIRECT_SECONDS
     alias: "TcpLocation | None" = None  # where a running group listens too, if that port is free
 
-    def __init__(self, options: Options, job: Job) -> None:
+    def __init__(self, options: Options, job: JobIdentity) -> None:
         self.job = job
         self.bind = self.advertise = ""
         self.advertised_port: int | None = None
@@ -86,7 +86,9 @@ def _look_up(host: str, option: str) -> str:
 
 
 class TcpLocation(_BaseLocation):
-    def __init__(self, options: Options, host: str, port: int, job: Job, token: str = "") -> None:
+    def __init__(
+        self, options: Options, host: str, port: int, job: JobIdentity, token: str = ""
+    ) -> None:
         super().__init__(options, job)
         self._host, self._port, self.token = host, port, token
         self.url = addresses.tcp_endpoint(host, port)
@@ -159,7 +161,7 @@ class TcpLocation(_BaseLocation):
 class FileLocation(_BaseLocation):
     """The server is on any port, and a file beside the given path says where."""
 
-    def __init__(self, options: Options, path: str, job: Job) -> None:
+    def __init__(self, options: Options, path: str, job: JobIdentity) -> None:
         super().__init__(options, job)
         self._path = f"{os.path.abspath(path)}.rpcfast"
         self._written = ""
@@ -279,7 +281,7 @@ def location_of(options: Options, world_size: int | None) -> Location:
     return TcpLocation(options, host, port, job)
 
 
-def beside(options: Options, host: str, master_port: int, job: Job) -> TcpLocation:
+def beside(options: Options, host: str, master_port: int, job: JobIdentity) -> TcpLocation:
     """The location of a group that was started with `env://`."""
     return TcpLocation(options, host, port_beside(master_port), job, f"MASTER_PORT={master_port}")
 

@@ -16,8 +16,9 @@ from typing import Any
 from rpcfast._executor import runner, tuning
 from rpcfast._executor.journal import Journal
 from rpcfast._executor.scheduler import Lane, Scheduler
-from rpcfast._executor.task_thread import KEY, current_folder, task_error
+from rpcfast._executor.task_thread import current_folder, task_error
 from rpcfast._executor.workers import OwnProcesses, PoolWorkerLost, Workers
+from rpcfast._rpc.agent import TASKS
 from rpcfast._runtime.future import Future
 from rpcfast.errors import WorkerLost
 
@@ -158,7 +159,7 @@ class Manager:
     def _detach(self, lane: Lane, call: Future[Any] | None) -> None:
         """Close its session, without waiting for a worker that is busy with others."""
         notify = self.workers.worker.agent.caller.notify
-        close = partial(notify, lane.peer, KEY, self.scheduler.token)
+        close = partial(notify, lane.peer, TASKS, self.scheduler.token)
         if lane.is_attached:
             if call is not None:
                 self.scheduler.withdraw(call)

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 from rpcfast._config.options import Options
 from rpcfast._executor import tuning
 from rpcfast._executor.journal import Journal
-from rpcfast._executor.task_thread import KEY, Session, TaskThread
+from rpcfast._executor.task_thread import Session, TaskThread
 from rpcfast._processes import main_thread, serving
+from rpcfast._rpc.agent import TASKS
 from rpcfast._rpc.packing import Payload
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import CallInfo, Interceptor, Plugin, call_being_served
@@ -74,7 +75,7 @@ def _caller_and_runner() -> tuple[Peer, "_Runner"]:
     with _lock:
         is_private = _private and _private.agent.peers.get(call.peer.uid) is call.peer
         worker = _private if _private and is_private else lifecycle.current_worker()
-        runner = worker.agent.plugins.get(KEY)
+        runner = worker.agent.plugins.get(TASKS)
         if not isinstance(runner, _Runner):
             runner = _Runner(worker, owns_process=False)
             if runner.is_supervised:
@@ -86,7 +87,7 @@ def _caller_and_runner() -> tuple[Peer, "_Runner"]:
 
 class _Runner(Plugin):
     def __init__(self, worker: Worker, owns_process: bool) -> None:
-        self.key, self.worker = KEY, worker
+        self.key, self.worker = TASKS, worker
         self.is_supervised = owns_process or serving.is_supervised()
         self.thread = TaskThread(worker.agent, owns_process, self._stop)
         worker.agent.add_plugin(self)

@@ -33,7 +33,7 @@ from functools import partial
 from threading import RLock
 
 from rpcfast._executor import tuning
-from rpcfast._executor.task_thread import KEY
+from rpcfast._rpc.agent import TASKS
 from rpcfast.errors import CallTimeout, WorkerLost
 
 cdef Py_ssize_t LARGEST_BATCH = tuning.LARGEST_BATCH, BATCH_GROWTH = tuning.BATCH_GROWTH
@@ -41,7 +41,7 @@ cdef Py_ssize_t BATCH_BYTES = tuning.BATCH_BYTES, SMALL_BYTES = tuning.SMALL_BYT
 cdef double BATCH_SECONDS = tuning.BATCH_SECONDS, RECALL_SECONDS = tuning.RECALL_SECONDS
 cdef Py_ssize_t ANY_BYTES = 1 << 62
 cdef Interceptor for_task_thread = Interceptor()
-for_task_thread.key, for_task_thread.data = KEY, True
+for_task_thread.key, for_task_thread.data = TASKS, True
 
 
 @cython.final

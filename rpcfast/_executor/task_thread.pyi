@@ -8,8 +8,6 @@ from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import Interceptor
 from rpcfast.errors import RpcError
 
-KEY: int
-
 class TaskStopped(BaseException): ...
 class TaskExit(RpcError): ...
 

@@ -32,6 +32,7 @@ from collections import deque
 from threading import main_thread
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
+from rpcfast._rpc.agent import TASKS
 from rpcfast._executor import tuning
 from rpcfast._serialize import exceptions
 from rpcfast.errors import CallCancelled, RpcError
@@ -42,7 +43,6 @@ cdef extern from "Python.h":
     int PyThreadState_SetAsyncExc(unsigned long thread, PyObject* error)
     int PySys_AddAuditHook(int (*hook)(const char*, PyObject*, void*) noexcept, void*) except -1
 
-KEY = 23  # of the plugin whose interceptor supplies the function of an Executor's calls
 log = logging.getLogger("rpcfast")
 cdef object function_type = FunctionType
 cdef Py_ssize_t SMALL_BYTES = tuning.SMALL_BYTES
@@ -114,7 +114,7 @@ cdef class TaskThread(Interceptor):
         self.callee, self.owns_process, self.on_stop = agent.callee, owns_process, on_stop
         self.sessions, self.queue, self.generation = {}, deque(), 1
         cdef Payload usual = Payload.__new__(Payload)
-        usual.put_meta(KEY, True)
+        usual.put_meta(TASKS, True)
         self.callee.awaited_meta = usual.meta_bytes()
 
     cpdef object target(self, CallInfo info, object function):

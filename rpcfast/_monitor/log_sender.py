@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rpcfast._monitor import tuning
-from rpcfast._rpc.agent import Agent, current_agent
+from rpcfast._rpc.agent import LOG_SENDER, Agent, current_agent
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import Plugin
 from rpcfast._runtime.future import Future
@@ -30,8 +30,6 @@ from rpcfast.profiler._buffer import text_of
 Fields = dict[str, Any]
 Deliver = Callable[[str, list[Fields], int], None]
 Outputs = dict[str, set[Any]]  # by logger, the `output_of` each of its handlers
-
-_KEY = 19
 
 
 class _Lowered(int):
@@ -104,7 +102,7 @@ class _Watch(Plugin):
     """Ends a subscription with its subscriber, and all of them at shutdown."""
 
     def __init__(self) -> None:
-        self.key = _KEY
+        self.key = LOG_SENDER
 
     def peer_lost(self, peer: Peer) -> None:
         with _lock:
@@ -128,7 +126,7 @@ def set_level(
     global _senders
     agent = current_agent()
     peer, flushed = agent.peers[subscriber], Future[None]()
-    if _KEY not in agent.plugins:
+    if LOG_SENDER not in agent.plugins:
         agent.control.ask(agent.add_plugin, _Watch())
     with _lock:
         if number <= _latest.get(subscriber, -1) or peer.lost_because is not None:

@@ -14,6 +14,7 @@ from typing import Any, Self
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._monitor import log_sender
 from rpcfast._monitor.tuning import FLUSH_SECONDS, SUBSCRIBE_SECONDS
+from rpcfast._rpc.agent import LOG_RECEIVER
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import CallInfo, Plugin
 from rpcfast._runtime.future import Future
@@ -21,7 +22,6 @@ from rpcfast._worker.lifecycle import current_worker
 from rpcfast._worker.worker import Worker
 from rpcfast.errors import CallTimeout, RpcError, WorkerLost
 
-_KEY = 20
 _NEVER: ContextVar[None] = ContextVar("rpcfast.never_set")
 
 log = logging.getLogger("rpcfast")
@@ -33,7 +33,7 @@ class _Subscription(Plugin):
     """As a plugin, it holds calls to a new worker back until that one forwards what they log."""
 
     def __init__(self, worker: Worker) -> None:
-        self.key, self.follows = _KEY, _NEVER
+        self.key, self.follows = LOG_RECEIVER, _NEVER
         self.agent = worker.agent
         self.blocks: list[forward_logs] = []
         self.counting: list[forward_logs] = []  # those, and the blocks that are ending
@@ -107,7 +107,7 @@ def _is_done_by(future: Future[Any], deadline: float) -> bool:
 def _deliver(worker: str, records: list[log_sender.Fields], dropped: int) -> None:
     """A system call. The program's handlers may be slow, so they get a thread of another kind."""
     agent = current_worker().agent
-    agent.loop.spawn(_handle, (agent.plugins[_KEY], worker, records, dropped)).wait()
+    agent.loop.spawn(_handle, (agent.plugins[LOG_RECEIVER], worker, records, dropped)).wait()
 
 
 def _handle(
@@ -157,7 +157,7 @@ class forward_logs:
         with _lock:
             if self._subscription is not None:
                 raise RpcError("This forward_logs block is open already. Make a new one.")
-            subscription: Any = worker.agent.plugins.get(_KEY)
+            subscription: Any = worker.agent.plugins.get(LOG_RECEIVER)
             if subscription is None:
                 worker.agent.add_plugin(subscription := _Subscription(worker))
             self._subscription = subscription

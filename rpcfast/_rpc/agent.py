@@ -32,6 +32,7 @@ ReducerFinder = Callable[[type], Reducer | None]
 
 # The keys of all plugins, in the order in which their interceptors join a request.
 PROFILE, AUTOGRAD, RREF, GROUP, GATHER, SERVICES, _CODE = range(1, 8)
+LOG_SENDER, LOG_RECEIVER, OTEL, SHARE, TASKS = range(8, 13)
 
 
 class Agent:

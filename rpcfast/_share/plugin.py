@@ -25,7 +25,7 @@ from functools import partial
 from typing import Any
 
 from rpcfast._config.options import Options
-from rpcfast._rpc.agent import Agent, Reducer
+from rpcfast._rpc.agent import SHARE, Agent, Reducer
 from rpcfast._rpc.packing import Payload
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import CallInfo, Interceptor, Plugin
@@ -39,13 +39,12 @@ from rpcfast.errors import RpcError, WorkerLost
 is_task: ContextVar[bool] = ContextVar("rpcfast.is_task", default=False)
 # Gives the reduction of an array that is not shared yet, or None to copy it as usual.
 array_reducer: ContextVar[Callable[[Any], Any] | None] = ContextVar("rpcfast.arrays", default=None)
-_KEY = 22
 _PIECE_BYTES = 16 << 20  # of a file on its way to another host; each is in memory twice
 
 
 class SharePlugin(Plugin):
     def __init__(self, agent: Agent, options: Options) -> None:
-        self.key, self.on_exported = _KEY, self._hold
+        self.key, self.on_exported = SHARE, self._hold
         self._agent, self._options, self._host = agent, options, machine_id()
         self._lock = threading.RLock()
         self._held: defaultdict[Peer, dict[bytes, Descriptor]] = defaultdict(dict)
@@ -81,7 +80,7 @@ class SharePlugin(Plugin):
 
     def _call(self, peer: Peer, method: Callable[..., Any], *args: Any) -> Any:
         asking = Interceptor()
-        asking.key, asking.data = _KEY, method.__name__
+        asking.key, asking.data = SHARE, method.__name__
         return self._agent.caller.call(peer, None, None, args, None, 0, asking, "share").wait()
 
     @contextlib.contextmanager
@@ -162,7 +161,7 @@ class SharePlugin(Plugin):
         with self._lock:
             supplied = self._supplied.pop(id, {})
         for peer in supplied:
-            self._agent.caller.notify(peer, _KEY, ("dropped", id))
+            self._agent.caller.notify(peer, SHARE, ("dropped", id))
 
     # At the receiver
 
@@ -174,7 +173,7 @@ class SharePlugin(Plugin):
                 adopted.append(self._obtain(peer, host, *item))
             except Exception as error:  # raised when it is loaded, so that the others are adopted
                 adopted.append(error)
-        self._agent.caller.notify(peer, _KEY, ("received", [item[0] for item in items]))
+        self._agent.caller.notify(peer, SHARE, ("received", [item[0] for item in items]))
         return adopted
 
     def _obtain(self, peer: Peer, host: str, id: bytes, is_empty: bool, size: int | None) -> Any:

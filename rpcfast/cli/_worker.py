@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from types import FrameType
 
-from rpcfast._cluster.launchers import Job
+from rpcfast._cluster.launchers import JobIdentity
 from rpcfast._cluster.membership import Cause
 from rpcfast._cluster.monitor_client import NoGroup, query_locations
 from rpcfast._cluster.rendezvous_location import beside, host_and_port
@@ -246,7 +246,7 @@ def _join(name: str | None, options: Options, signals: list[int]) -> None:
             report_at = math.inf
             log.warning("Waiting for the group at %s.", options.init_method)
         if options.init_method.startswith("tcp:") and time.monotonic() > next_look:
-            location = beside(options, *host_and_port(options.init_method), Job())
+            location = beside(options, *host_and_port(options.init_method), JobIdentity())
             with contextlib.suppress(NoGroup):
                 query_locations([location], inspection.world_size, secret=None, timeout=15)
                 raise _StartedWithEnv

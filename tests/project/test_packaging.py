@@ -1,7 +1,7 @@
 """The sdist builds a wheel, and the wheel works away from the checkout.
 
 Compiling everything again would take long and show little, so most extensions are copied from the
-checkout into the build's cache. With `--long`, none is.
+checkout into the build's folder. With `--long`, none is.
 """
 
 import os
@@ -14,7 +14,7 @@ import zipfile
 import pytest
 from support import TESTS
 
-pytest.importorskip("Cython")
+GENERATED_BY_MARKER = pytest.importorskip("Cython.Utils").GENERATED_BY_MARKER
 ROOT = TESTS.parent
 SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
 COMPILED_AGAIN = {"rpcfast/_rpc/peer", "rpcfast/_runtime/wait_all"}  # small, with cimports
@@ -50,11 +50,14 @@ def test_sdist_to_wheel_to_a_call(launch, tmp_path, long):
     extensions = {name.removesuffix(".pyx") for name in sources(ROOT) if name.endswith(".pyx")}
     assert extensions > COMPILED_AGAIN
     for name in () if long else extensions - COMPILED_AGAIN:
-        cached = unpacked / "build" / "extensions" / (name + SUFFIX)
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / (name + SUFFIX), cached)
-        os.utime(cached, (time.time() + 3600,) * 2)
-    assert "] rpcfast._rpc.peer" in build("wheel", unpacked)
+        built = unpacked / f"build/lib.{sysconfig.get_config_var('SOABI')}/{name}{SUFFIX}"
+        translated = unpacked / f"build/cython/{name}.c"
+        contents = (ROOT / (name + SUFFIX)).read_bytes(), GENERATED_BY_MARKER.encode()
+        for later, (path, content) in enumerate(zip((built, translated), contents, strict=True)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+            os.utime(path, (time.time() + 3600 - later,) * 2)
+    assert "building 'rpcfast._rpc.peer'" in build("wheel", unpacked)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
         shipped = set(wheel.namelist())
