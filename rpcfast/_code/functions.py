@@ -123,8 +123,8 @@ def reduce_function(function: FunctionType, variables: Any, snapshot: Snapshot |
     if is_dispatcher(function):
         return _reduce_dispatcher(functools.singledispatch, function)
     state = (
-        # As one string, since a pickle differs with which of its equal strings are one object.
-        "\n".join([function.__name__, function.__qualname__, str(function.__module__ or "")]),
+        # As bytes, since a pickle differs with which of its equal strings are one object.
+        marshal.dumps((function.__name__, function.__qualname__, function.__module__), 2),
         function.__doc__,
         function.__defaults__,
         function.__kwdefaults__,
@@ -175,8 +175,7 @@ def _new_function(code: bytes, variables: dict[str, Any], closure: Any) -> Funct
 def _fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
     labels, function.__doc__, function.__defaults__, *rest = state
     function.__kwdefaults__, function.__annotations__, function.__dict__, submodules = rest
-    function.__name__, function.__qualname__, module = labels.split("\n", 2)
-    function.__module__ = module or None  # type: ignore[assignment]
+    function.__name__, function.__qualname__, function.__module__ = marshal.loads(labels)
     for name in submodules:
         with contextlib.suppress(ImportError):  # the global that holds its package reports that
             importlib.import_module(name)

@@ -4,7 +4,6 @@ import _thread
 import math
 import os
 import signal
-import sys
 from functools import partial
 
 import pytest
@@ -60,7 +59,7 @@ def test_a_context_is_released_when_its_creator_or_a_relay_dies(cluster):
         with pytest.raises(rpc.WorkerLost):
             rpc.rpc_sync(2, os._exit, (1,))
     eventually(lambda: contexts_on(3) == 0)
-    assert not rpc.rpc_sync(3, lambda: "torch" in sys.modules)
+    assert not rpc.rpc_sync(3, eval, ("'torch' in __import__('sys').modules",))
 
 
 def announcing(x):
