@@ -43,8 +43,7 @@ from functools import partial as python_partial
 from pickle import PickleBuffer
 from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
 
-from rpcfast._code import classes, forms, functions, gathering, names, sentinels, sources
-from rpcfast._code import unsendable
+from rpcfast._code import classes, forms, functions, gathering, sentinels, sources, unsendable
 from rpcfast._code import peers as definitions
 from rpcfast._code.functions import Reduced
 from rpcfast._code.versions import Offer
@@ -62,6 +61,7 @@ cdef enum:
 cdef list published = sources.published, for_children = sources.for_children
 cdef list revision = sources.revision
 cdef dict modules = sys.modules
+cdef set imported = set()  # the modules whose import is known to have ended
 cdef dict matches = definitions.matches
 cdef object python_function = FunctionType, partial = python_partial
 cdef Snapshot imports = None
@@ -82,6 +82,7 @@ cdef inline int follow_imports() except -1:
     global imports
     if imports is None or not imports.holds():
         imports = gathering.follow_imports()
+        imported.clear()  # one may be under way again
     return 0
 
 
@@ -419,6 +420,16 @@ cdef object own_definition(Packer packer, Peer peer, offer, bint is_called):
     return match.target
 
 
+cdef object find_imported(str module, list path):
+    found = modules.get(module)
+    if found is None or module not in imported:
+        found = importlib.import_module(module)  # which waits for one that another thread has begun
+        imported.add(module)
+    for attribute in path:
+        found = getattr(found, attribute)
+    return found
+
+
 @plain_loader
 def _mirrored(number):
     cdef Unpacking load = <Unpacking?>load_in_progress()
@@ -442,7 +453,7 @@ def _imported(module, path):
         load.packer.exchanges.require_kept(load.catalog, (module,))
     elif load.call is not None:
         require(load.call.peer, module)
-    return names.load(module, path)
+    return find_imported(module, path.split(".") if path else [])
 
 
 def _captured(list parts, int form, dict attachments, list numbers, catalog):
@@ -630,19 +641,12 @@ cdef class Packer(Serializer):
         if not info.is_system:
             require(info.peer, name.module)
         try:
-            found = modules.get(name.module) if name.imported else None
-            if found is None:
-                # This also waits for an import that another thread has begun.
-                found = importlib.import_module(name.module)
-                name.imported = True
-            for attribute in name.path:
-                found = getattr(found, attribute)
+            return find_imported(name.module, name.path)
         except (ImportError, AttributeError) as error:
             raise RpcError(
                 f"The callee, on host {socket.gethostname()!r}, cannot find {name.module}."
                 f"{name.label}: {error}. An installed package must be installed there too."
             ) from error
-        return found
 
     cpdef object capture(self, object value, bint lasting=False):
         """The value and the code that it uses as they are now, to be sent in any later message.

@@ -33,6 +33,8 @@ cdef extern from "Python.h":
     object new_instance "PyType_GenericAlloc"(PyTypeObject* kind, Py_ssize_t items)
     PyObject* find_item "PyDict_GetItem"(PyObject* mapping, PyObject* key)
     int PyBUF_FORMAT
+    PyObject* Py_True
+    PyObject* Py_False
     PyObject** PySequence_Fast_ITEMS(PyObject* sequence)
     Py_ssize_t Py_SIZE(PyObject* sequence)
 
@@ -190,8 +192,8 @@ cdef bint write(Writer* writer, PyObject* value) noexcept:
     if kind == <void*>float:
         real = PyFloat_AS_DOUBLE(value)
         return put(writer, FLOAT, &real, 8)
-    if value == <void*>True or value == <void*>False:
-        return put(writer, TRUE if value == <void*>True else FALSE, value, 0)
+    if value == Py_True or value == Py_False:
+        return put(writer, TRUE if value == Py_True else FALSE, value, 0)
     if kind == <void*>bytes:
         return put_string(writer, BYTES, PyBytes_AS_STRING(<object>value), Py_SIZE(value))
     if kind != <void*>dict:
