@@ -19,7 +19,8 @@ from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport SUCCEEDED, Future
 from rpcfast._rpc.callee cimport Callee
 from rpcfast._rpc.continuation cimport Continuation
-from rpcfast._rpc.packing cimport Packer, Payload, end_hold
+from rpcfast._rpc.packing cimport Packer, Payload
+from rpcfast._rpc.unpacking cimport end_hold
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.plugins cimport CallInfo, Interceptor
 from rpcfast._rpc.targets cimport FunctionCounter

@@ -1,17 +1,9 @@
-from rpcfast._code.references cimport CodeReference, Hold, Receivers, Uses
+from rpcfast._code.references cimport CodeReference, Receivers, Uses
 from rpcfast._serialize.pickling cimport Body, Captured, Serializer
 from rpcfast._transport.message cimport Message
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.plugins cimport CallInfo
-
-
-cdef class FunctionName:
-    cdef readonly str label
-    cdef readonly str module  # empty if something else supplies the function
-    cdef list path
-    cdef object uses  # the number of a mirrored function's
-    cdef object offer  # for a definition that a peer must have itself
-    cdef bint imported
+from rpcfast._rpc.unpacking cimport FunctionName
 
 
 cdef class Packer(Serializer):
@@ -63,4 +55,3 @@ cdef class Payload(Body):
 
 
 cdef dict meta_of(Message message)
-cdef int end_hold(CallInfo info) except -1

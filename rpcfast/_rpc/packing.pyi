@@ -18,12 +18,6 @@ class Payload(Body):
     def attach(self, plugin: Plugin, item: object) -> tuple[Any, ...]: ...
 
 @final
-class FunctionName:
-    label: str
-    module: str
-    def __init__(self, name: bytes) -> None: ...
-
-@final
 class Packer(Serializer):
     host_mapped_callees: set[str]
     exchanges: Any

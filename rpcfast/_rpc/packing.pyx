@@ -6,10 +6,8 @@ thread may pack and unpack.
 
 cimport cython
 from cpython.object cimport PyObject
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 
-from rpcfast._code.references cimport enter_quickly, hold_for
-from rpcfast._code.snapshots cimport Snapshot
 from rpcfast._serialize.pickling cimport (
     AS_OUTLINE,
     AS_PICKLE,
@@ -17,12 +15,10 @@ from rpcfast._serialize.pickling cimport (
     Load,
     attachment_reduction,
     copy_parts,
-    form_of_any,
-    load_in_progress,
 )
 from rpcfast._serialize.plain cimport from_marshal, to_marshal
 from rpcfast._serialize.short_values cimport write_short
-from rpcfast._transport.shared_memory.blocks cimport data_of, new_part, size_of
+from rpcfast._transport.shared_memory.blocks cimport size_of
 from rpcfast._wire.frames cimport Header
 from rpcfast._rpc.peer cimport Epoch, ExchangeState
 from rpcfast._rpc.plugins cimport (
@@ -35,20 +31,27 @@ from rpcfast._rpc.plugins cimport (
     Plugin,
     call_being_served,
 )
+from rpcfast._rpc.unpacking cimport (
+    Unpacking,
+    enter,
+    find_imported,
+    follow_imports,
+    new_unpacking,
+    own_definition,
+    require,
+    unflatten,
+    uses_from,
+)
 
-import importlib
 import socket
-import sys
 from functools import partial as python_partial
 from pickle import PickleBuffer
-from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodType
 
 from rpcfast._code import classes, forms, functions, gathering, sentinels, sources, unsendable
-from rpcfast._code import peers as definitions
 from rpcfast._code.functions import Reduced
-from rpcfast._code.versions import Offer
+from rpcfast._rpc.unpacking import flatten, loaders
 from rpcfast._serialize.pickling import add_reducers
-from rpcfast._serialize.plain import plain_loader
 from rpcfast.errors import MessageTooLarge, RpcError
 
 
@@ -59,12 +62,7 @@ cdef enum:
     MAPS_HOST = -3  # a key in a request's meta: the caller's device map moves results on the CPU
 
 cdef list published = sources.published, for_children = sources.for_children
-cdef list revision = sources.revision
-cdef dict modules = sys.modules
-cdef set imported = set()  # the modules whose import is known to have ended
-cdef dict matches = definitions.matches
 cdef object python_function = FunctionType, partial = python_partial
-cdef Snapshot imports = None
 cdef long long stamps = 0  # one for each message, in which a large global is checked only once
 
 add_reducers(functions.REDUCERS | sentinels.REDUCERS)
@@ -76,14 +74,6 @@ cdef dict meta_of(Message message):
 
 cdef inline int form_in(int flags) noexcept:
     return AS_PICKLE if flags & PICKLED else AS_OUTLINE
-
-
-cdef inline int follow_imports() except -1:
-    global imports
-    if imports is None or not imports.holds():
-        imports = gathering.follow_imports()
-        imported.clear()  # one may be under way again
-    return 0
 
 
 cdef inline long long next_stamp() noexcept:
@@ -190,7 +180,7 @@ cdef class Payload(Body):
             return functions.reduce_function(value, Reduced(reference.reduction), None)
         module, variables = found
         if sources.is_users(module):
-            self.needs_catalog, variables = True, Reduced((_imported, (module, "__dict__")))
+            self.needs_catalog, variables = True, Reduced((loaders.imported, (module, "__dict__")))
         return functions.reduce_function(value, variables, None)
 
     cdef object reduce_class_plainly(self, object cls):
@@ -218,7 +208,7 @@ cdef class Payload(Body):
             part if type(part) is bytes or type(part) is bytearray else PickleBuffer(part)
             for part in captured.parts
         ]
-        return _captured, (parts, captured.form, attachments, numbers, captured.catalog)
+        return loaders.captured, (parts, captured.form, attachments, numbers, captured.catalog)
 
     cdef int address(self) except -1:
         """Deliver the code that this peer lacks, and add the meta that is for it alone."""
@@ -352,173 +342,6 @@ cdef Captured captured_from(Payload payload, int form, list parts):
 
 
 @cython.final
-cdef class Unpacking(Load):
-    """`call` is the one whose request is loaded. `uses` has those of a captured value, by id."""
-
-    cdef Packer packer
-    cdef Peer peer
-    cdef CallInfo call
-    cdef dict uses
-    cdef object catalog  # of the user's modules, if they are not those of the call's peer
-
-    cdef Uses find_uses(self, object number):
-        return self.uses[number] if self.uses is not None else uses_from(self.peer, number)
-
-
-cdef Unpacking new_unpacking(Packer packer, Peer peer, CallInfo call):
-    cdef Unpacking load = Unpacking.__new__(Unpacking)
-    load.packer, load.peer, load.call = packer, peer, call
-    return load
-
-
-cdef Uses uses_from(Peer peer, object number):
-    cdef ExchangeState exchange = peer.exchange
-    cdef Uses uses = None if exchange is None else exchange.uses.get(number)
-    if uses is None and exchange is None:
-        raise peer.lost_error("Loading the code of a message")
-    return exchange.find_dropped(number) if uses is None else uses
-
-
-cdef object enter(Packer packer, Peer peer, CallInfo call, Uses uses, object catalog):
-    """Bring the mirror to what the code uses, and return that code."""
-    cdef Hold hold = None
-    if call is not None and not call.finished:
-        if call.hold is None:
-            call.hold = hold_for(call)
-        hold = call.hold
-    if catalog is None and (value := enter_quickly(uses, hold)) is not None:
-        return value
-    return packer.exchanges.enter(peer, uses, hold, catalog)
-
-
-cdef int end_hold(CallInfo info) except -1:
-    cdef Hold hold = info.hold
-    info.hold = None
-    return 0 if hold is None else hold.end()
-
-
-cdef inline int require(Peer peer, str module) except -1:
-    """Let this be the caller's version of the module, or raise."""
-    cdef ExchangeState exchange = peer.exchange
-    if exchange is not None and exchange.catalog is not None:
-        follow_imports()
-        if exchange.required_at != revision[0] or module not in exchange.required:
-            exchange.require((module,))
-    return 0
-
-
-cdef object own_definition(Packer packer, Peer peer, offer, bint is_called):
-    match = matches.get(offer[1])
-    if match is None or not (<Snapshot>match.snapshot).holds():
-        if (match := definitions.own(offer)) is None:
-            if peer is not None and not offer.by_source:
-                packer.exchanges.of(peer).tell(-offer.digest)
-            raise definitions.no_match(offer)
-    if is_called:
-        for module in <tuple>match.modules:
-            require(peer, module)
-    return match.target
-
-
-cdef object find_imported(str module, list path):
-    found = modules.get(module)
-    if found is None or module not in imported:
-        found = importlib.import_module(module)  # which waits for one that another thread has begun
-        imported.add(module)
-    for attribute in path:
-        found = getattr(found, attribute)
-    return found
-
-
-@plain_loader
-def _mirrored(number):
-    cdef Unpacking load = <Unpacking?>load_in_progress()
-    uses = load.uses.get(number) if load.uses is not None else None
-    if isinstance(uses, type):  # see `flatten`
-        return uses
-    return enter(load.packer, load.peer, load.call, load.find_uses(number), load.catalog)
-
-
-@plain_loader
-def _shared(path, digest, by_source):
-    cdef Unpacking load = <Unpacking?>load_in_progress()
-    offer = Offer(path, digest, by_source)
-    return own_definition(load.packer, load.peer, offer, load.call is not None)
-
-
-@plain_loader
-def _imported(module, path):
-    cdef Unpacking load = <Unpacking?>load_in_progress()
-    if load.catalog is not None:
-        load.packer.exchanges.require_kept(load.catalog, (module,))
-    elif load.call is not None:
-        require(load.call.peer, module)
-    return find_imported(module, path.split(".") if path else [])
-
-
-def _captured(list parts, int form, dict attachments, list numbers, catalog):
-    cdef Unpacking load = <Unpacking?>load_in_progress()
-    cdef Captured captured = Captured.__new__(Captured)
-    captured.parts, captured.form, captured.attachments = parts, form, attachments
-    captured.has_arrived, captured.catalog, captured.flatten = True, catalog, flatten
-    for part in parts:
-        captured.size += size_of(part)
-    if numbers is not None:
-        captured.uses = tuple([load.find_uses(number) for number in numbers])
-    return captured
-
-
-def flatten(Captured captured):
-    """A class that the caller has sent is named by its token, and needs no delivery."""
-    cdef CallInfo call = call_being_served()
-    cdef dict tokens = {}
-    cdef Uses uses
-    for uses in captured.uses or ():
-        exchange = None if call is None else call.peer.exchange
-        if exchange is None or not exchange.has_sent_class(uses):
-            return None
-        tokens[uses.id] = uses.root.key[0]
-    parts = [(form_of_any(part), data_of(part)[:size_of(part)]) for part in captured.parts]
-    return b"\0" + to_marshal((captured.form, parts, tokens))  # marshal never begins with that
-
-
-cdef object unflatten(Packer packer, bytes data):
-    cdef bytes content
-    form, contents, tokens = from_marshal(data[1:])
-    cdef list parts = []
-    for kind, content in contents:
-        part = new_part(kind, len(content))
-        memcpy(data_of(part), <char*>content, len(content))
-        parts.append(part)
-    cdef Unpacking load = new_unpacking(packer, None, None)
-    load.uses = {number: forms.class_of(token) for number, token in (<dict>tokens).items()}
-    return load.run(parts, form)
-
-
-cdef object loaders = SimpleNamespace(imported=_imported, mirrored=_mirrored, shared=_shared)
-
-
-@cython.final
-cdef class FunctionName:
-    """A request's target, at the callee: `module:path`, or `:label` with no function.
-
-    In `__main__`, `#` and the number of a Uses follow, or `@` and the rest of an Offer.
-    """
-
-    def __init__(self, bytes name not None):
-        self.module, _, self.label = name.decode().partition(":")
-        if self.module == "__main__":
-            label, _, number = self.label.rpartition("#")
-            if number.isdecimal():
-                self.label, self.uses = label, int(number)
-            else:
-                self.label, digest, by_source = self.label.rsplit("@", 2)
-                self.offer = Offer(self.label, int(digest), by_source == "1")
-        self.label = sys.intern(self.label)  # which attributes are found faster by
-        self.path = [sys.intern(each) for each in self.label.split(".")]
-
-
-@cython.final
 cdef class Packer(Serializer):
     """The agent sets `exchanges`, which delivers code, before the first message."""
 
@@ -628,16 +451,17 @@ cdef class Packer(Serializer):
                     require(peer, "")
         if is_plain:
             return from_marshal(message.gather_parts()[0])
-        cdef Load load = new_unpacking(self, peer, call_being_served() if is_request else None)
+        cdef CallInfo call = call_being_served() if is_request else None
+        cdef Load load = new_unpacking(self.exchanges, peer, call)
         load.attachments = attachments
         return load.run(message.gather_parts(), form_in(message.header.flags))
 
     cdef object resolve(self, CallInfo info, FunctionName name):
         """Call it after `unpack`, which waits for the code."""
         if name.uses is not None:
-            return enter(self, info.peer, info, uses_from(info.peer, name.uses), None)
+            return enter(self.exchanges, info.peer, info, uses_from(info.peer, name.uses), None)
         if name.offer is not None:
-            return own_definition(self, info.peer, name.offer, True)
+            return own_definition(self.exchanges, info.peer, name.offer, True)
         if not info.is_system:
             require(info.peer, name.module)
         try:
@@ -683,10 +507,13 @@ cdef class Packer(Serializer):
         With `consume` the value takes over the buffers, so this must be the last time.
         """
         if type(captured) is bytes:
-            return from_marshal(captured) if (<bytes>captured)[0] else unflatten(self, captured)
+            if (<bytes>captured)[0]:
+                return from_marshal(captured)
+            return unflatten(self.exchanges, captured)
         cdef Captured value = <Captured?>captured
         cdef CallInfo call = call_being_served()
-        cdef Unpacking load = new_unpacking(self, None if call is None else call.peer, call)
+        cdef Peer peer = None if call is None else call.peer
+        cdef Unpacking load = new_unpacking(self.exchanges, peer, call)
         load.attachments = arrived_attachments(self, value)
         load.uses = {uses.id: uses for uses in value.uses or ()}
         if value.catalog is not None:
@@ -707,7 +534,7 @@ cdef class Packer(Serializer):
         return captured_from(payload, AS_PICKLE, parts), memo
 
     def load_form(self, Captured form not None, persistent_load):
-        cdef Load load = new_unpacking(self, None, None)
+        cdef Load load = new_unpacking(self.exchanges, None, None)
         load.attachments = arrived_attachments(self, form)
         return load.run_with(copy_parts(form.parts), persistent_load)
 

@@ -21,7 +21,8 @@ from rpcfast._runtime.thread_pool cimport Pool, PoolThread, current_pool_thread
 from rpcfast._wire.frames cimport Header
 from rpcfast._rpc.batches cimport batch_item
 from rpcfast._rpc.grad_modes cimport reset_for_handler, run_apart
-from rpcfast._rpc.packing cimport Packer, Payload, end_hold, meta_of
+from rpcfast._rpc.packing cimport Packer, Payload, meta_of
+from rpcfast._rpc.unpacking cimport end_hold
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.plugins cimport (
     BODY_HAS_FUNCTION,

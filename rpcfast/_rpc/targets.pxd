@@ -1,5 +1,5 @@
 from rpcfast._runtime.thread_pool cimport TaskTiming
-from rpcfast._rpc.packing cimport FunctionName
+from rpcfast._rpc.unpacking cimport FunctionName
 
 cdef enum:
     BUCKETS = 14
