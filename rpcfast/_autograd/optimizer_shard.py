@@ -14,6 +14,7 @@ import torch
 from rpcfast._autograd import saved_parameters
 from rpcfast._autograd.contexts import Context, Contexts, current_contexts
 from rpcfast._autograd.graph import grad_lock
+from rpcfast._code.bindings import trained_here
 from rpcfast._torch import internals
 
 _WRAPPER_CODE = torch.optim.Optimizer.profile_hook_step(print).__code__
@@ -53,6 +54,7 @@ class Shard:
                     raise TypeError(f"An RRef to optimize holds {type(each).__name__}, no tensor")
             group["params"] = [stand_ins.setdefault(p, _stand_in_for(p)) for p in parameters]
         self._pairs = list(stand_ins.items())
+        trained_here.update((id(each), each) for each in stand_ins)
         self._histories = [saved_parameters.history_of(p) for p, own in self._pairs if p is not own]
         self._members = [set(group["params"]) for group in groups]
         is_plain = len(groups) == 1 and len(groups[0]) == 1

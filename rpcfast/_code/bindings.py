@@ -26,6 +26,8 @@ log = logging.getLogger("rpcfast")
 # By the id of each object that can change: a binding that holds it.
 _holders: dict[int, "weakref.ref[Binding]"] = {}
 _reported: set[str] = set()
+# By id: the tensors that an optimizer steps in this process, which their gradients must reach.
+trained_here: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 class Binding:
@@ -82,7 +84,8 @@ class Binding:
 
     def _pickles_the_same(self, codec: Codec) -> bool:
         again = Pickling(codec, self.value, self._name, self._pickling.left_out)
-        return bool(again.dump(False)[0] == self._form)
+        is_trained = bool(trained_here) and any(key in trained_here for key in self._objects)
+        return bool(again.dump(False, with_gradients=is_trained)[0] == self._form)
 
     def _note_cost(self, seconds: float) -> None:
         self._slow_checks = self._slow_checks + 1 if seconds > SLOW_CHECK_SECONDS else 0
@@ -98,10 +101,12 @@ class Binding:
                 label,
             )
 
-    def inherit(self, old: "Binding") -> bool:
+    def inherit(self, old: "Binding", codec: Codec) -> bool:
         """Take over the version, if the value turns out to be as it was."""
         is_same = self._address == old._address and self.offer == old.offer
         if not is_same or old._has_gradient_edges or self._form != old._form:
+            return False
+        if trained_here and self._objects and not self._pickles_the_same(codec):
             return False
         if not old._objects.keys() <= self._objects.keys() or not self._leaves_out_as(old):
             return False
@@ -238,7 +243,7 @@ def binding_for(namespace: Namespace, name: str, codec: Codec, stamp: int) -> Bi
     new = Binding(namespace, name, codec, stamp)
     if old is not None:
         old.release()
-    if old is None or not new.inherit(old):
+    if old is None or not new.inherit(old, codec):
         new.make_version(codec, stamp, old)
     new.publish()
     namespace.bindings[name] = new

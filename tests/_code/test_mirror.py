@@ -352,3 +352,20 @@ def test_a_global_tensor_gets_its_gradient(notebook):
                 gradients.append(autograd.get_gradients(context)[weight].tolist())
     """)
     assert cell.gradients == [[4, 4], [6, 6]]
+
+
+def test_a_global_parameter_is_trained_though_the_worker_has_seen_it(notebook):
+    pytest.importorskip("torch")
+    cell = notebook("""
+        import torch
+        from rpcfast import autograd, optim
+        weight = torch.zeros(1, requires_grad=True)
+        def forward(): return weight.sum()
+        there(forward)
+        optimizer = optim.DistributedOptimizer(torch.optim.SGD, [rpc.RRef(weight)], lr=1)
+        for _ in range(2):
+            with autograd.context() as context:
+                autograd.backward(context, [there(forward)])
+                optimizer.step(context)
+    """)
+    assert cell.weight.item() == there(cell.forward).item() == -2
