@@ -174,7 +174,9 @@ cdef class Payload(Body):
         if kind is not python_function:
             reduce = classes.reduce_other if isinstance(value, type) else functions.reduce_wrapper
             return reduce(value)
-        if (found := functions.module_globals(value)) is None:
+        # It has no name, so it takes the globals that it uses along, unless it is a decorator's.
+        found = functions.module_globals(value)
+        if found is None or (found[0] and "__wrapped__" not in value.__dict__):
             reference = reference_to_globals(self, value)
             self.use(reference)
             return functions.reduce_function(value, Reduced(reference.reduction), None)

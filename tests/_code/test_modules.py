@@ -35,12 +35,12 @@ def write(workers, tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def test_a_modules_variables_belong_to_each_process(write):
+def test_a_modules_variables_belong_to_each_process_but_a_lambda_takes_ours(write):
     write("counts", "N = 1\ndef get(): return N\ndef getter(): return lambda: N\n")
     import counts
 
     counts.N = 2
-    assert there(counts.get) == there(counts.getter()) == 1
+    assert (there(counts.get), there(counts.getter())) == (1, 2)
 
 
 def test_a_reload_reaches_every_local_worker(write):

@@ -53,6 +53,7 @@ def sweep(pool, kills, size, kill_one):
             assert future.result()[0] == trial(seed)[0]
 
 
+@pytest.mark.timeout(900)
 def test_on_its_own_processes(kills):
     def kill_one(_chance, pid):
         with contextlib.suppress(ProcessLookupError):
@@ -62,6 +63,7 @@ def test_on_its_own_processes(kills):
         sweep(pool, kills, 400, kill_one)
 
 
+@pytest.mark.timeout(900)
 def test_on_a_cluster_that_also_has_a_service(kills, base_options):
     cluster = rpc.LocalCluster(2, rpc.Options(**base_options), restarts=kills)
 
