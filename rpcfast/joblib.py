@@ -30,6 +30,7 @@ from rpcfast._executor import tuning
 from rpcfast._executor.executor import Executor, default_group
 from rpcfast._executor.workers import OwnProcesses
 from rpcfast._runtime.cgroup import usable_cores
+from rpcfast._runtime.threads import OwnTimer
 from rpcfast._share.files import SharedFile
 from rpcfast._share.plugin import array_reducer
 from rpcfast._worker.worker import Worker
@@ -177,8 +178,7 @@ class _LatestExecutor:
         return executor
 
     def drop_after(self, seconds: float) -> None:
-        timer = threading.Timer(seconds, self._drop)
-        timer.name, timer.daemon = "rpcfast-joblib", True
+        timer = OwnTimer("rpcfast-joblib", seconds, self._drop)
         earlier, self._timer = self._timer, timer
         if earlier is not None:
             earlier.cancel()

@@ -5,10 +5,10 @@ runs on the control thread.
 """
 
 import logging
-import threading
 import time
 
 from rpcfast._cluster.rendezvous_location import Endpoint, Location
+from rpcfast._runtime.threads import OwnThread
 from rpcfast._transport.rendezvous import (
     Disconnected,
     HandshakeFailed,
@@ -35,7 +35,7 @@ class Redirect:
             header,
         )
         self._clients: list[RendezvousClient] = []
-        self._lookup: threading.Thread | None = None
+        self._lookup: OwnThread | None = None
         self._answered = self._warned = False
         self.found_nobody = False
 
@@ -51,7 +51,7 @@ class Redirect:
             self._clients[-1].send(self._location.header("redirect", endpoint) | self._header)
         # A host that comes back may have a new address, and a name server may be slow.
         if self._lookup is None or not self._lookup.is_alive():
-            self._lookup = threading.Thread(target=self._look_up, name="rpcfast-names", daemon=True)
+            self._lookup = OwnThread("rpcfast-names", self._look_up)
             self._lookup.start()
 
     def _look_up(self) -> None:

@@ -6,7 +6,6 @@ threads give it work through `post`, and all its state is its own.
 
 import math
 import queue
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
@@ -20,6 +19,7 @@ from rpcfast._executor.task_thread import current_folder, task_error
 from rpcfast._executor.workers import OwnProcesses, PoolWorkerLost, Workers
 from rpcfast._rpc.agent import TASKS
 from rpcfast._runtime.future import Future
+from rpcfast._runtime.threads import OwnThread
 from rpcfast.errors import WorkerLost
 
 
@@ -30,7 +30,7 @@ class Manager:
         self.workers, self._tasks_per_worker = workers, tasks_per_worker
         self._events: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self.scheduler = Scheduler(self._events.put, self._on_unready, retries, task_timeout)
-        self.thread = threading.Thread(target=self._run, name="rpcfast-executor", daemon=True)
+        self.thread = OwnThread("rpcfast-executor", self._run)
         self.finished: Future[None] = Future()
         self._preparing: dict[Lane, Future[Any]] = {}  # the call that each of those waits for
         self._is_patient = True

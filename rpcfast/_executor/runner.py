@@ -25,6 +25,7 @@ from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import CallInfo, Interceptor, Plugin, call_being_served
 from rpcfast._rref.rref import RRef
 from rpcfast._runtime.files import anonymous_file
+from rpcfast._runtime.threads import OwnThread
 from rpcfast._share.descriptors import Descriptor
 from rpcfast._transport.addresses import machine_id
 from rpcfast._worker import lifecycle
@@ -121,7 +122,7 @@ class _Runner(Plugin):
                 torch.init_num_threads()  # or a new thread ignores `set_num_threads`
             self.thread.serve()
 
-        threading.Thread(target=serve, name="rpcfast-tasks", daemon=True).start()
+        OwnThread("rpcfast-tasks", serve).start()
 
     def _stop(self, work: object, deadline: float | None = None) -> None:
         """On the control thread, until the work ends. A signal can come just before a sleep."""

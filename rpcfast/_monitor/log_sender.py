@@ -24,6 +24,7 @@ from rpcfast._rpc.agent import LOG_SENDER, Agent, current_agent
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import Plugin
 from rpcfast._runtime.future import Future
+from rpcfast._runtime.threads import OwnThread
 from rpcfast.errors import RpcError
 from rpcfast.profiler._buffer import text_of
 
@@ -57,7 +58,7 @@ class _Sender:
         # A record with its size, a future to complete once all before it are handled, or None.
         self.queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.characters = self.dropped = self.reported = 0
-        threading.Thread(target=self._run, name="rpcfast-logs", daemon=True).start()
+        OwnThread("rpcfast-logs", self._run).start()
 
     def has_room(self, level: int) -> bool:
         part = 1 if level >= logging.WARNING else 1 - tuning.RESERVED_FOR_WARNINGS

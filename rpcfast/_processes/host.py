@@ -10,7 +10,6 @@ import os
 import pickle
 import socket
 import sys
-import threading
 import time
 from concurrent import futures
 from functools import partial
@@ -22,6 +21,7 @@ from rpcfast._processes.child import Child
 from rpcfast._processes.output import Lines
 from rpcfast._processes.supervisor import Supervisor
 from rpcfast._runtime.cgroup import usable_cores
+from rpcfast._runtime.threads import OwnThread
 from rpcfast._transport import addresses
 from rpcfast._transport.descriptor_limit import reserve_descriptors
 
@@ -59,7 +59,7 @@ class _Host:
         )
 
     def _on_watch(self, address: str, port: int, seconds: float) -> None:
-        threading.Thread(target=self._watch, args=(address, port, seconds), daemon=True).start()
+        OwnThread("rpcfast-driver", self._watch, address, port, seconds).start()
 
     def _watch(self, address: str, port: int, seconds: float) -> None:
         """A cut cable does not end our input, and a worker that holds the GIL never notices it.
@@ -120,7 +120,7 @@ class _Host:
         deadline = time.monotonic() + patience
         for child in list(self._children.values()):
             child.exited.wait(max(0, deadline - time.monotonic()))
-        closing = threading.Thread(target=self._supervisor.close)
+        closing = OwnThread("rpcfast-closing", self._supervisor.close)
         closing.start()
         closing.join(tuning.HOST_CLOSE_SECONDS)
         os._exit(0)  # other threads may be stuck in a read or a write

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rpcfast._runtime.future import Future
+from rpcfast._runtime.threads import OwnThread
 
 _T = TypeVar("_T")
 _EXIT_SECONDS = 2  # for a task that is still running when its worker has closed
@@ -35,7 +36,7 @@ def keep_free(serve: Callable[[], _T]) -> _T:
         if not is_free.wait(_EXIT_SECONDS):
             os._exit(1)
 
-    threading.Thread(target=call, name="rpcfast-serving", daemon=True).start()
+    OwnThread("rpcfast-serving", call).start()
     try:
         while function := _work.get():
             function()

@@ -23,6 +23,7 @@ from rpcfast._processes.child import Child
 from rpcfast._processes.main_script import Script
 from rpcfast._processes.output import Lines, Sink, sink_unless_inherited
 from rpcfast._processes.parent_watch import wait_until_orphaned
+from rpcfast._runtime.threads import OwnThread
 
 # Ctrl-C reaches the whole process group, and is the parent's to deal with.
 _BOOT = """\
@@ -156,7 +157,7 @@ class _Process(context.SpawnProcess):
         global _index
         _index, relayed, parent, work = self._args
         watch = self._parent_pid, os.environ[descendants.VARIABLE]
-        threading.Thread(target=_die_with, args=watch, name="rpcfast-parent", daemon=True).start()
+        OwnThread("rpcfast-parent", _die_with, *watch).start()
         for name in "stdout", "stderr":
             if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
                 # `-u` has removed the buffers below. Text goes by lines, so that they stay whole.

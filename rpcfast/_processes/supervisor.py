@@ -17,6 +17,7 @@ from typing import Any
 from rpcfast._processes import tuning
 from rpcfast._processes.child import Child
 from rpcfast._processes.output import Sink
+from rpcfast._runtime.threads import OwnThread
 from rpcfast._transport.socket_folder import sweep
 from rpcfast.errors import RpcError
 
@@ -36,7 +37,7 @@ class Supervisor:
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         self._read(self._alarm, lambda _: None)
-        self._thread = threading.Thread(target=self._run, name="rpcfast-supervisor", daemon=True)
+        self._thread = OwnThread("rpcfast-supervisor", self._run)
         self._thread.start()
 
     def start(self, child: Child) -> Child:

@@ -12,6 +12,7 @@ from rpcfast._rpc.grad_modes import InModes, Modes
 from rpcfast._rpc.plugins import CallInfo, call_being_served
 from rpcfast._runtime.future import Future
 from rpcfast._runtime.interop import call_on_loop
+from rpcfast._runtime.threads import OwnThread
 from rpcfast.errors import CallCancelled
 
 log = logging.getLogger("rpcfast")
@@ -29,7 +30,7 @@ class CoroutineRunner:
         self._unstarted: set[Future[Any]] = set()
         self._tasks: dict[asyncio.Task[None], tuple[Coroutine[Any, Any, Any], Future[Any]]] = {}
         self._cancelled: set[asyncio.Task[None]] = set()
-        self._thread = threading.Thread(target=self._serve, name="rpcfast-asyncio", daemon=True)
+        self._thread = OwnThread("rpcfast-asyncio", self._serve)
         self._thread.start()
 
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:

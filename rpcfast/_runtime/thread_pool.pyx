@@ -42,6 +42,7 @@ import threading
 import time
 from collections import deque
 
+from rpcfast._runtime.threads import OwnThread
 from rpcfast.errors import CallCancelled, RpcError
 
 
@@ -298,7 +299,7 @@ cdef class Pool:
 
     cdef int start_thread(self, PoolThread state) except -1:
         """It counts as `waking`. Raises RuntimeError if the system has no more threads."""
-        thread = threading.Thread(target=self._work, args=(state,), name=self.name, daemon=True)
+        thread = OwnThread(self.name, self._work, state)
         self.threads[thread] = state
         try:
             thread.start()

@@ -8,7 +8,6 @@ which the factory runs as a call from this worker to itself.
 import contextlib
 import logging
 import os
-import threading
 import time
 import weakref
 from collections import deque
@@ -21,6 +20,7 @@ from rpcfast._processes.restarts import restart_delay
 from rpcfast._rpc.agent import RREF, current_agent
 from rpcfast._rref.rref import RRef, create
 from rpcfast._runtime.future import Future
+from rpcfast._runtime.threads import OwnThread
 from rpcfast._serialize.pickling import Captured
 from rpcfast._services.factory_turn import FactoryTurn, current_turn
 from rpcfast._services.host import ServiceHost
@@ -155,7 +155,7 @@ class Owner:
             self.host.gates[replica.id] = hosted.gate
         for number in hosted.instances.keys() - instances.keys():
             arguments = entry, replica.id, hosted, number, self.fetch(entry.name, number)
-            threading.Thread(None, self._build, "rpcfast-factory", arguments, daemon=True).start()
+            OwnThread("rpcfast-factory", self._build, *arguments).start()
 
     def _built(self, entry: Entry, replica: int, hosted: _Hosted, number: int, made: Any) -> None:
         if number in hosted.instances and not self.host.has_left():

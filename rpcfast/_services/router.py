@@ -20,6 +20,7 @@ from rpcfast._rpc.call import wait_or_give_up
 from rpcfast._rref.rref import RRef, create
 from rpcfast._runtime.future import Future, try_set_exception, try_set_result
 from rpcfast._runtime.interop import is_on_asyncio_loop
+from rpcfast._runtime.threads import OwnThread
 from rpcfast._services.factory_turn import step_aside, stepping_aside
 from rpcfast._services.host import ServiceHost
 from rpcfast._services.interceptors import Attempt, Balancer, Endpoint
@@ -134,7 +135,7 @@ class Route(Balancer):
         if self._held and not self._is_releasing and self._next_outcome() is not None:
             self._is_releasing = True
             if self.host.has_left():  # the pool may have closed
-                threading.Thread(target=self._release, name="rpcfast-release").start()
+                OwnThread("rpcfast-release", self._release).start()
             else:
                 self.agent.loop.spawn(self._release)
 

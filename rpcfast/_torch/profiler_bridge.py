@@ -26,6 +26,7 @@ from typing import Any
 from torch.autograd import profiler, profiler_legacy
 
 from rpcfast._observe.observer import pause_hooks
+from rpcfast._runtime.threads import OwnThread
 from rpcfast._torch.internals import (
     KINETO_SWITCHES,
     LEGACY_SWITCHES,
@@ -295,7 +296,7 @@ def _start_watching() -> None:
             _give_way(profiler, *KINETO_SWITCHES, False)
             _give_way(profiler_legacy, *LEGACY_SWITCHES, True)
             wake = _wake_watcher = threading.Event()
-            threading.Thread(target=_watch, args=(wake,), name="rpcfast-torch", daemon=True).start()
+            OwnThread("rpcfast-torch", _watch, wake).start()
 
 
 def _watch(wake: threading.Event) -> None:

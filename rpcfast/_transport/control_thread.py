@@ -11,7 +11,6 @@ import itertools
 import logging
 import math
 import select
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -20,6 +19,7 @@ import zmq
 
 from rpcfast._runtime.collector import NoCollection
 from rpcfast._runtime.future import Future, try_set_exception, try_set_result
+from rpcfast._runtime.threads import OwnThread
 from rpcfast._transport import tuning
 from rpcfast._transport.mailbox import Mailbox
 from rpcfast.errors import RpcError
@@ -46,7 +46,7 @@ class ControlThread:
         self._readers: dict[Any, Callable[[], object]] = {}
         self._questions: set[Future[Any]] = set()
         self._running = True
-        self._thread = threading.Thread(target=self._run, name="rpcfast-control", daemon=True)
+        self._thread = OwnThread("rpcfast-control", self._run)
 
     def start(self) -> None:
         self._thread.start()

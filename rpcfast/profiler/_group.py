@@ -7,7 +7,6 @@ on workers are called by name, so they are part of the protocol.
 
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +16,7 @@ from rpcfast._observe.observer import paused
 from rpcfast._rpc.agent import current_agent
 from rpcfast._rpc.system_calls import ask_all, system_call
 from rpcfast._runtime.future import Future
+from rpcfast._runtime.threads import OwnTimer
 from rpcfast.errors import RpcError
 from rpcfast.profiler._interceptors import add_earlier_request, close_with_unfinished
 from rpcfast.profiler._profile import profile
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 Missing = dict[str, BaseException]
 
 log = logging.getLogger("rpcfast")
-_running: dict[str, tuple[profile, threading.Timer]] = {}
+_running: dict[str, tuple[profile, OwnTimer]] = {}
 
 
 class Capture(NamedTuple):
@@ -76,8 +76,8 @@ def start_capture(token: str, lease_seconds: float, settings: dict[str, Any]) ->
     """Profile all that this worker does, until `finish_capture` or the end of the lease."""
     if token in _running:
         raise RpcError(f"Capture {token!r} is running already")
-    prof, lease = WorkerProfile(**settings), threading.Timer(lease_seconds, _abandon, (token,))
-    lease.name, lease.daemon = "rpcfast-capture", True
+    prof = WorkerProfile(**settings)
+    lease = OwnTimer("rpcfast-capture", lease_seconds, _abandon, token)
     prof.start()
     _running[token] = prof, lease
     lease.start()

@@ -6,6 +6,7 @@ import threading
 import time
 from types import FrameType
 
+from rpcfast._runtime.threads import OwnThread
 from rpcfast.profiler import _samples
 from rpcfast.profiler._frames import (
     call_served_in,
@@ -20,7 +21,7 @@ def start_sampler() -> None:
     """Call it after opening a `Samples`."""
     if _samples.claim_sampler():
         try:
-            threading.Thread(target=_run, name="rpcfast-sampler", daemon=True).start()
+            OwnThread("rpcfast-sampler", _run).start()
         except RuntimeError:
             _samples.release_sampler()
             raise

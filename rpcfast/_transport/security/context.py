@@ -6,13 +6,13 @@ import os
 import socket
 import stat
 import struct
-import threading
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
 import zmq
 
+from rpcfast._runtime.threads import OwnThread
 from rpcfast._transport import addresses
 from rpcfast._transport.libzmq import receive_all, serve_authentication
 from rpcfast._transport.security.keys import Keys
@@ -31,7 +31,7 @@ class SecureContext:
         self._sockets: set[zmq.Socket[bytes]] = set()
         self._ports: set[int] = set()
         self._paths: set[str] = set()
-        self._authenticator: threading.Thread | None = None
+        self._authenticator: OwnThread | None = None
 
     @cached_property
     def io_thread(self) -> int:
@@ -70,11 +70,12 @@ class SecureContext:
             requests = self._context.socket(zmq.REP)
             requests.bind("inproc://zeromq.zap.01")
             client_keys = self.keys.client_key + self.keys.client_key_for(self.uid)
-            self._authenticator = threading.Thread(
-                target=serve_authentication,
-                args=(requests, client_keys, self.keys.password(self.uid)),
-                name="rpcfast-auth",
-                daemon=True,
+            self._authenticator = OwnThread(
+                "rpcfast-auth",
+                serve_authentication,
+                requests,
+                client_keys,
+                self.keys.password(self.uid),
             )
             self._authenticator.start()
         configure(listener, [*self.keys.server_options(encrypt), (zmq.BACKLOG, 4096)])
