@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import rpcfast
+from rpcfast._services.api import Service
 
 PINNED = Path(__file__).parents[1] / "public_names.txt"
 RELEASED = Path(__file__).with_name("first_release") / "public_names.txt"  # never to be rewritten
@@ -37,21 +38,28 @@ def signature(function):
     return str(found.replace(parameters=bare, return_annotation=found.empty))
 
 
+def members_of(cls, path):
+    own = [base for base in cls.__mro__ if base.__module__.startswith("rpcfast")]
+    keys = {key for base in own for key in (*vars(base), *inspect.get_annotations(base))}
+    for key in sorted(key for key in keys if key[0] != "_"):
+        yield f"{path}.{key}{signature(getattr(cls, key, None))}"
+
+
 def describe(module_name):
     module = importlib.import_module(module_name)
     for name in sorted(module.__all__):
         value, path = getattr(module, name), f"{module_name}.{name}"
         if not inspect.isclass(value):
             yield path + signature(value)
+            if value is rpcfast.start_service:
+                yield from members_of(Service, f"{path}()")
             continue
         if issubclass(value, BaseException):
             yield f"{path}: {', '.join(base.__name__ for base in value.__bases__)}"
             continue
         is_opaque = isinstance(value, enum.EnumType) or not inspect.isfunction(value.__init__)
         yield path + ("" if is_opaque else signature(value))
-        own = [base for base in value.__mro__ if base.__module__.startswith("rpcfast")]
-        for member in sorted({key for base in own for key in vars(base) if key[0] != "_"}):
-            yield f"{path}.{member}{signature(getattr(value, member))}"
+        yield from members_of(value, path)
 
 
 @pytest.mark.parametrize("name", ["", *MODULES, *TORCH_MODULES])
