@@ -1,7 +1,12 @@
-"""Steps eight of gymnasium's environments at once, each in a process of its own.
+"""Steps several of gymnasium's environments at once, each in a process of its own.
 
-Needs gymnasium.
+Each step is a call to each of them, and a wait for all the answers.
+
+    pip install gymnasium
+    python examples/vector_environment.py [-n COUNT]
 """
+
+import argparse
 
 import gymnasium
 import numpy as np
@@ -22,12 +27,15 @@ class Environment:
 
 
 if __name__ == "__main__":
-    with rpc.LocalCluster(8) as workers:
+    parser = argparse.ArgumentParser(description="Balance a pole in each of several environments.")
+    parser.add_argument("-n", type=int, default=8, metavar="COUNT", help="how many (default: 8)")
+    count = parser.parse_args().n
+    with rpc.LocalCluster(count) as workers:
         environments = [rpc.remote(each, Environment, (each.id,)) for each in workers]
-        actions, episodes = np.zeros(8, int), 0
+        actions, episodes = np.zeros(count, int), 0
         for _ in range(1000):
             calls = [e.rpc_async().step(a) for e, a in zip(environments, actions, strict=True)]
             observations, ended = zip(*rpc.futures.wait_all(calls), strict=True)
             actions = (np.stack(observations)[:, 2:].sum(axis=1) > 0).astype(int)  # follow the pole
             episodes += sum(ended)
-        print(f"8,000 steps, in which {episodes} episodes ended")
+        print(f"{1000 * count:,} steps, in which {episodes} episodes ended")
