@@ -7,7 +7,7 @@ subclass, whose `__getitem__` Python then calls. That is slower, so it lasts no 
 
 Python stores a global without asking the dict, and a thread that a call starts is not known as that
 call's. So a call waits if it would replace a global of a running call that assigns it, or that
-starts threads. `namespaces.lock` guards the state.
+starts threads. `namespaces.lock` guards the changes, and a read takes no lock.
 """
 
 import os
@@ -19,7 +19,8 @@ from rpcfast._code.namespaces import Globals, Namespace
 from rpcfast._code.references import Hold, Uses
 from rpcfast._code.versions import MISSING, Key
 
-_contested: dict[Key, Namespace] = {}
+# With the id of the version that the name shows, which is None while that is being replaced.
+_contested: dict[Key, tuple[Namespace, int | None]] = {}
 _by_dict: dict[int, Globals] = {}
 current_hold: list[Callable[[], Hold | None]] = []  # the layer of calls says which call is served
 
@@ -31,23 +32,24 @@ def _copy_in(hold: Hold | None, key: Key) -> Any:
     return None
 
 
-def _earlier_copy(namespace: Namespace | None, name: str) -> Any:
-    """The current call's copy, if another has taken its place."""
-    if namespace is None or (namespace.token, name) not in _contested:
-        return None
-    copy = _copy_in(current_hold[0](), (namespace.token, name))
-    return copy if copy and copy.version.id != namespace.installed[name].id else None
+def _visible(key: Key, shown: dict[str, Any], entry: str) -> Any:
+    """`shown[entry]`, or the current call's own value if another has taken its place there."""
+    while True:
+        state, value = _contested.get(key), dict.get(shown, entry, MISSING)
+        if state is _contested.get(key):  # or else the value may be of another version
+            copy = state and _copy_in(current_hold[0](), key)
+            return copy.value if state and copy and copy.version.id != state[1] else value
 
 
 class _ContestedGlobals(dict[str, Any]):
     __slots__ = ()
 
     def __getitem__(self, name: str) -> Any:
-        if (copy := _earlier_copy(_by_dict.get(id(self)), name)) is None:
+        if (namespace := _by_dict.get(id(self))) is None:
             return dict.__getitem__(self, name)
-        if copy.value is MISSING:
+        if (value := _visible((namespace.token, name), self, name)) is MISSING:
             raise KeyError(name)
-        return copy.value
+        return value
 
 
 class _ContestedMember:
@@ -55,8 +57,7 @@ class _ContestedMember:
         self._namespace, self._name, self.value = namespace, name, value
 
     def _visible(self) -> Any:
-        copy = _earlier_copy(self._namespace, self._name)
-        return self.value if copy is None else copy.value
+        return _visible((self._namespace.token, self._name), vars(self), "value")
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if (value := self._visible()) is MISSING:
@@ -87,21 +88,25 @@ def _is_used_otherwise(key: Key, number: int, besides: Hold | None = None) -> bo
 def replace(namespace: Namespace, version: Any, value: Any, hold: Hold | None) -> None:
     """Install a version, out of the sight of other calls that use another."""
     key, name = version.key, version.key[1]
-    if _is_used_otherwise(key, version.id, hold):
-        _contested[key] = namespace
+    if is_contested := key in _contested or _is_used_otherwise(key, version.id, hold):
+        _contested[key] = namespace, None
         references.after_hold[:] = [_settle]
         if isinstance(namespace, Globals):
             _by_dict[id(namespace.variables)] = namespace
             references.set_class(namespace.variables, _ContestedGlobals)
         elif _can_be_a_descriptor(namespace, name, value):
             kind = _ContestedProperty if hasattr(type(value), "__set__") else _ContestedMember
-            namespace.write(name, kind(namespace, name, read(namespace, name)))
-    # In this order, so that an earlier call never finds the new value.
+            if type(member := namespace.read(name)) in (_ContestedMember, _ContestedProperty):
+                member.__class__ = kind  # the same one, which a reader may have found already
+            else:
+                namespace.write(name, kind(namespace, name, member))
     namespace.installed[name] = version
     if type(member := namespace.read(name)) in (_ContestedMember, _ContestedProperty):
         member.value = value
     else:
         namespace.write(name, value)
+    if is_contested:
+        _contested[key] = namespace, version.id
     if references.after_hold:
         _settle(hold)
 
@@ -113,13 +118,13 @@ def _can_be_a_descriptor(namespace: Namespace, name: str, value: Any) -> bool:
 
 def _settle(entering: Hold | None = None) -> None:
     with namespaces.lock:
-        for key, namespace in list(_contested.items()):
+        for key, (namespace, _) in list(_contested.items()):
             if not _is_used_otherwise(key, namespace.installed[key[1]].id, entering):
                 if namespace.read(key[1]) is not (value := read(namespace, key[1])):
                     namespace.write(key[1], value)
                 del _contested[key]
         for number, variables in list(_by_dict.items()):
-            if variables not in _contested.values():
+            if not any(namespace is variables for namespace, _ in _contested.values()):
                 references.set_class(variables.variables, dict)
                 del _by_dict[number]
         if not _contested:
