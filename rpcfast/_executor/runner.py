@@ -10,7 +10,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -31,6 +30,7 @@ from rpcfast._transport.addresses import machine_id
 from rpcfast._worker import lifecycle
 from rpcfast._worker.worker import Worker
 from rpcfast.errors import RpcError
+from rpcfast.profiler._frames import other_threads
 
 _private: Worker | None = None  # in an Executor's own process
 _lock = threading.Lock()
@@ -145,8 +145,8 @@ class _Runner(Plugin):
 
 def _is_importing(thread: int) -> bool:
     """A package whose import was cut short may never work again in this process."""
-    frames = traceback.walk_stack(sys._current_frames().get(thread))
-    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in frames)
+    frames = view.frames if (view := other_threads().get(thread)) else []
+    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in frames)
 
 
 def refuse_rrefs(worker: Worker) -> None:

@@ -2,22 +2,33 @@
 
 import gc
 import linecache
-import sys
+import operator
 import threading
 import types
 from collections.abc import Iterator
+from contextvars import Context
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from rpcfast._monitor.waits import Requests, list_requests, loop_running_in
 from rpcfast._rpc.agent import Agent
 from rpcfast._rpc.plugins import CallInfo
-from rpcfast.profiler._frames import call_served_in, line_of, outermost_first, program_frames
+from rpcfast.profiler._frames import (
+    call_served_in,
+    line_of,
+    other_threads,
+    program_frames,
+    read_at_once,
+)
 from rpcfast.profiler._output import printable
-from rpcfast.profiler._samples import thread_contexts
 
 _NAMED = 3  # of the threads or tasks that have one stack
-_RESUMABLE = types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType
+_FRAME_AND_AWAITED = {
+    types.CoroutineType: operator.attrgetter("cr_frame", "cr_await"),
+    types.GeneratorType: operator.attrgetter("gi_frame", "gi_yieldfrom"),
+    types.AsyncGeneratorType: operator.attrgetter("ag_frame", "ag_await"),
+}
 
 Stack = tuple[tuple[str, int, str], ...]  # each frame's file, line and function
 
@@ -76,38 +87,45 @@ def _block(owners: list[str], stack: Stack) -> str:
 
 def _threads_and_tasks(requests: Requests) -> Iterator[tuple[str, Any, list[FrameType]]]:
     """Each one's name, the key of the request that it serves, and its frames."""
-    tops, contexts = sys._current_frames(), thread_contexts()
-    del tops[threading.get_ident()]
+    threads = other_threads()
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     keys = {id(request["task"]): key for key, request in requests.items()}
     loops = []
-    for ident, top in tops.items():
-        served = _key_of(call_served_in(contexts.get(ident)))
-        yield f"Thread {names.get(ident, ident)}", served, outermost_first(top)
-        loops.append(loop_running_in(top))
+    for ident, (frames, context) in threads.items():
+        yield f"Thread {names.get(ident, ident)}", _key_of(call_served_in(context)), frames
+        loops.append(loop_running_in(frames))
     for loop in filter(None, loops):
         import asyncio
 
-        for task in asyncio.all_tasks(loop) - {asyncio.current_task(loop)}:
-            key = keys.get(id(task))
-            if key is None and hasattr(task, "get_context"):  # from Python 3.12
-                key = _key_of(call_served_in(task.get_context()))
-            yield f"Coroutine {task.get_name()}", key, _awaiting(task.get_coro())
+        tasks = list(asyncio.all_tasks(loop) - {asyncio.current_task(loop)})
+        contexts = [getattr(task, "get_context", Context)() for task in tasks]  # from Python 3.12
+        copies = read_at_once(map(Context.copy, contexts))
+        stacks = _awaiting([task.get_coro() for task in tasks])
+        for task, context, frames in zip(tasks, copies, stacks, strict=True):
+            key = keys.get(id(task)) or _key_of(call_served_in(context))
+            yield f"Coroutine {task.get_name()}", key, frames
 
 
 def _key_of(call: CallInfo | None) -> Any:
     return call and (call.peer.name, call.id)
 
 
-def _awaiting(awaitable: Any) -> list[FrameType]:
-    frames = []
-    while awaitable is not None:
-        if not isinstance(awaitable, _RESUMABLE):
-            # Such as the object that `anext` makes, or one of our wrappers around a coroutine.
-            inside = gc.get_referents(awaitable)
-            awaitable = next((each for each in inside if isinstance(each, _RESUMABLE)), None)
-            continue
-        prefix = ("cr", "gi", "ag")[_RESUMABLE.index(type(awaitable))]
-        frames.append(getattr(awaitable, f"{prefix}_frame"))
-        awaitable = getattr(awaitable, "gi_yieldfrom" if prefix == "gi" else f"{prefix}_await")
-    return [frame for frame in frames if frame is not None]
+def _awaiting(coroutines: list[Any]) -> list[list[FrameType]]:
+    """The frames of each. They are read level by level, since each reading stops all threads."""
+    stacks: list[list[FrameType]] = [[] for _ in coroutines]
+    level = list(zip(stacks, map(_resumable_in, coroutines), strict=True))
+    while level := [pair for pair in level if pair[1] is not None]:
+        reads = [partial(_FRAME_AND_AWAITED[type(each)], each) for _, each in level]
+        for place, (frame, awaited) in enumerate(read_at_once(map(operator.call, reads))):
+            stack = level[place][0]
+            stack += [frame] if frame else []
+            level[place] = stack, _resumable_in(awaited)
+    return stacks
+
+
+def _resumable_in(awaitable: Any) -> Any:
+    if awaitable is None or type(awaitable) in _FRAME_AND_AWAITED:
+        return awaitable
+    # Such as the object that `anext` makes, or one of our wrappers around a coroutine.
+    inside = gc.get_referents(awaitable)
+    return next((each for each in inside if type(each) in _FRAME_AND_AWAITED), None)

@@ -3,25 +3,25 @@
 import heapq
 import sys
 import threading
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from types import FrameType
 from typing import Any
 
 from rpcfast._monitor.tuning import BLOCKED_LOOP_SECONDS, LONGEST_CALLS, WAITS_PER_PEER
 from rpcfast._rpc.agent import Agent
-from rpcfast.profiler._frames import call_served_in, outermost_first
-from rpcfast.profiler._samples import thread_contexts
+from rpcfast.profiler._frames import call_served_in, other_threads, read_at_once
 
 Requests = dict[tuple[str, int], dict[str, Any]]  # by the caller's name and its id for the call
 _seconds = itemgetter("seconds")
 
 
-def loop_running_in(frame: FrameType | None) -> Any:
+def loop_running_in(frames: list[FrameType]) -> Any:
     """The asyncio loop that a thread is running, if any."""
     loops = sys.modules.get("asyncio.base_events")
     code = loops and hasattr(loops, "BaseEventLoop") and loops.BaseEventLoop.run_forever.__code__
-    found = (each.f_locals["self"] for each in outermost_first(frame) if each.f_code is code)
-    return next(found, None)
+    found = [each for each in frames if each.f_code is code][:1]
+    selves = map(itemgetter("self"), map(attrgetter("f_locals"), found))
+    return read_at_once(selves)[0] if found else None
 
 
 def list_requests(agent: Agent) -> Requests:
@@ -42,7 +42,8 @@ def _mark_blocked_loop(requests: Requests) -> None:
     for thread in threading.enumerate():
         if thread.name != "rpcfast-asyncio" or thread.ident is None:
             continue
-        loop = loop_running_in(sys._current_frames().get(thread.ident))
+        view = other_threads().get(thread.ident)
+        loop = view and loop_running_in(view.frames)
         if loop is None:
             continue
         task, ran = asyncio.current_task(loop), threading.Event()
@@ -52,7 +53,8 @@ def _mark_blocked_loop(requests: Requests) -> None:
             continue
         if ran.wait(BLOCKED_LOOP_SECONDS) or asyncio.current_task(loop) is not task:
             continue
-        call = call_served_in(thread_contexts().get(thread.ident))
+        view = other_threads().get(thread.ident)
+        call = call_served_in(view.context) if view else None
         caller, number = (None, None) if call is None else (call.peer.name, call.id)
         for key, request in requests.items():
             if key == (caller, number):

@@ -1,7 +1,6 @@
 """One worker's answers to a monitor. They are plain data, and wait for no handler."""
 
 import os
-import sys
 import threading
 import time
 from typing import Any
@@ -13,7 +12,7 @@ from rpcfast._rpc.callee import BUCKET_SECONDS
 from rpcfast._services.owner import current_owner
 from rpcfast._worker.debug_info import worker_totals
 from rpcfast._worker.lifecycle import current_worker, serves_only
-from rpcfast.profiler._frames import PACKAGE, line_of, outermost_first, program_frames
+from rpcfast.profiler._frames import PACKAGE, line_of, other_threads, program_frames
 
 
 def gather(with_sizes: bool, with_counters: bool) -> dict[str, Any]:
@@ -34,7 +33,8 @@ def gather(with_sizes: bool, with_counters: bool) -> dict[str, Any]:
 
 def _main_thread() -> str:
     """The line of the program that the main thread is on, and what it called here, if anything."""
-    frames = outermost_first(sys._current_frames().get(threading.main_thread().ident or 0))
+    main = other_threads().get(threading.main_thread().ident or 0)
+    frames = main.frames if main else []
     program = program_frames(frames)
     if serves_only() and not program:
         return "serving"

@@ -1,14 +1,20 @@
 """Reads other threads' stacks promptly, and tells the program's frames from the library's."""
 
 import contextlib
+import ctypes
+import itertools
+import operator
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import Context
+from functools import partial
 from types import FrameType
+from typing import Any, NamedTuple
 
 from rpcfast._rpc.plugins import CallInfo, call_being_served
+from rpcfast.profiler._samples import thread_contexts
 from rpcfast.profiler._tuning import SHORT_SWITCH_SECONDS
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -25,12 +31,44 @@ _usual_switch_seconds = 0.0
 _lock = threading.Lock()
 
 
-def outermost_first(frame: FrameType | None) -> list[FrameType]:
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
+class ThreadView(NamedTuple):
+    frames: list[FrameType]  # outermost first
+    context: Context  # a copy of the one that it is in
+
+
+def read_at_once(reads: Iterable[Any]) -> list[Any]:
+    """Exhaust an iterator while no other thread runs. It must be made of builtins alone.
+
+    Without the GIL, a look at another thread's frames, coroutines or context can crash unless that
+    thread stands still. Python code could wait for such a thread, so none may run in between.
+    """
+    if "t" not in sys.abiflags:
+        return list(reads)
+    api = ctypes.pythonapi
+    interpreter = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyInterpreterState_Get", api))()
+    switch = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+    stop, start = (
+        partial(switch((f"_PyEval_{each}TheWorld", api)), interpreter) for each in ("Stop", "Start")
+    )
+    steps: Iterator[Any] = map(operator.call, (stop, partial(list, reads), start))
+    try:
+        return list(steps)[1]  # type: ignore[no-any-return]
+    finally:
+        list(steps)  # the start, if a read has raised
+
+
+def other_threads() -> dict[int, ThreadView]:
+    """By ident."""
+    tops, contexts = sys._current_frames(), thread_contexts()
+    del tops[threading.get_ident()]
+    back: Any = itertools.repeat("f_back")
+    chains = [
+        itertools.takewhile(bool, itertools.accumulate(back, getattr, initial=top))
+        for top in tops.values()
+    ]
+    copies = map(Context.copy, [contexts.get(ident, Context()) for ident in tops])
+    found = read_at_once(zip(tops, map(list, chains), copies, strict=True))
+    return {ident: ThreadView(frames[::-1], context) for ident, frames, context in found}
 
 
 def line_of(frame: FrameType) -> int:
@@ -72,8 +110,8 @@ def _is_standard(frame: FrameType) -> bool:
     return file.startswith((_STANDARD, "<frozen ")) and f"-packages{os.sep}" not in file
 
 
-def call_served_in(context: Context | None) -> CallInfo | None:
-    return None if context is None else context.copy().run(call_being_served)
+def call_served_in(copy: Context) -> CallInfo | None:
+    return copy.run(call_being_served)
 
 
 def _is_plumbing(frame: FrameType) -> bool:

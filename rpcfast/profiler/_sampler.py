@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import time
 from types import FrameType
 
@@ -10,7 +9,7 @@ from rpcfast._runtime.threads import OwnThread
 from rpcfast.profiler import _samples
 from rpcfast.profiler._frames import (
     call_served_in,
-    outermost_first,
+    other_threads,
     program_frames,
     short_switch_interval,
 )
@@ -51,12 +50,10 @@ def _run() -> None:
 
 
 def _sample(weight: int) -> None:
-    frames, contexts, now = sys._current_frames(), _samples.thread_contexts(), time.monotonic()
-    del frames[threading.get_ident()]
+    threads, now = other_threads(), time.monotonic()
     everywhere = _samples.of_all_threads.copy()
-    for thread, frame in frames.items():
-        followed = contexts[thread].get(_samples.followed, ()) if thread in contexts else ()
-        takers = [each for each in followed if each.is_open]
+    for frames, context in threads.values():
+        takers = [each for each in context.get(_samples.followed, ()) if each.is_open]
         requests = [reports_to for each in takers if (reports_to := each.reports_to)]
         takers += [
             samples
@@ -65,8 +62,8 @@ def _sample(weight: int) -> None:
         ]
         if not takers:
             continue
-        is_serving = call_served_in(contexts.get(thread)) is not None
-        if stack := tuple(map(_label, program_frames(outermost_first(frame), is_serving))):
+        is_serving = call_served_in(context) is not None
+        if stack := tuple(map(_label, program_frames(frames, is_serving))):
             for samples in takers:
                 count = min(weight, 1 + int((now - samples.opened) / SAMPLE_SECONDS))
                 samples.counts[stack] = samples.counts.get(stack, 0) + count

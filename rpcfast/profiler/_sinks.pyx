@@ -173,7 +173,7 @@ cdef class Store(Sink):
     cdef bytes pack(self):
         """What `_timelines.unpack_timeline` reads. marshal is several times as fast as pickle."""
         cdef Buffer buffer = Buffer.__new__(Buffer) if self.buffer is None else self.buffer
-        stacks = {} if self.samples is None else self.samples.counts
+        stacks = {} if self.samples is None else self.samples.counts.copy()
         return marshal.dumps((buffer.pack(), self.torch_ops or [], stacks), 4)
 
     def packed(self):
