@@ -146,7 +146,9 @@ class Group(Plugin):
         link.name = member.name
         # Code cannot travel by value between versions of Python, so there it goes by name.
         known = set(member.definitions) if member.python == PYTHON else None
-        return self._agent.add_peer(link, WorkerInfo(member.name, member.rank), known)
+        peer = self._agent.add_peer(link, WorkerInfo(member.name, member.rank), known)
+        self._transport.accept(link)
+        return peer
 
     def _connect(self) -> None:
         """The coordinator and each of the others see one another die, even if they never talk."""

@@ -135,7 +135,7 @@ class Transport:
         return self._context.keys.routing_id(purpose, sender, receiver)
 
     def open_link(self, peer: Contact) -> Link:
-        """Accept a peer's messages. Connections to it are made on first use."""
+        """Connections to the peer are made on first use, and it is heard after `accept`."""
         keys, own = self._context.keys, self._context.uid
         on_this_machine = self._folder and peer.machine == self._machine
         path = peer.ipc_path if on_this_machine and os.path.exists(peer.ipc_path or "") else None
@@ -156,9 +156,12 @@ class Transport:
         if peer.uid != own:
             self.loop.spinner.placement.io_thread = self._context.io_thread
             self._supervise(link, channel, path or (peer.address, peer.port))
-        self._reader.route(self._name("data", peer.uid, own), link)
         reserve_descriptors(len(self._links))
         return link
+
+    def accept(self, link: Link) -> None:
+        """Any thread may read its messages from now on, so it must have its inbox."""
+        self._reader.route(self._name("data", link.uid, self._context.uid), link)
 
     def _supervise(
         self, link: Link, channel: Channel, address: str | tuple[str, int]

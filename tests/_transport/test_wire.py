@@ -137,7 +137,9 @@ class Bare:
 
     def open(self, uid):
         """What the link sends goes to our own socket, which knows no such sender."""
-        return self.control.ask(self.transport.open_link, self.own._replace(uid=uid))
+        link = self.control.ask(self.transport.open_link, self.own._replace(uid=uid))
+        self.control.ask(self.transport.accept, link)
+        return link
 
     def connect(self, uid, epoch):
         options = self.context.keys.plain_client_options(self.own.uid)
