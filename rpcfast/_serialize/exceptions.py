@@ -178,10 +178,10 @@ def _reduce_its_own_way(error: BaseException) -> Any:
         with contextlib.suppress(Exception):
             cloudpickle.dumps(value, 5, buffer_callback=lambda _: False)
             fields[name] = value
-    return _same, (_Reduced(reduction),), fields, None, None, _set_fields
+    return _same, (Reduction(reduction),), fields, None, None, _set_fields
 
 
-class _Reduced:
+class Reduction:
     """Loads as whatever a reduction makes."""
 
     def __init__(self, reduction: Any) -> None:

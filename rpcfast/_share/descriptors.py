@@ -3,8 +3,6 @@
 import os
 import socket
 import weakref
-from functools import partial
-from typing import Any
 
 # Each has one id in all processes, so that a process that has it need not get it again.
 by_id: weakref.WeakValueDictionary[bytes, "Descriptor"] = weakref.WeakValueDictionary()
@@ -30,17 +28,6 @@ class Descriptor:
         """A duplicate for the caller to own. `multiprocessing`'s loaders call it by this name."""
         assert self.number is not None
         return os.dup(self.number)
-
-
-class Reduction:
-    """Pickles as the reduction that it is given."""
-
-    def __init__(self, reduction: Any) -> None:
-        self._reduction = reduction
-
-    def __reduce__(self) -> Any:
-        make, *rest = self._reduction
-        return partial(make), *rest  # pickle would hold `__newobj__` to this class
 
 
 class Receiver:

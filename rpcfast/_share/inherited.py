@@ -9,7 +9,8 @@ import socket
 import weakref
 from typing import Any
 
-from rpcfast._share.descriptors import Descriptor, Reduction
+from rpcfast._serialize.exceptions import Reduction
+from rpcfast._share.descriptors import Descriptor
 
 _MODULES = {
     f"multiprocessing.{name}"

@@ -30,8 +30,9 @@ from rpcfast._rpc.packing import Payload
 from rpcfast._rpc.peer import Peer
 from rpcfast._rpc.plugins import CallInfo, Interceptor, Plugin
 from rpcfast._runtime.future import Future
+from rpcfast._serialize.exceptions import Reduction
 from rpcfast._share import descriptors, inherited
-from rpcfast._share.descriptors import Descriptor, Reduction
+from rpcfast._share.descriptors import Descriptor
 from rpcfast._transport.addresses import machine_id
 from rpcfast.errors import RpcError, WorkerLost
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rpcfast._share.descriptors import Reduction
+from rpcfast._serialize.exceptions import Reduction
 from rpcfast._share.files import Mapping, SharedFile, has_written
 from rpcfast._share.inherited import reduce_for_child
 from rpcfast._torch.dense import check_storage, offer, set_state
