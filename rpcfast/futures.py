@@ -68,8 +68,8 @@ def as_completed(futures: Iterable[_F], timeout: float | None = None) -> Iterato
     members = list(futures)
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     arrivals: list[Future[_F]] = [Future() for _ in members]
-    unfilled = iter(arrivals)
-    _when_done(members, lambda member, _own: next(unfilled).set_result(member))
+    unfilled = arrivals[::-1]  # two threads could get the same one from an iterator
+    _when_done(members, lambda member, _own: unfilled.pop().set_result(member))
     return (arrival.wait(max(0.0, deadline - time.monotonic())) for arrival in arrivals)
 
 

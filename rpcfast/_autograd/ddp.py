@@ -19,6 +19,7 @@ from rpcfast._torch.internals import is_initialized_module
 _lock = threading.RLock()
 _modules: weakref.WeakSet[Any] = weakref.WeakSet()
 _wrappers: dict[str, Any] = {}
+_is_complete = False
 
 
 def _enrol(module: Any) -> None:
@@ -39,6 +40,7 @@ def _enrol_after(name: str) -> None:
 
 
 def _start_listing() -> None:
+    global _is_complete
     with _lock:
         if _wrappers:
             return
@@ -48,10 +50,13 @@ def _start_listing() -> None:
             for each in gc.get_objects():
                 if issubclass(type(each), DistributedDataParallel):
                     _enrol(each)
+        _is_complete = True
 
 
 def stop_listing() -> None:
+    global _is_complete
     with _lock:
+        _is_complete = False
         while _wrappers:
             name, wrapper = _wrappers.popitem()
             if getattr(DistributedDataParallel, name) is wrapper:  # or another library is on top
@@ -59,7 +64,7 @@ def stop_listing() -> None:
 
 
 def any_replicas() -> bool:
-    if not _wrappers:
+    if not _is_complete:
         _start_listing()
     return bool(_modules)
 

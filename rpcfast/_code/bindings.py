@@ -172,7 +172,7 @@ class Binding:
     def _find_shared(self, codec: Codec, stamp: int) -> dict[int, tuple[Version, int]]:
         """The places of our objects that other names hold too, and that have not changed."""
         shared, checked = {}, set()
-        for key in self._objects.keys() & _holders.keys():
+        for key in list(filter(_holders.__contains__, self._objects)):  # `__del__` takes no lock
             while (other := _holder_of(key)) is not None:
                 if other in checked or other.is_current(codec, stamp):
                     if other not in checked:

@@ -65,7 +65,7 @@ def recipe_of(cls: type) -> Recipe:
     )
     registry = abc._get_dump(cls)[0] if "_abc_impl" in vars(cls) else ()  # type: ignore[attr-defined]
     registered = tuple(filter(None, (reference() for reference in registry)))
-    slots, members = vars(cls).get("__slots__"), tuple(vars(cls))
+    slots, members = vars(cls).get("__slots__"), tuple(vars(cls).copy())
     return Recipe(
         type(cls),
         cls.__name__,

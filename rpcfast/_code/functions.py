@@ -9,8 +9,10 @@ import functools
 import importlib
 import linecache
 import marshal
+import os
 import pickle
 import sys
+import threading
 import typing
 import weakref
 from collections import Counter
@@ -29,6 +31,8 @@ _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-define
 CACHED = type(functools.cache(len))
 _bare: dict[str, dict[str, Any]] = {}
 _code_in_file: Counter[str] = Counter()  # how much received code shows lines of each file
+_lines_lock = threading.RLock()  # for that and for `linecache`; a finalizer takes it too
+os.register_at_fork(after_in_child=_lines_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Reduced:
@@ -61,7 +65,8 @@ def load_code(data: bytes) -> CodeType:
         )
     code, lines = marshal.loads(data[len(_PYTHON) :])
     if lines:
-        _show_lines(code, lines)
+        with _lines_lock:
+            _show_lines(code, lines)
     return typing.cast(CodeType, code)
 
 
@@ -80,10 +85,11 @@ def _show_lines(code: CodeType, lines: list[str]) -> None:
 
 
 def _hide_lines(file: str) -> None:
-    _code_in_file[file] -= 1
-    if _code_in_file[file] <= 0:
-        del _code_in_file[file]
-        linecache.cache.pop(file, None)
+    with _lines_lock:
+        _code_in_file[file] -= 1
+        if _code_in_file[file] <= 0:
+            del _code_in_file[file]
+            linecache.cache.pop(file, None)
 
 
 def reduce_code(code: CodeType) -> Any:

@@ -125,9 +125,9 @@ class _Finder:
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         sources.note_import(name, target is not None)
         served = current_supplier[0]() if current_supplier else None
-        is_followed = _followed is not None and _followed.catalog is not None
-        if is_followed and (served is None or not _is_other(served)):
-            served = _followed
+        followed = _followed
+        if followed and followed.catalog and not (served and _is_other(served, followed.catalog)):
+            served = followed
         if served is None or served.catalog is None or name not in served.catalog.modules:
             kept = [each for each in list(_lasting) if name in each.modules]
             served = lasting_supplier(kept[-1]) if kept else served
@@ -163,16 +163,13 @@ class _Finder:
         return spec
 
 
-def _is_other(served: Supplier) -> bool:
+def _is_other(served: Supplier, followed: Catalog) -> bool:
     """Whether a caller has modules of its own, apart from those that this worker follows."""
-    assert _followed is not None and _followed.catalog is not None
     if served.catalog is None:
         return False
-    is_same = origin_of(served.catalog.id) == origin_of(_followed.catalog.id)
+    origin = origin_of(served.catalog.id)
     return (
-        served.catalog.id >= _followed.catalog.id
-        if is_same
-        else origin_of(served.catalog.id) in _users
+        served.catalog.id >= followed.id if origin == origin_of(followed.id) else origin in _users
     )
 
 
@@ -231,7 +228,7 @@ def require(supplier: Supplier, modules: tuple[str, ...]) -> None:
     for name in needed:
         with contextlib.suppress(ImportError):  # it is raised again where the module is used
             importlib.import_module(name)
-    present = _followed.catalog if _followed else None
+    present = followed.catalog if (followed := _followed) else None
     if present and origin_of(present.id) == origin_of(catalog.id) and present.id > catalog.id:
         return
     sources.refresh()

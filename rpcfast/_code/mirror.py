@@ -318,7 +318,7 @@ class _Installation:
             and not forms.is_mirrored(cls)
         ):
             # The import may have registered it with a library, so it is that class which is used.
-            for name in [each for each in vars(cls) if classes.is_member(cls, each)]:
+            for name in [each for each in vars(cls).copy() if classes.is_member(cls, each)]:
                 if name not in recipe.members:
                     classes.delete_member(cls, name)
             copy.namespace = Members(cls, content.token)

@@ -14,7 +14,7 @@ from typing import Any
 
 from rpcfast._code import classes, names
 from rpcfast._code.snapshots import Snapshot
-from rpcfast._code.versions import MISSING, Version, new_id, origin_of, own_origin
+from rpcfast._code.versions import MISSING, Version, new_id
 
 lock = threading.RLock()
 by_token: "weakref.WeakValueDictionary[int, Namespace]" = weakref.WeakValueDictionary()
@@ -143,20 +143,22 @@ def known_members(cls: type) -> Members | None:
 
 
 def members_of(cls: type) -> Members:
-    return known_members(cls) or Members(cls)
+    with lock:
+        return known_members(cls) or Members(cls)
 
 
 def globals_of(variables: dict[str, Any]) -> Globals:
-    found = dict.get(variables, _SELF)
-    if isinstance(found, Globals) and found.variables is variables and _is_in_use(found):
+    with lock:
+        found = dict.get(variables, _SELF)
+        if isinstance(found, Globals) and found.variables is variables and _is_in_use(found):
+            return found
+        module = sys.modules.get(dict.get(variables, "__name__", ""))
+        if names.fields_of(module) is not variables:
+            found = variables[_SELF] = Globals(variables)
+        elif not isinstance(found := _by_owner.get(id(module)), Globals):
+            found = Globals(variables)
+            found.keeper = _keep_with(module, found)
         return found
-    module = sys.modules.get(dict.get(variables, "__name__", ""))
-    if names.fields_of(module) is not variables:
-        found = variables[_SELF] = Globals(variables)
-    elif not isinstance(found := _by_owner.get(id(module)), Globals):
-        found = Globals(variables)
-        found.keeper = _keep_with(module, found)
-    return found
 
 
 def _is_in_use(namespace: Namespace) -> bool:
@@ -165,8 +167,7 @@ def _is_in_use(namespace: Namespace) -> bool:
 
 
 def main_globals() -> Globals:
-    with lock:
-        return globals_of(vars(sys.modules["__main__"]))
+    return globals_of(vars(sys.modules["__main__"]))
 
 
 def globals_at(home: tuple[Any, ...]) -> Globals:
@@ -197,10 +198,6 @@ def mirror_in_main(home: tuple[Any, ...], is_imported: bool) -> None:
 
 def own() -> list[Namespace]:
     return [each for each in list(by_token.values()) if each.is_own]
-
-
-def is_own_number(number: int) -> bool:
-    return origin_of(number) == own_origin()
 
 
 def _after_fork() -> None:

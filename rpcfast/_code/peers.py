@@ -278,8 +278,8 @@ def own(offer: Offer) -> Match | None:
     for target in candidates + ([known.target] if known else []):
         definition = _definition(target, offer.path, offer.by_source)
         if definition.offer == offer:
-            matches[offer.digest] = Match(definition)
-            return matches[offer.digest]
+            known = matches[offer.digest] = Match(definition)
+            return known
     # A class stays, whatever has become of its helpers: its instances must keep their identity.
     return known if known and isinstance(known.target, type) else None
 

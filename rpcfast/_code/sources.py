@@ -287,9 +287,10 @@ def _look_at(name: str, module: Any, is_reload: bool) -> None:
 
 
 def publish() -> None:
-    published[0] = followed[0] or _own
-    for_children[0] = published[0] if _has_children else None
-    revision[0] += 1
+    with _lock:
+        published[0] = followed[0] or _own
+        for_children[0] = published[0] if _has_children else None
+        revision[0] += 1
 
 
 def catalog_for_child() -> Catalog:

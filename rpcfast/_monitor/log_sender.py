@@ -2,7 +2,7 @@
 
 Whoever logs only adds to a bounded queue. One thread for each subscriber sends a batch, and waits
 for it to be handled before the next. So a slow subscriber costs records, and never a handler's
-time. The GIL guards the queues' counts, and `_lock` the subscriptions.
+time. `_lock` guards the subscriptions.
 
 While anyone subscribes, records are taken in `Logger.callHandlers`, and not by a handler. One on
 the root logger would miss loggers that do not propagate, turn `basicConfig` off, and be removed by
@@ -58,7 +58,13 @@ class _Sender:
         # A record with its size, a future to complete once all before it are handled, or None.
         self.queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.characters = self.dropped = self.reported = 0
+        self._counting = threading.RLock()  # a finalizer or a signal handler may log
         OwnThread("rpcfast-logs", self._run).start()
+
+    def count(self, characters: int = 0, dropped: int = 0) -> None:
+        with self._counting:
+            self.characters += characters
+            self.dropped += dropped
 
     def has_room(self, level: int) -> bool:
         part = 1 if level >= logging.WARNING else 1 - tuning.RESERVED_FOR_WARNINGS
@@ -79,7 +85,7 @@ class _Sender:
                 if size < tuning.RECORD_CHARACTERS and not self.queue.empty():
                     continue
             self._send(batch)
-            self.characters -= size
+            self.count(-size)
             batch, size = [], 0
             if item is None:
                 return
@@ -94,7 +100,7 @@ class _Sender:
         try:
             self.agent.caller.call(self.peer, None, self.deliver, args, None, 0).wait()
         except RpcError:  # it is lost, or the batch is past its max_message_bytes
-            self.dropped += len(batch)
+            self.count(dropped=len(batch))
         else:
             self.reported += dropped
 
@@ -222,10 +228,10 @@ def _enqueue(record: logging.LogRecord) -> list[_Sender]:
         if (record.levelno or 0) < sender.level:
             continue
         if not sender.has_room(record.levelno):
-            sender.dropped += 1
+            sender.count(dropped=1)
             continue
         item = item or _as_plain(record)
-        sender.characters += item[1]
+        sender.count(item[1])
         sender.queue.put(item)
         takers.append(sender)
     return takers

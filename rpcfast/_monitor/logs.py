@@ -1,7 +1,7 @@
 """`forward_logs`: asks the other workers for their log records, and hands them to our loggers.
 
 All blocks that are open in a process share one subscription, at the lowest of their levels, so each
-record comes once. `_lock` guards their list. `log_sender.py` is the other side.
+record comes once. `_lock` guards their list and their counts. `log_sender.py` is the other side.
 """
 
 import itertools
@@ -124,8 +124,9 @@ def _handle(
                 log.exception("A handler or a filter raised on a record of %r", worker)
             subscription.last_record[worker] = time.monotonic()
         if dropped:
-            for block in subscription.counting[:]:
-                block.dropped += dropped
+            with _lock:
+                for block in subscription.counting[:]:
+                    block.dropped += dropped
             message = "%d log records of %r were dropped: they came faster than they were handled"
             log.warning(message, dropped, worker, extra={"worker": worker})
     finally:

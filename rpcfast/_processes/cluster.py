@@ -125,7 +125,7 @@ class _OtherHosts:
 
     def _failure(self, launcher: Launcher) -> StartupError:
         lines = [f"Cannot start workers on {launcher.name!r}: {launcher.failure}."]
-        lines += [f"    {line}" for line in list(launcher.last_words)]
+        lines += [f"    {line}" for line in launcher.last_words.copy()]
         lines += [
             "The host must be reached without a password, and have this version of rpcfast in the "
             f"Python that python= names. The command was: {' '.join(self._commands[launcher.name])}"

@@ -55,11 +55,12 @@ class Agent:
         self.caller = Caller(loop, packer, control, options.max_pending_bytes, options.rpc_timeout)
         self.callee = Callee(loop, packer, control, self._run_coroutine, self._cancel_coroutine)
         self._coroutines: CoroutineRunner | None = None
-        self._coroutines_lock = threading.Lock()
+        self._lock = threading.Lock()  # for making that, and for adding plugins
 
     def add_plugin(self, plugin: Plugin) -> None:
-        self.plugins[plugin.key] = plugin  # other threads may be looking up the rest
-        self.callee.plugins = tuple(self.plugins[key] for key in sorted(self.plugins))
+        with self._lock:
+            self.plugins[plugin.key] = plugin  # other threads may be looking up the rest
+            self.callee.plugins = tuple(self.plugins[key] for key in sorted(self.plugins))
         if plugin.follows is not None:
             self.caller.add_follower(plugin)
 
@@ -127,9 +128,9 @@ class Agent:
             self.forgotten_totals[counter] += getattr(peer.link, counter)
         for key in peer.name, peer.rank:
             if self.directory.get(key) is peer:
-                del self.directory[key]
                 if not peer.is_client:  # its name is never used again
                     self._forgotten[key] = peer.info
+                del self.directory[key]
 
     def is_idle(self) -> bool:
         # Calls are looked at on both sides of callbacks, since each can turn into the other.
@@ -179,10 +180,11 @@ class Agent:
         if self._coroutines is None:
             from rpcfast._rpc.coroutines import CoroutineRunner  # asyncio is slow to import
 
-            with self._coroutines_lock:
+            with self._lock:
                 if self._coroutines is None:
-                    self._coroutines = CoroutineRunner(self.callee)
-                    self.caller.runs_handlers_loop = self._coroutines.is_current
+                    runner = CoroutineRunner(self.callee)
+                    self.caller.runs_handlers_loop = runner.is_current
+                    self._coroutines = runner
         return self._coroutines.run(coroutine)
 
     def _cancel_coroutine(self, call: CallInfo) -> None:

@@ -54,6 +54,7 @@ class Exchange(ExchangeState):
         super().__init__()
         self._exchanges, self._peer, self._packer = exchanges, peer, exchanges.agent.packer
         self._sending, self._applying = threading.RLock(), threading.Lock()
+        self._requiring = threading.RLock()  # keeps `required` true of `catalog`
         self.unused: list[int] = []  # of `sent`: what the peer has yet to be told to drop
         self.origin: int | None = None
         self.copies: dict[int, Copy] = {}
@@ -118,13 +119,17 @@ class Exchange(ExchangeState):
     # Receiving
 
     def apply_deliveries(self) -> None:
-        waiting = self._peer.deliveries
-        while waiting and waiting[0].is_complete and self._applying.acquire(blocking=False):
+        while self._due() and self._applying.acquire(blocking=False):
             try:
-                if waiting and waiting[0].is_complete:
-                    self._apply_first(waiting.pop(0))
+                if due := self._due():
+                    del self._peer.deliveries[:1]
+                    self._apply_first(due.pop())
             finally:
                 self._applying.release()
+
+    def _due(self) -> list[Epoch]:
+        """The first delivery, if it is complete. Another thread may take it at any moment."""
+        return [each for each in self._peer.deliveries[:1] if each.is_complete]
 
     def _apply_first(self, epoch: Epoch) -> None:
         try:
@@ -171,8 +176,9 @@ class Exchange(ExchangeState):
         for earlier, number in emptied:
             mirror.empty(earlier, self.copies[number])
         if catalog is not None:
-            self.catalog, self.is_parents = catalog, importer.is_parents(catalog)
-            self.required_at = -1
+            with self._requiring:
+                self.catalog, self.is_parents = catalog, importer.is_parents(catalog)
+                self.required_at = -1
             references.advance_clock()
 
     def find_dropped(self, number: int) -> Uses:
@@ -199,21 +205,25 @@ class Exchange(ExchangeState):
     def require(self, modules: tuple[str, ...]) -> None:
         """Let these be the peer's versions, or raise. The empty name stands for its other code."""
         if self.required_at != sources.revision[0] or not self.required.issuperset(modules):
-            importer.require(self.supplier(), modules)
-            if self.required_at != sources.revision[0]:
-                self.required, self.required_at = set(), sources.revision[0]
-            self.required.update(modules)
+            importer.require(supplier := self.supplier(), modules)
+            with self._requiring:
+                if supplier.catalog is not self.catalog:
+                    return
+                if self.required_at != (revision := sources.revision[0]):
+                    self.required, self.required_at = set(), revision
+                self.required.update(modules)
 
     def close(self) -> list[Copy]:
         """Returns the peer's own versions, of which this worker now lets go."""
         for epoch in self._peer.deliveries[:]:
             try_set_result(epoch.applied, None)
         # Its messages that have arrived may have yet to be loaded.
-        self._dropped.update(self.uses)
+        self._dropped.update(self.uses.copy())
         if (last := self._peer.epoch) is not None:
             last.kept.extend(self.uses.values())
         self.catalog, self.is_parents = None, False
-        own = [each for each in self.copies.values() if origin_of(each.version.id) == self.origin]
+        copies = list(self.copies.values())
+        own = [each for each in copies if origin_of(each.version.id) == self.origin]
         for table in self.sent, self.uses, self.copies, self._peer.deliveries:
             table.clear()
         self._peer.epoch = None
@@ -247,7 +257,7 @@ class Exchanges:
         self._lock = threading.RLock()
         self._open: dict[Peer, Exchange] = {}
         self._common: dict[tuple[Peer, ...], Receivers] = {}
-        self._of_all: Receivers | None = None
+        self._of_all: list[Receivers] = []  # replaced on each change, so none is stored late
         self._has_peers = self._is_sweeping = False
         self._next_sweep = self._took = self._garbage = 0.0
         importer.start()
@@ -277,7 +287,7 @@ class Exchanges:
             manifests = () if manifest is None else (manifest,)
             peer.receivers = gathering.new_receivers(None, manifests, manifest is None)
             self._has_peers = True
-        self._of_all = None
+        self._of_all = []
 
     def note_origin(self, peer: Peer, origin: int) -> None:
         earlier = peer.receivers or self.agent.packer.any_receivers
@@ -298,10 +308,10 @@ class Exchanges:
 
     def receivers_of_all(self) -> Receivers:
         """For a value whose receiver is not known yet."""
-        if (found := self._of_all) is None:
+        if not (found := self._of_all):
             others = [peer for peer in self.agent.live_peers() if peer is not self.agent.own]
-            found = self._of_all = self.common_receivers(others)
-        return found
+            found.append(self.common_receivers(others))
+        return found[0]
 
     def notice(self, peer: Peer, data: int | None) -> None:
         if data is _SEND_AGAIN:
@@ -345,7 +355,7 @@ class Exchanges:
         """On the control thread, where no finalizer may run."""
         with self._lock:
             self._common.clear()
-            self._of_all, exchange = None, self._open.pop(peer, None)
+            self._of_all, exchange = [], self._open.pop(peer, None)
         if exchange is not None or peer.deliveries:
             self.agent.loop.spawn(self._let_go, (peer, self.of(peer)))
 

@@ -258,8 +258,8 @@ class Service:
         route = self._route()
         if route.entry is None and route.error is None:
             route.host.catch_up()
-        if route.error is not None:
-            raise route.error()
+        if (make_error := route.error) is not None:
+            raise make_error()
         return [each.peer.info for each in route.endpoints if each.peer.lost_because is None]
 
     def update(

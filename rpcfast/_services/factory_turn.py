@@ -28,7 +28,8 @@ class FactoryTurn:
 
     def take(self) -> None:
         _building.acquire()
-        self._is_held = True
+        with self._lock:
+            self._is_held = True
         if self._is_over:
             self.give_up()
 

@@ -112,7 +112,8 @@ class ServiceHost(Gatekeeper):
             self.post_request(command, partial(obeyed.set_result, None))
             return self._wait(outcome)
         finally:
-            self.listeners.remove(look)
+            with contextlib.suppress(ValueError):  # this worker has closed
+                self.listeners.remove(look)
 
     def catch_up(self) -> None:
         """Wait until this worker has each finished write, and every member each that it has."""

@@ -116,14 +116,17 @@ class Owner:
         ours = (
             [each for each in entry.replicas if each.owner == self._agent.own.uid] if entry else []
         )
-        known = self.recipes.pop(name, {})
-        if kept := {number: known.pop(number) for number in wanted if number in known}:
-            self.recipes[name] = kept
-        if known:  # they may be all that keeps a user's objects alive
-            self._agent.loop.spawn(known.clear)
-        hosted = self._hosted.pop(name, {})
+        # Other threads read both tables, and must not miss what stays in them.
+        known = self.recipes.get(name, {})
+        if dropped := [known.pop(number) for number in known.keys() - wanted]:
+            self._agent.loop.spawn(dropped.clear)  # they may be all that keeps objects alive
+        if not known:
+            self.recipes.pop(name, None)
+        hosted = self._hosted.get(name, {})
         for gone in hosted.keys() - {each.id for each in ours}:
             self._remove(gone, hosted.pop(gone), entry)
+        if not hosted:
+            self._hosted.pop(name, None)
         if entry is None:
             return
         for gate in [each for each in self._stopped if each.name == name]:
@@ -279,6 +282,6 @@ def _keep_recipe(name: str, number: int) -> None:
 
 
 def _raise_failure(number: int) -> None:
-    for failed, error in list(current_owner().failures):
+    for failed, error in current_owner().failures.copy():
         if failed == number:
             raise error

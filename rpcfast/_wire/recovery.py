@@ -188,14 +188,15 @@ class Recovery:
     def _watch_progress(self, seconds: float) -> None:
         session, was_answered, self._was_answered = self._session, self._was_answered, False
         patience = max(_STALL_PATIENCE * self._timeout, _LEAST_STALL_SECONDS)
-        moved = session.oldest is None or session.acknowledged != self._acknowledged
+        oldest = session.oldest  # once, since any thread may read an acknowledgement
+        moved = oldest is None or session.acknowledged != self._acknowledged
         if moved or self._in_state >= patience:  # or else it may be breaking again and again
             self._down, self._pause = 0.0, _FIRST_PAUSE_SECONDS
-        if moved or session.oldest is None:
+        if moved or oldest is None:
             self._acknowledged, self._stalled, self._stalls = session.acknowledged, 0.0, 0
             return
         self._stalled += seconds * was_answered
-        if self._stalled >= patience * 2**self._stalls * max(1, session.oldest.size / _STALL_BYTES):
+        if self._stalled >= patience * 2**self._stalls * max(1, oldest.size / _STALL_BYTES):
             self._stalls += 1
             if self._stalls < _MAX_STALLS:
                 self.failed("its connection stalled")

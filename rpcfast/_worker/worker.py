@@ -118,7 +118,7 @@ class Worker:
             self._events = self._events.then_async(lambda _: spawn(deliver, (event, worker)))
 
         def unsubscribe() -> None:
-            if listener in self.group.listeners:
+            with contextlib.suppress(ValueError):  # it has ended already
                 self.group.listeners.remove(listener)
 
         self.group.listeners.append(listener)
