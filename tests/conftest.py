@@ -113,10 +113,20 @@ def url(base_options, tmp_path_factory):
         yield address
 
 
-@pytest.fixture
-def launch(request, tmp_path):
+def _launching(request, folder):
     zeromq_only = request.config.getoption("--zeromq-only")
-    launcher = Launcher(tmp_path, {"RPCFAST_TRANSPORT": "tcp"} if zeromq_only else {})
+    launcher = Launcher(folder, {"RPCFAST_TRANSPORT": "tcp"} if zeromq_only else {})
     yield launcher
     for process in launcher.processes:
         process.close()
+
+
+@pytest.fixture
+def launch(request, tmp_path):
+    yield from _launching(request, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def launch_once(request, tmp_path_factory):
+    """`launch` for a fixture that runs something once for several tests."""
+    yield from _launching(request, tmp_path_factory.mktemp("launched"))

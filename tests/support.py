@@ -1,5 +1,6 @@
 """What many tests need: waiting for conditions, and real processes that are always cleaned up."""
 
+import ctypes
 import itertools
 import os
 import random
@@ -11,6 +12,7 @@ import sys
 import textwrap
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import rpcfast as rpc
@@ -63,6 +65,22 @@ def out_of_band(function, *args, to=1):
     """Call a worker whose handlers are all busy."""
     agent = current_agent()
     return agent.caller.call(agent.find(to), None, function, args, None, -1).wait()
+
+
+def kill(worker):
+    """Returns once this process has heard of the loss."""
+    info = rpc.rpc_sync(worker, rpc.get_worker_info)
+    os.kill(rpc.rpc_sync(worker, os.getpid), signal.SIGKILL)
+    eventually(lambda: info not in rpc.get_worker_infos())
+
+
+def on_another_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+def event_names(prof):
+    return [event.name for event in prof.events()]
 
 
 class Process:
@@ -171,6 +189,10 @@ def echo(value):
     return value
 
 
+def hold_the_gil(seconds):
+    return ctypes.PyDLL(None).sleep(seconds)
+
+
 def event(name):
     return _events.setdefault(name, threading.Event())
 
@@ -190,5 +212,9 @@ def is_set(name):
     return event(name).is_set()
 
 
-def wait_for_file(path):
-    eventually(Path(path).exists)
+def wait_for_file(path, announce=None):
+    """Wait for the file, if one is given. First write this process's id to the file `announce`."""
+    if announce:
+        Path(announce).write_text(str(os.getpid()))
+    eventually(lambda: not path or os.path.exists(path))
+    return os.getpid()

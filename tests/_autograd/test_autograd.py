@@ -248,20 +248,26 @@ def test_an_error_does_not_wait_for_a_worker_that_is_stuck(workers):
     far(set_event, "unstick")
 
 
+@pytest.mark.parametrize(
+    ("roots", "kind", "text"),
+    [
+        ([], rpc.RpcError, "at least one"),
+        (ones().sum(), TypeError, "list of tensors"),
+        ([1.0], TypeError, "must be a tensor"),
+        ([ones()], rpc.RpcError, "scalar"),
+        ([torch.ones(1)], rpc.RpcError, "does not require grad"),
+    ],
+)
+def test_bad_roots_are_named(workers, roots, kind, text):
+    with autograd.context() as context_id, pytest.raises(kind, match=text):
+        autograd.backward(context_id, roots)
+
+
 def test_misuse_gets_clear_errors(workers):
     x = ones()
     with autograd.context() as context_id:
         with pytest.raises(rpc.RpcError, match="do not nest"), autograd.context():
             pass
-        for roots, kind, text in [
-            ([], rpc.RpcError, "at least one"),
-            (x.sum(), TypeError, "list of tensors"),
-            ([1.0], TypeError, "must be a tensor"),
-            ([x], rpc.RpcError, "scalar"),
-            ([torch.ones(1)], rpc.RpcError, "does not require grad"),
-        ]:
-            with pytest.raises(kind, match=text):
-                autograd.backward(context_id, roots)
         old = far(torch.sum, x)
         with pytest.raises(rpc.RpcError, match=r"rpcfast\.autograd\.backward"):
             old.backward(retain_graph=True)

@@ -63,8 +63,9 @@ def test_it_travels_in_calls_with_gradients(workers):
         pickle.dumps(module)
 
 
-def test_bad_input(workers):
-    for arguments, kind, text in [
+@pytest.mark.parametrize(
+    ("arguments", "kind", "text"),
+    [
         (("", Scale), ValueError, "must look like"),
         (("worker1/", Scale), ValueError, "must look like"),
         ((1, Scale), TypeError, "must be a str"),
@@ -73,15 +74,23 @@ def test_bad_input(workers):
         (("worker1", dict), ValueError, "torch.nn.Module"),
         (("worker1", Scale, 2.0), TypeError, "tuple"),
         (("worker1", Scale, (1, 2)), TypeError, "positional"),
-    ]:
-        with pytest.raises(kind, match=text):
-            RemoteModule(*arguments)
+    ],
+)
+def test_bad_input(workers, arguments, kind, text):
+    with pytest.raises(kind, match=text):
+        RemoteModule(*arguments)
+
+
+def test_a_module_that_exists_must_be_where_it_is_said_to_be(workers):
     with pytest.raises(ValueError, match="is on 'worker1'"):
         RemoteModule.init_from_module_rref("worker2", rpc.remote(1, Scale))
+
+
+@pytest.mark.parametrize("method", ["parameters", "state_dict", "cuda"])
+def test_methods_that_would_act_on_the_handle_are_refused(workers, method):
     module = RemoteModule("worker1", Scale)
-    for method in module.parameters, module.state_dict, module.cuda:
-        with pytest.raises(ValueError, match="get_module_rref"):
-            method()
+    with pytest.raises(ValueError, match="get_module_rref"):
+        getattr(module, method)()
 
 
 def test_handlers_use_the_number_of_threads_that_torch_was_given(launch):

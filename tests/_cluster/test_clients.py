@@ -4,17 +4,13 @@ import os
 import signal
 
 import pytest
-from groups import Member, everyone, form, local_url
+from groups import Member, everyone, form, local_url, names
 from hosts import network
 from support import eventually, free_port
 
 import rpcfast as rpc
 
 GROUP = "g = rpc._worker.lifecycle.current_worker().group"
-
-
-def names():
-    return [each.name for each in rpc.get_worker_infos()]
 
 
 def test_a_client_never_begins_a_group():

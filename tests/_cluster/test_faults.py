@@ -1,7 +1,6 @@
 """Killed, frozen and forked processes, and every way of ending."""
 
 import asyncio
-import ctypes
 import os
 import queue
 import resource
@@ -12,16 +11,21 @@ import threading
 from pathlib import Path
 
 import pytest
-from groups import Member, everyone, form, local_url
-from support import echo, eventually, is_running, is_set, out_of_band, set_event, wait_event
+from groups import Member, everyone, form, local_url, names
+from support import (
+    echo,
+    eventually,
+    hold_the_gil,
+    is_running,
+    is_set,
+    out_of_band,
+    set_event,
+    wait_event,
+)
 
 import rpcfast as rpc
 from rpcfast.functions import async_execution
 from rpcfast.futures import Future, fork
-
-
-def names():
-    return [each.name for each in rpc.get_worker_infos()]
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
@@ -67,10 +71,6 @@ def test_a_frozen_worker_is_noticed_during_a_transfer(cluster, transport):
     os.kill(rpc.rpc_sync(1, os.getpid), signal.SIGSTOP)
     with pytest.raises(rpc.WorkerLost, match="worker1"):
         rpc.rpc_sync(1, len, (bytearray(64 << 20),), timeout=0)
-
-
-def hold_the_gil(seconds):
-    return ctypes.PyDLL(None).sleep(seconds)
 
 
 def test_a_worker_that_holds_the_gil_is_alive_even_to_a_new_connection(cluster):

@@ -1,43 +1,12 @@
 """Scripts with a guard, which their workers import, and peers that each run the script."""
 
-import json
 import sys
 import textwrap
 
 import pytest
+from cases import check, names_in
 from mirror_cases import CASES, PRELUDE, locally, shown
-from support import Launcher, free_port
-
-# Each case is a function, and the script prints a line for each, so that they fail one by one.
-REPORT = """
-def report(*cases):
-    import traceback
-    for case in cases:
-        try:
-            case()
-            print("RESULT", case.__name__, json.dumps(None))
-        except Exception:
-            print("RESULT", case.__name__, json.dumps(traceback.format_exc()))
-"""
-
-
-def results_of(output):
-    lines = (line.split(maxsplit=2) for line in output.splitlines() if line.startswith("RESULT"))
-    return {name: json.loads(result) for _, name, result in lines}
-
-
-def names_in(source):
-    return [
-        line.split()[1].partition("(")[0] for line in source.splitlines() if "def case_" in line
-    ]
-
-
-@pytest.fixture(scope="module")
-def launcher(tmp_path_factory):
-    launcher = Launcher(tmp_path_factory.mktemp("scripts"))
-    yield launcher
-    for process in launcher.processes:
-        process.close()
+from support import free_port
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -57,8 +26,9 @@ if __name__ == "__main__":
 
 
 GUARDED = """
-import copyreg, json, pickle, sqlite3, threading
+import copyreg, pickle, sqlite3, threading
 import rpcfast as rpc
+from cases import cases_in, report
 
 LOCK = threading.Lock()
 STATE = {"lock": LOCK, "rate": 1}
@@ -113,23 +83,24 @@ def case_a_class_that_no_call_has_used_comes_back_as_ours():
 
 if __name__ == "__main__":
     with rpc.LocalCluster(1):
-        report(*[each for name, each in list(globals().items()) if name.startswith("case_")])
+        report(*cases_in(globals()))
 """
 
 
 @pytest.fixture(scope="module")
-def guarded(launcher):
-    return results_of(launcher.script(REPORT + GUARDED).finish())
+def guarded(launch_once):
+    return launch_once.script(GUARDED).finish()
 
 
 @pytest.mark.parametrize("name", names_in(GUARDED))
 def test_guarded(guarded, name):
-    assert guarded[name] is None, guarded[name]
+    check(guarded, name)
 
 
 PEERS = """
-import functools, json, os, threading
+import functools, os, threading
 import rpcfast as rpc
+from cases import cases_in, report
 import support
 
 RANK = os.environ["RANK"]
@@ -201,19 +172,19 @@ def case_a_task_has_the_callees_globals():
         assert [*pool.map(lambda f: f(), [whose] * 3), pool.submit(whose).result()] == ["1"] * 4
 
 if RANK == "0":
-    report(*[each for name, each in list(globals().items()) if name.startswith("case_")])
+    report(*cases_in(globals()))
 rpc.shutdown()
 """
 
 
 @pytest.fixture(scope="module")
-def peers(launcher):
-    return results_of("".join(each.finish() for each in launcher.ranks(REPORT + PEERS, 2)))
+def peers(launch_once):
+    return "".join(each.finish() for each in launch_once.ranks(PEERS, 2))
 
 
 @pytest.mark.parametrize("name", names_in(PEERS))
 def test_peers(peers, name):
-    assert peers[name] is None, peers[name]
+    check(peers, name)
 
 
 ACROSS_VERSIONS = """

@@ -32,16 +32,6 @@ def trial(seed):
     return random.randbytes(seed % 50), os.getpid()
 
 
-def wait_for_file(path, announce=None):
-    if announce:
-        Path(announce).write_text(str(os.getpid()))
-    deadline = time.monotonic() + 30
-    while not os.path.exists(path):
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-    return os.getpid()
-
-
 def sleep_and_clean_up(folder, step=600):
     if folder is not None:
         try:

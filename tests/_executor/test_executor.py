@@ -15,7 +15,7 @@ from concurrent.futures.process import BrokenProcessPool
 import numpy as np
 import pool_tasks as tasks
 import pytest
-from support import eventually, is_running
+from support import eventually, is_running, wait_for_file
 
 import rpcfast as rpc
 from rpcfast._processes import thread_limits
@@ -36,7 +36,7 @@ def single():
 
 def hold(executor, folder):
     """Occupy one worker until the file `go` exists."""
-    held = executor.submit(tasks.wait_for_file, folder / "go", folder / "began")
+    held = executor.submit(wait_for_file, folder / "go", folder / "began")
     eventually((folder / "began").exists)
     return held
 
@@ -120,7 +120,7 @@ def test_a_map_with_a_buffer_reads_only_that_far_ahead(pool):
 
 
 def test_an_unordered_map_gives_results_as_they_finish(pool, tmp_path):
-    results = pool.map(tasks.wait_for_file, [tmp_path / "go", tmp_path], ordered=False)
+    results = pool.map(wait_for_file, [tmp_path / "go", tmp_path], ordered=False)
     first = next(results)
     (tmp_path / "go").touch()
     assert list(results) != [first]
@@ -216,7 +216,7 @@ def test_what_cannot_be_sent_fails_only_its_own_task(pool):
 def test_a_slow_task_holds_up_no_other(pool, tmp_path):
     eventually(lambda: len(set(pool.map(lambda _: os.getpid(), range(500)))) == 2)
     before = [pool.submit(abs, n) for n in range(1000)]
-    slow = pool.submit(tasks.wait_for_file, tmp_path / "go")
+    slow = pool.submit(wait_for_file, tmp_path / "go")
     after = [pool.submit(abs, n) for n in range(1000)]
     assert not cf.wait(before + after, timeout=20).not_done
     eventually(slow.running)
@@ -266,7 +266,7 @@ def test_a_death_fails_only_the_running_task_and_none_runs_twice(single, tmp_pat
 def test_a_death_is_noticed_though_a_forked_child_lives_on(single, tmp_path):
     def fork_and_die():
         if os.fork() == 0:
-            tasks.wait_for_file(tmp_path / "go")
+            wait_for_file(tmp_path / "go")
         os._exit(3)
 
     error = single.submit(fork_and_die).exception(20)

@@ -7,7 +7,7 @@ import time
 import pool_tasks as tasks
 import pytest
 from groups import Member, form, local_url
-from support import eventually
+from support import eventually, wait_for_file
 
 import rpcfast as rpc
 from rpcfast import monitor
@@ -43,7 +43,7 @@ class TestOnOneGroup:
 
     def test_a_worker_that_is_busy_with_a_task_still_serves(self, tmp_path):
         with rpc.Executor([1]) as first, rpc.Executor() as second:
-            held = first.submit(tasks.wait_for_file, tmp_path / "go", tmp_path / "began")
+            held = first.submit(wait_for_file, tmp_path / "go", tmp_path / "began")
             eventually((tmp_path / "began").exists)
             assert rpc.rpc_sync(1, abs, (-1,)) == 1
             assert set(second.map(tasks.worker_name, range(9), timeout=20)) == {"worker2"}
@@ -72,7 +72,7 @@ class TestOnOneGroup:
 
     def test_stacks_name_the_task(self, group, tmp_path):
         with rpc.Executor([1]) as pool:
-            pool.submit(tasks.wait_for_file, tmp_path / "go", tmp_path / "began")
+            pool.submit(wait_for_file, tmp_path / "go", tmp_path / "began")
             eventually((tmp_path / "began").exists)
             stacks = monitor.stacks(group.init_method, secret=group.secret, timeout=30)
             (tmp_path / "go").touch()
@@ -140,7 +140,7 @@ def test_a_worker_that_joins_takes_work(launch, tmp_path):
     driver, first, late = (Member(launch) for _ in range(3))
     form([driver, first], url, elastic=True)
     driver("import pool_tasks as tasks ;; pool = rpc.Executor(retries=1) ;; None")
-    driver("held = pool.submit(tasks.wait_for_file, 'go', 'began') ;; None")
+    driver("held = pool.submit(support.wait_for_file, 'go', 'began') ;; None")
     eventually((tmp_path / "began").exists)
     driver.begin("pool.submit(tasks.worker_name).result()")
     late.join(url, "late").result()

@@ -7,10 +7,10 @@ import pickle
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import pytest
+from support import on_another_thread
 
 from rpcfast import observers
 from rpcfast.errors import RpcError
@@ -40,11 +40,6 @@ def mark(name="a"):
 
 def names(records):
     return [record.name for record in records]
-
-
-def on_another_thread(function):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result()
 
 
 @record_function("scaled", args="by two")

@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 import pytest
+from cases import check, names_in
 from support import TESTS, echo, eventually, is_set, set_event, wait_event
 
 import rpcfast as rpc
@@ -271,41 +272,55 @@ def test_the_profile_has_the_stream_and_each_of_its_steps(worker):
     assert sum(name.endswith(": all tokens") for name in names) == 1
 
 
-def test_a_stream_ends_with_either_side_and_never_holds_up_shutdown(launch):
-    program = """
-        import os, rpcfast as rpc
-        from support import eventually, is_set
-        from test_streams import endless, endless_async
+ENDINGS = """
+    import os, pytest, rpcfast as rpc
+    from cases import cases_in, report
+    from support import eventually, is_set
+    from test_streams import endless, endless_async
 
-        def read_a_little():
-            global kept
-            kept = [rpc.stream(1, each, (each.__name__,)) for each in (endless, endless_async)]
-            return [next(each) for each in kept], os.getpid()
+    def read_a_little():
+        global kept
+        kept = [rpc.stream(1, each, (each.__name__,)) for each in (endless, endless_async)]
+        return [next(each) for each in kept]
 
-        if __name__ == "__main__":
-            with rpc.LocalCluster(2):
-                _, pid = rpc.rpc_sync(2, read_a_little)
-                doomed = rpc.stream(2, endless, ("doomed",), ahead=4)
-                assert next(doomed) == 1
-                os.kill(pid, 9)
-                try:
-                    list(doomed)
-                except rpc.WorkerLost as error:
-                    print("lost", error.worker)
-                for name in "endless", "endless_async":
-                    eventually(lambda: rpc.rpc_sync(1, is_set, (name,)))
-                left = [rpc.stream(1, each, ("left",)) for each in (endless, endless_async)]
-                own = [rpc.stream(0, each, (each.__name__,)) for each in (endless, endless_async)]
-                print([next(each) > 0 for each in left + own])
-            assert is_set("endless") and is_set("endless_async")
-            try:
-                list(left[0])
-            except rpc.RpcError:
-                print("ended")
-    """
-    output = launch.script(program).finish()
-    assert "lost worker2" in output and str([True] * 4) in output and "ended" in output
-    assert "Traceback" not in output
+    def case_a_lost_producer_fails_its_reader():
+        doomed = rpc.stream(2, endless, ("doomed",), ahead=4)
+        assert next(doomed) == 1
+        os.kill(cluster.pid(2), 9)
+        with pytest.raises(rpc.WorkerLost) as caught:
+            list(doomed)
+        assert caught.value.worker == "worker2"
+
+    def case_a_lost_reader_closes_its_generators():
+        for name in "endless", "endless_async":
+            eventually(lambda: rpc.rpc_sync(1, is_set, (name,)))
+
+    def case_shutdown_closes_open_streams_and_does_not_wait():
+        left = [rpc.stream(1, each, ("left",)) for each in (endless, endless_async)]
+        own = [rpc.stream(0, each, (each.__name__,)) for each in (endless, endless_async)]
+        assert all([next(each) > 0 for each in left + own])
+        cluster.close()
+        assert is_set("endless") and is_set("endless_async")
+        with pytest.raises(rpc.RpcError):
+            list(left[0])
+
+    if __name__ == "__main__":
+        cluster = rpc.LocalCluster(2)
+        cluster.start()
+        rpc.rpc_sync(2, read_a_little)
+        report(*cases_in(globals()))
+"""
+
+
+@pytest.fixture(scope="module")
+def endings(launch_once):
+    return launch_once.script(ENDINGS).finish()
+
+
+@pytest.mark.parametrize("name", names_in(ENDINGS))
+def test_a_stream_ends_with_either_side(endings, name):
+    check(endings, name)
+    assert not re.search("^Traceback", endings, re.M)
 
 
 def test_the_streamed_tokens_example(launch):

@@ -9,7 +9,7 @@ import time
 import weakref
 
 import pytest
-from support import echo, eventually, is_set, out_of_band, set_event, wait_event
+from support import echo, eventually, is_set, kill, out_of_band, set_event, wait_event
 
 import rpcfast as rpc
 from rpcfast._rpc.agent import current_agent
@@ -82,11 +82,6 @@ def books_are_empty():
     gc.collect()
     infos = [out_of_band(rpc.debug_info, to=each) for each in rpc.get_worker_infos()]
     return not any(i["num_owner_rrefs"] + i["num_user_rrefs"] + i["num_forks"] for i in infos)
-
-
-def kill(rank):
-    os.kill(rpc.rpc_sync(rank, os.getpid), signal.SIGKILL)
-    eventually(lambda: rank not in [each.id for each in rpc.get_worker_infos()])
 
 
 def test_owner_and_user(cluster):

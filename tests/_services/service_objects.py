@@ -9,21 +9,12 @@ import weakref
 from pathlib import Path
 
 import psutil
+from support import wait_for_file
 
 import rpcfast as rpc
 from rpcfast._services.owner import current_owner
 
 _building = threading.Lock()
-
-
-def wait_for_file(path, announce=None):
-    if announce:
-        Path(announce).touch()
-    deadline = time.monotonic() + 30
-    while path and not os.path.exists(path):
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-    return os.getpid()
 
 
 class Counter:

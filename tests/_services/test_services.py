@@ -13,17 +13,11 @@ import psutil
 import pytest
 import service_objects as objects
 from groups import Member, form, local_url
-from support import TESTS, eventually
+from support import TESTS, eventually, kill
 
 import rpcfast as rpc
 from rpcfast import monitor
 from rpcfast._services.api import list_services
-
-
-def kill(worker):
-    count = len(rpc.get_worker_infos())
-    os.kill(rpc.rpc_sync(worker, os.getpid), signal.SIGKILL)
-    eventually(lambda: len(rpc.get_worker_infos()) < count)
 
 
 class TestOnOneGroup:
@@ -289,8 +283,9 @@ class TestOnOneGroup:
         assert sum(service.rpc_sync().add(0) for _ in range(2)) == 2
         service.stop()
 
-    def test_bad_arguments_are_named(self):
-        cases = [
+    @pytest.mark.parametrize(
+        ("args", "kwargs", "error", "text"),
+        [
             ((5, dict), {}, TypeError, "must be a str"),
             (("", dict), {}, ValueError, "1 to 1000"),
             (("x", 5), {}, TypeError, "factory"),
@@ -302,11 +297,15 @@ class TestOnOneGroup:
             (("x", dict), {"max_queued": 0}, ValueError, "max_queued"),
             (("x", dict), {"on": []}, ValueError, "at least one worker"),
             (("x", dict), {"on": "nobody"}, rpc.RpcError, "Unknown worker"),
-            (("x", id, [rpc.RRef(1)]), {"restarts": 1}, ValueError, "RRef"),
-        ]
-        for args, kwargs, error, text in cases:
-            with pytest.raises(error, match=text):
-                rpc.start_service(*args, **kwargs)
+        ],
+    )
+    def test_bad_arguments_are_named(self, args, kwargs, error, text):
+        with pytest.raises(error, match=text):
+            rpc.start_service(*args, **kwargs)
+
+    def test_a_factory_that_is_kept_for_restarts_takes_no_rref(self):
+        with pytest.raises(ValueError, match="RRef"):
+            rpc.start_service("x", id, [rpc.RRef(1)], restarts=1)
 
 
 def test_calls_in_flight_fail_and_later_ones_wait_in_order(cluster, tmp_path):

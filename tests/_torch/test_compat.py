@@ -1,6 +1,7 @@
 """A program written for torch's RPC, with the habits of real ones, and one first line added."""
 
 import pytest
+from cases import check, names_in
 from support import free_port
 
 pytest.importorskip("torch")
@@ -8,7 +9,6 @@ pytest.importorskip("torch")
 PROGRAM = """
     import rpcfast.compat; rpcfast.compat.install()
 
-    import os
     import sys
 
     import torch
@@ -16,6 +16,7 @@ PROGRAM = """
     import torch.distributed.autograd as dist_autograd
     import torch.distributed.rpc as rpc
     import torch.multiprocessing as mp
+    from cases import cases_in, report
     from torch.distributed.nn import RemoteModule
     from torch.distributed.optim import DistributedOptimizer
     from torch.distributed.rpc import RRef, rpc_async
@@ -26,7 +27,7 @@ PROGRAM = """
 
     def visit(name):
         visits.append(name)
-        return len(visits)
+        return visits
 
     @async_execution
     def later(x: int, _: RRef[int]) -> torch.futures.Future[int]:
@@ -41,18 +42,30 @@ PROGRAM = """
         done.set_result(bucket.buffer() / 2)
         return done
 
-    def averaged(model, rank):
+    def case_ddp_averages_through_its_hook():
+        model = DistributedDataParallel(torch.nn.Linear(1, 1))
+        model.register_comm_hook(None, averaging_hook)
         with dist_autograd.context() as context_id:
-            dist_autograd.backward(context_id, [model(torch.tensor([1.0 + 2 * rank]))])
-            return dist_autograd.get_gradients(context_id)[model.module.weight].item()
+            dist_autograd.backward(context_id, [model(torch.tensor([1.0 + 2 * dist.get_rank()]))])
+            assert dist_autograd.get_gradients(context_id)[model.module.weight].item() == 2
+        assert visits == ["hook"]
 
-    def train():
-        assert [rpc.rpc_sync("server", visit, args=[n]) for n in "ab"] == [2, 3]
+    def case_the_names_are_rpcfasts():
+        assert RRef.__module__.startswith("rpcfast")
+
+    def case_a_function_has_the_callees_globals():
+        assert rpc.rpc_sync("server", visit, args=["a"]) == ["hook", "a"]
+        assert rpc.rpc_sync("server", visit, args=["b"]) == ["hook", "a", "b"]
+        assert visits == ["hook"]
+
+    def case_both_kinds_of_future_mix():
         own = torch.futures.Future()
         own.set_result(1)
         futures = [own, rpc_async("server", later, args=[-2, RRef(0)])]
         assert torch.futures.wait_all(futures) == [1, 2]
         assert [each.wait() for each in torch.futures.collect_all(futures).wait()] == [1, 2]
+
+    def case_a_remote_module_learns():
         far, near = RemoteModule("server/cpu", torch.nn.Linear, (4, 1)), torch.nn.Linear(4, 4)
         parameters = far.remote_parameters() + [RRef(p) for p in near.parameters()]
         optimizer, losses = DistributedOptimizer(torch.optim.SGD, parameters, lr=0.02), []
@@ -71,63 +84,86 @@ PROGRAM = """
         rpc.init_rpc(["trainer", "server"][rank], rpc.BackendType.TENSORPIPE, rank, 2, options)
         if not group_first:
             dist.init_process_group("gloo", rank=rank, world_size=2)
-        model = DistributedDataParallel(torch.nn.Linear(1, 1))
-        model.register_comm_hook(None, averaging_hook)
-        assert averaged(model, rank) == 2
+        on_both, *on_the_trainer = cases_in(globals())
+        report(on_both)
         rpc.api._barrier(["trainer", "server"])
         if rank == 0:
-            train()
+            report(*on_the_trainer)
         rpc.shutdown()
         dist.destroy_process_group()
-        assert RRef.__module__.startswith("rpcfast")
-        os.write(1, f"rank {rank} saw {visits}\\n".encode())
 
     if __name__ == "__main__":
         mp.spawn(run, args=(sys.argv[1] == "True", sys.argv[2]), nprocs=2)
 """
 
 
-@pytest.mark.parametrize("group_first", [True, False])
-def test_an_unedited_program_runs(launch, group_first):
+@pytest.fixture(scope="module", params=["process group first", "init_rpc first"])
+def unedited(launch_once, request):
+    group_first = request.param == "process group first"
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     method = "env://" if group_first else f"tcp://127.0.0.1:{env['MASTER_PORT']}"
-    output = launch.script(PROGRAM, group_first, method, env=env).finish(seconds=90)
-    assert "rank 0 saw ['hook']" in output
-    assert "rank 1 saw ['hook', 'a', 'b']" in output
+    return launch_once.script(PROGRAM, group_first, method, env=env).finish(seconds=90)
 
 
-def test_clients_that_were_imported_first_are_covered(launch):
-    client = """if True:
-        import torch
-        from torch.distributed import rpc
-        from torch._C._distributed_rpc import PyRRef, _is_current_rpc_agent_set
+@pytest.mark.parametrize("name", names_in(PROGRAM))
+def test_an_unedited_program_runs(unedited, name):
+    check(unedited, name)
 
-        @rpc.api._require_initialized
-        def names():
-            return [each.name for each in rpc._get_current_rpc_agent().get_worker_infos()]
 
-        def is_reference(value):
-            return isinstance(value, PyRRef) and isinstance(value, torch._C._distributed_rpc.PyRRef)
-    """
-    (launch.folder / "client.py").write_text(client)
-    program = """
-        import sys
-        import client, torch
-        from torch.distributed.rpc import RRef, TensorPipeRpcBackendOptions, init_rpc, shutdown
-        import rpcfast.compat
+CLIENT = """
+import torch
+from torch.distributed import rpc
+from torch._C._distributed_rpc import PyRRef, _is_current_rpc_agent_set
 
-        rpcfast.compat.install()
-        rpcfast.compat.install()
-        assert not client._is_current_rpc_agent_set()
-        options = TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{sys.argv[1]}")
-        options.set_device_map("only", {0: 1})
-        init_rpc("only", rank=0, world_size=1, rpc_backend_options=options)
-        assert client._is_current_rpc_agent_set() and client.is_reference(RRef(1))
-        agent = client.rpc.api._get_current_rpc_agent()
+@rpc.api._require_initialized
+def names():
+    return [each.name for each in rpc._get_current_rpc_agent().get_worker_infos()]
+
+def is_reference(value):
+    return isinstance(value, PyRRef) and isinstance(value, torch._C._distributed_rpc.PyRRef)
+"""
+CLIENT_FIRST = """
+    import sys
+    import client, torch
+    from cases import cases_in, report
+    from torch.distributed.rpc import RRef, TensorPipeRpcBackendOptions, init_rpc, shutdown
+    import rpcfast.compat
+
+    rpcfast.compat.install()
+    rpcfast.compat.install()
+    was_set = client._is_current_rpc_agent_set()
+    options = TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{sys.argv[1]}")
+    options.set_device_map("only", {0: 1})
+    init_rpc("only", rank=0, world_size=1, rpc_backend_options=options)
+    agent = client.rpc.api._get_current_rpc_agent()
+
+    def case_whether_there_is_an_agent():
+        assert not was_set and client._is_current_rpc_agent_set()
+
+    def case_the_class_of_a_reference():
+        assert client.is_reference(RRef(1))
+
+    def case_the_device_map():
         pairs = agent._get_device_map(agent.get_worker_info())
         assert pairs == {torch.device("cuda:0"): torch.device("cuda:1")}
+
+    def case_the_debug_info():
         assert agent.get_debug_info()["num_autograd_contexts"] == "0"
-        print(client.names())
-        shutdown()
-    """
-    assert "['only']" in launch.script(program, free_port()).finish(seconds=90)
+
+    def case_a_function_that_requires_a_group():
+        assert client.names() == ["only"]
+
+    report(*cases_in(globals()))
+    shutdown()
+"""
+
+
+@pytest.fixture(scope="module")
+def client_first(launch_once):
+    (launch_once.folder / "client.py").write_text(CLIENT)
+    return launch_once.script(CLIENT_FIRST, free_port()).finish(seconds=90)
+
+
+@pytest.mark.parametrize("name", names_in(CLIENT_FIRST))
+def test_clients_that_were_imported_first_are_covered(client_first, name):
+    check(client_first, name)

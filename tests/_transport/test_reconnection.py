@@ -1,7 +1,6 @@
 """Real workers whose connections are reset, stalled and tampered with by a relay."""
 
 import contextlib
-import ctypes
 import hashlib
 import os
 import random
@@ -13,7 +12,7 @@ from collections import Counter
 import pytest
 from groups import Member, form, local_url
 from proxy import Proxy
-from support import echo, eventually
+from support import echo, eventually, hold_the_gil
 
 import rpcfast as rpc
 from rpcfast._transport import tuning
@@ -132,10 +131,6 @@ def test_connections_that_all_stall_on_data_name_the_mtu(relayed):
     relayed(heartbeat_timeout=3).main.edit = drop_large_packets
     with pytest.raises(rpc.WorkerLost, match="MTU"):
         rpc.rpc_sync("far", len, (bytes(9000),), timeout=0)
-
-
-def hold_the_gil(seconds):
-    return ctypes.PyDLL(None).sleep(seconds)
 
 
 def test_a_peer_that_holds_the_gil_outlives_a_reset(relayed):

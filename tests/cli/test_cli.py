@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import sys
 
@@ -17,21 +18,34 @@ def rpcfast(launch):
     return lambda *words, **env: launch.command(sys.executable, "-m", "rpcfast", *words, env=env)
 
 
-def test_mistakes_get_a_line_and_a_code(rpcfast):
-    url = local_url()
-    cases = [
-        (rpcfast("status", "--help"), 0, "exit codes"),
-        (rpcfast("run", "-n", "0", "x.py"), 2, "whole number"),
-        (rpcfast("run", "-n", "1", "absent.py"), 2, "no script at 'absent.py'"),
-        (rpcfast("status", "--join", "http://x"), 2, "tcp://HOST:PORT"),
-        (rpcfast("status", "--join", url), 3, "No group answers"),
-        (rpcfast("profile", "--join", url, "-o", "absent/t.json"), 2, "Cannot write"),
-        (rpcfast("worker", "--join", url, "--name", "a b"), 2, "name"),
-        (rpcfast("worker", "--join", url, RPCFAST_ENCRYPT="maybe"), 2, "RPCFAST_ENCRYPT"),
-    ]
-    for process, code, text in cases:
-        assert text in process.finish(code)
-        assert "Traceback" not in process.output
+MISTAKES = {
+    "status --help": (0, "exit codes"),
+    "run -n 0 x.py": (2, "whole number"),
+    "run -n 1 absent.py": (2, "no script at 'absent.py'"),
+    "status --join http://x": (2, "tcp://HOST:PORT"),
+    "status --join URL": (3, "No group answers"),
+    "profile --join URL -o absent/t.json": (2, "Cannot write"),
+    "worker --join URL --name 'a b'": (2, "name"),
+    "RPCFAST_ENCRYPT=maybe worker --join URL": (2, "RPCFAST_ENCRYPT"),
+}
+
+
+@pytest.fixture(scope="module")
+def mistakes(launch_once):
+    """They all start at once."""
+    url, processes = local_url(), {}
+    for line in MISTAKES:
+        words = shlex.split(line.replace("URL", url))
+        env = dict([words.pop(0).split("=")]) if "=" in words[0] else {}
+        processes[line] = launch_once.command(sys.executable, "-m", "rpcfast", *words, env=env)
+    return processes
+
+
+@pytest.mark.parametrize("line", MISTAKES)
+def test_mistakes_get_a_line_and_a_code(mistakes, line):
+    code, text = MISTAKES[line]
+    output = mistakes[line].finish(code)
+    assert text in output and "Traceback" not in output
 
 
 def test_run_labels_output_and_passes_arguments(launch, rpcfast):

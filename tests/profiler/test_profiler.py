@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+from support import event_names, on_another_thread
 
 import rpcfast.profiler
 from rpcfast.errors import RpcError
@@ -22,15 +23,6 @@ profile = partial(rpcfast.profiler.profile, torch_ops=False)
 def mark(name="a"):
     with record_function(name):
         pass
-
-
-def on_another_thread(function, *args):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
-
-
-def names(prof):
-    return [event.name for event in prof.events()]
 
 
 def parents(prof):
@@ -72,7 +64,7 @@ def test_parents_are_right_across_threads_and_coroutines(seed, tmp_path):
     with profile() as prof, ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda thread: asyncio.run(forest(thread)), "abc"))
     assert len(prof.events()) > 15
-    assert parents(prof) == {name: name.rpartition("/")[0] or None for name in names(prof)}
+    assert parents(prof) == {name: name.rpartition("/")[0] or None for name in event_names(prof)}
     assert_times_add_up(prof)
 
     prof.export_chrome_trace(tmp_path / "trace.json")
@@ -128,7 +120,7 @@ def test_a_span_on_a_future_is_there_when_the_future_is_done():
             with record_function("span") as scope:
                 scope.end_on(future)
             mark("after")
-        seen = future.then(lambda _: names(prof))
+        seen = future.then(lambda _: event_names(prof))
         on_another_thread(future.set_result, 1)
     assert seen.wait() == ["outer", "span", "after"]
     assert [event.is_async for event in prof.events()] == [False, True, False]
@@ -152,14 +144,14 @@ def test_profiles_overlap_and_stop_from_any_thread():
     mark("3")
     second.stop()
     second.stop()
-    assert (names(first), names(second)) == (["1", "2"], ["2", "3"])
+    assert (event_names(first), event_names(second)) == (["1", "2"], ["2", "3"])
 
 
 def test_all_threads_false_records_only_what_this_context_causes():
     with profile() as everything, profile(all_threads=False) as mine:
         on_another_thread(mark, "stranger")
         fork(mark, "fork").wait()
-    assert (names(everything), names(mine)) == (["stranger", "fork"], ["fork"])
+    assert (event_names(everything), event_names(mine)) == (["stranger", "fork"], ["fork"])
 
 
 def test_misuse():

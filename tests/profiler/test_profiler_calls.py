@@ -1,6 +1,5 @@
 import asyncio
 import json
-import os
 import subprocess
 import sys
 import threading
@@ -8,7 +7,8 @@ import time
 from functools import partial
 
 import pytest
-from support import eventually, set_event, wait_event
+from cases import check, names_in
+from support import event_names, eventually, set_event, wait_event
 
 import rpcfast as rpc
 import rpcfast.profiler
@@ -30,10 +30,6 @@ def _group():
 def name(mode, function, source, target):
     source, target = (rpc.get_worker_info(rank).name for rank in (source, target))
     return f"{mode}#{function}({source} -> {target})"
-
-
-def names(prof):
-    return [event.name for event in prof.events()]
 
 
 def mark(label="work", count=1):
@@ -86,7 +82,7 @@ def test_a_call_brings_back_its_events_before_wait_returns():
     with profile() as prof, record_function("outer"):
         rpc.rpc_async(1, mark).wait()
         call = name("rpc_async", "mark", 0, 1)
-        assert names(prof) == [call, f"{call}{OP}work"]
+        assert event_names(prof) == [call, f"{call}{OP}work"]
         rpc.rpc_sync(2, decorated, args=(1,))
     outer, first, work, second, far = prof.events()
     assert [(each.node_id, each.is_remote) for each in (first, work, far)] == [
@@ -124,7 +120,7 @@ def test_calls_that_come_back_here_are_seen_once(route, all_threads):
     assert [each.node_id for each in marks] == [0, *route]
     assert [each.name.count(OP) for each in marks] == list(range(len(route) + 1))
     assert len(prof.events()) == 2 * len(route) + 1
-    assert names(overlapping) == names(prof)
+    assert event_names(overlapping) == event_names(prof)
 
 
 def test_concurrent_requests_do_not_mix():
@@ -185,7 +181,7 @@ def test_methods_of_a_reference():
     with profile() as prof:
         assert counter.rpc_sync().bump() == 1
     call = name("rpc_sync", "bump", 0, 1)
-    assert names(prof) == [call, f"{call}{OP}bump"]
+    assert event_names(prof) == [call, f"{call}{OP}bump"]
 
 
 def test_remote_is_an_event():
@@ -193,7 +189,7 @@ def test_remote_is_an_event():
         rref = rpc.remote(1, mark)
         rref._get_profiling_future().wait()
     call = name("remote", "mark", 0, 1)
-    assert names(prof) == [call, f"{call}{OP}work"]
+    assert event_names(prof) == [call, f"{call}{OP}work"]
 
 
 def test_a_call_shows_where_its_time_went():
@@ -214,7 +210,10 @@ def call_back():
 def test_served_requests_are_recorded_by_default():
     with profile() as everything, profile(all_threads=False) as mine, observers.paused():
         rpc.rpc_sync(1, call_back)
-    assert (names(everything), names(mine)) == ([name("serve", "mark", 1, 0), "work"], [])
+    assert (event_names(everything), event_names(mine)) == (
+        [name("serve", "mark", 1, 0), "work"],
+        [],
+    )
     assert everything.events()[1].cpu_parent is everything.events()[0]
 
 
@@ -236,7 +235,7 @@ def test_an_operator_as_a_target():
     with profile() as prof:
         assert rpc.rpc_sync(1, ops.get("calls::twice"), args=(2,)) == 4
     call = name("rpc_sync", "calls::twice", 0, 1)
-    assert names(prof) == [call, f"{call}{OP}calls::twice"]
+    assert event_names(prof) == [call, f"{call}{OP}calls::twice"]
     assert prof.events()[1].overload_name == "int"
     with pytest.raises(ops.DispatchError, match="value must be int, not str"):
         rpc.rpc_sync(1, ops.get("calls::twice"), args=("2",))
@@ -282,7 +281,7 @@ def test_a_group_is_profiled_whoever_makes_the_calls(tmp_path):
 
     def capture_of_whole_calls():
         prof = profile_group(0.3, torch_ops=False)
-        return names(prof).count("on 0") >= 3 and prof
+        return event_names(prof).count("on 0") >= 3 and prof
 
     busy = fork(keep_busy)
     try:
@@ -334,6 +333,7 @@ def test_torch_operators_of_a_callee():
 SCRIPT = """
 import sys, threading
 import rpcfast as rpc
+from cases import cases_in, report
 from rpcfast.profiler import profile, profile_group, record_function
 
 calls, lock = [], threading.Lock()
@@ -344,23 +344,29 @@ def shared():
         calls.append(1)
     return len(calls)
 
-rank = int(sys.argv[1])
-options = rpc.Options(init_method=sys.argv[2])
-rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=options)
-if rank == 0:
+def assert_remote_events(prof, name):
+    remote = [each for each in prof.events() if each.is_remote]
+    assert [each.name.split(": ")[1] for each in remote] == [name] * 3
+    for each in remote:
+        assert each.cpu_parent.time_range.start <= each.time_range.start
+        assert each.time_range.end <= each.cpu_parent.time_range.end
+
+def case_a_function_that_both_have():
+    with profile() as prof:
+        assert [rpc.rpc_sync(1, shared) for _ in range(3)] == [1, 2, 3]
+    assert_remote_events(prof, "shared")
+
+def case_a_function_that_is_sent():
+    global late
     @record_function("late")
     def late(depth):
         return depth and 1 + late(depth - 1)
 
     with profile() as prof:
-        assert [rpc.rpc_sync(1, shared) for _ in range(3)] == [1, 2, 3]
         assert rpc.rpc_sync(1, late, args=(2,)) == 2
-    remote = [each for each in prof.events() if each.is_remote]
-    assert [each.name.split(": ")[1] for each in remote] == ["shared"] * 3 + ["late"] * 3
-    for each in remote:
-        assert each.cpu_parent.time_range.start <= each.time_range.start
-        assert each.time_range.end <= each.cpu_parent.time_range.end
+    assert_remote_events(prof, "late")
 
+def case_a_whole_group():
     events = []
     while len(events) < 3:  # until the call falls inside both workers' captures
         timer = threading.Timer(0.1, rpc.rpc_sync, (1, shared))
@@ -369,26 +375,32 @@ if rank == 0:
         timer.join()
     call, served, _ = events
     assert call.time_range.start <= served.time_range.start <= call.time_range.end
+
+rank = int(sys.argv[1])
+options = rpc.Options(init_method=sys.argv[2])
+rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+if rank == 0:
+    report(*cases_in(globals()))
 rpc.shutdown()
 """
 
 
-@pytest.mark.parametrize("skewed", [False, True])
-def test_decorated_functions_of_a_script_and_clocks_far_apart(tmp_path, skewed):
-    skew = ["unshare", "--time", "--monotonic", "5000", "--fork", "--kill-child"] if skewed else []
-    if skewed and subprocess.run(" ".join([*skew, "true"]), shell=True).returncode:
+@pytest.fixture(scope="module", params=["one clock", "clocks far apart"])
+def two_peers(launch_once, request):
+    skew = ["unshare", "--time", "--monotonic", "5000", "--fork", "--kill-child"]
+    if request.param == "one clock":
+        skew = []
+    elif subprocess.run(" ".join([*skew, "true"]), shell=True).returncode:
         pytest.skip("a time namespace cannot be made here")
-    (tmp_path / "script.py").write_text(SCRIPT)
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, tmp_path / "script.py"]
-    with subprocess.Popen([*skew, *command, "1", f"file://{tmp_path}/store"], env=env) as callee:
-        try:
-            caller = subprocess.run(
-                [*command, "0", f"file://{tmp_path}/store"], env=env, timeout=60
-            )
-            assert (caller.returncode, callee.wait(30)) == (0, 0)
-        finally:
-            callee.kill()
+    script = launch_once.write(SCRIPT)
+    url = f"file://{script}.group"
+    callee = launch_once.command(*skew, sys.executable, script, 1, url)
+    return launch_once.script(script, 0, url).finish(seconds=60) + callee.finish()
+
+
+@pytest.mark.parametrize("name", names_in(SCRIPT))
+def test_remote_events_of_a_script_lie_within_their_calls(two_peers, name):
+    check(two_peers, name)
 
 
 @rpc.functions.batched(max_size=3, max_wait=0.1)

@@ -5,7 +5,7 @@ import contextlib
 import json
 
 import pytest
-from support import eventually
+from support import event_names, eventually
 
 import rpcfast as rpc
 from rpcfast.profiler import profile, record_function
@@ -30,17 +30,13 @@ async def async_steps():
         yield work()
 
 
-def names(prof):
-    return [event.name for event in prof.events()]
-
-
 @pytest.mark.parametrize("generator", [steps, async_steps])
 def test_a_stream_is_one_call_with_all_its_steps(generator, tmp_path):
     with profile(torch_ops=False) as prof:
         assert len(list(rpc.stream(1, generator, ahead=2))) == STEPS
     call = f"stream#{generator.__name__}(worker0 -> worker1)"
-    assert names(prof) == [call] + [f"{call}#remote_op: step"] * STEPS
-    assert [event.name for event in prof.critical_path()] == names(prof)
+    assert event_names(prof) == [call] + [f"{call}#remote_op: step"] * STEPS
+    assert [event.name for event in prof.critical_path()] == event_names(prof)
     prof.export_chrome_trace(path := tmp_path / "trace.json")
     assert [each["name"] for each in json.loads(path.read_text())["traceEvents"]].count(
         "step"
@@ -67,7 +63,7 @@ def test_each_item_of_a_batch_and_each_target_of_a_broadcast_is_a_call():
     with profile(torch_ops=False) as prof:
         rpc.futures.wait_all(rpc.broadcast([1, 1], pair, args=(0,)))
     call = "rpc_async#pair(worker0 -> worker1)"
-    assert names(prof) == [call, call, f"{call}#remote_op: step"]
+    assert event_names(prof) == [call, call, f"{call}#remote_op: step"]
 
 
 def sines():
@@ -89,7 +85,7 @@ def test_torch_operators_of_every_step(generator):
     list(rpc.stream(1, sines))  # the worker imports torch
     with profile(torch_ops=True) as prof:
         list(rpc.stream(1, generator, ahead=2))
-    assert sum(name.endswith("#remote_op: aten::sin") for name in names(prof)) == STEPS
+    assert sum(name.endswith("#remote_op: aten::sin") for name in event_names(prof)) == STEPS
 
 
 def sines_and_cosine(fails):
@@ -105,7 +101,7 @@ def test_torch_operators_of_the_step_that_ends_a_stream(fails):
     list(rpc.stream(1, sines))
     with profile(torch_ops=True) as prof, contextlib.suppress(ValueError):
         list(rpc.stream(1, sines_and_cosine, (fails,), ahead=2))
-    assert sum(name.endswith("#remote_op: aten::cos") for name in names(prof)) == 1
+    assert sum(name.endswith("#remote_op: aten::cos") for name in event_names(prof)) == 1
 
 
 @rpc.functions.batched(2, 60)
@@ -125,4 +121,4 @@ def test_torch_operators_of_a_batch(function):
     list(rpc.stream(1, sines))
     with profile(torch_ops=True) as prof:
         rpc.futures.wait_all(rpc.broadcast([1, 1], function, args=(0,)))
-    assert sum(name.endswith("#remote_op: aten::sin") for name in names(prof)) == 2
+    assert sum(name.endswith("#remote_op: aten::sin") for name in event_names(prof)) == 2

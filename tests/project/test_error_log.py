@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 
+import pytest
 from support import TESTS
 
 CASES = """
@@ -36,10 +37,23 @@ CASES = """
 """
 
 
-def test_unexpected_errors_fail_their_test_and_no_other(launch):
-    shutil.copy(TESTS / "conftest.py", launch.folder)
-    words = "-m", "pytest", "-qrEs", "--zeromq-only", launch.write(CASES)
-    output = launch.command(sys.executable, *words, env={"TEST_ERROR_LOG": None}).finish(1)
-    failed = re.findall(r"^ERROR \S+::(\w+)", output, re.MULTILINE)
-    assert failed == ["test_here", "test_in_a_worker", "test_in_a_script", "test_wrongly_marked"]
-    assert "1 skipped" in output
+@pytest.fixture(scope="module")
+def output(launch_once):
+    shutil.copy(TESTS / "conftest.py", launch_once.folder)
+    words = "-m", "pytest", "-v", "--zeromq-only", launch_once.write(CASES)
+    return launch_once.command(sys.executable, *words, env={"TEST_ERROR_LOG": None}).finish(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome"),
+    [
+        ("here", "ERROR"),
+        ("in_a_worker", "ERROR"),
+        ("in_a_script", "ERROR"),
+        ("wrongly_marked", "ERROR"),
+        ("marked", "PASSED"),
+        ("skipped", "SKIPPED"),
+    ],
+)
+def test_unexpected_errors_fail_their_test_and_no_other(output, name, outcome):
+    assert re.findall(rf"::test_{name} ([A-Z]+)", output)[-1] == outcome

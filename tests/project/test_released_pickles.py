@@ -24,10 +24,10 @@ def private_modules(value):
     return {text for text in texts if text.startswith("rpcfast.") and "._" in text}
 
 
-def test_they_load_in_a_process_that_has_imported_nothing(launch):
+@pytest.mark.parametrize("name", ["settings", "errors", "profile"])
+def test_they_load_in_a_process_that_has_imported_nothing(launch, name):
     program = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"
-    for name in "settings", "errors", "profile":
-        launch.command(sys.executable, "-c", program, STORED / f"{name}.pickle").finish()
+    launch.command(sys.executable, "-c", program, STORED / f"{name}.pickle").finish()
 
 
 def test_settings():

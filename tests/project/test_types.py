@@ -1,7 +1,9 @@
 """Type checkers infer the results of calls."""
 
+import re
 import sys
 
+import pytest
 from support import TESTS
 
 PROGRAM = """
@@ -39,9 +41,30 @@ PROGRAM = """
 """
 
 
-def test_results_follow_the_function(launch):
-    path = launch.write(PROGRAM)
+CASES = {
+    line.strip(): number
+    for number, line in enumerate(PROGRAM.splitlines(), 1)
+    if "assert_type(" in line
+}
+
+
+@pytest.fixture(scope="module")
+def errors(launch_once):
+    """mypy's errors, by line."""
+    path = launch_once.write(PROGRAM + '    assert_type("", int)\n')  # which shows that it has run
     # Most of what the package's own modules import is beside the point, and slow to check.
     options = "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"
     env = {"MYPYPATH": TESTS.parent, "PYTHONPATH": None}
-    launch.command(sys.executable, "-m", "mypy", *options, path, env=env).finish(seconds=90)
+    output = launch_once.command(sys.executable, "-m", "mypy", *options, path, env=env).finish(
+        1, 90
+    )
+    return {int(line): text for line, text in re.findall(r":(\d+): error: (.*)", output)}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_results_follow_the_function(errors, case):
+    assert CASES[case] not in errors
+
+
+def test_the_rest_of_the_program_has_only_the_planted_error(errors):
+    assert errors.keys() - CASES.values() == {len(PROGRAM.splitlines()) + 1}
