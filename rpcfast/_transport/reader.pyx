@@ -83,6 +83,10 @@ cdef class Reader:
     def start(self):
         self.handle = handle_of(self.socket)
 
+    def pause(self):
+        """Until `start`, so that Python code may use the socket. The loop must read afterwards."""
+        self.handle = NULL
+
     def detach(self):
         """Never read again. A forked child must not touch its parent's doorbell either."""
         self.handle = NULL

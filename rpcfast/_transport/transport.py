@@ -256,12 +256,15 @@ class Transport:
 
     def _open_sealed_port(self) -> bool:
         if self._may_open_port and not self._sealed_port:
+            self._reader.pause()  # two threads must never be in one socket
             try:
                 self._sealed_port = self._context.listen_tcp(
                     self._incoming, self._listen_address, [0], encrypt=False
                 )
             except OSError as error:
                 log.info("Large transfers stay on the main port: %s", error)
+            finally:
+                self._reader.start()
             self.loop.drain()  # binding may have swallowed the socket's signal
         return bool(self._sealed_port)
 
