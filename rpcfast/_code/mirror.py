@@ -86,12 +86,18 @@ def is_as_received(namespace: Namespace, name: str) -> bool:
 
 
 def enter(
-    uses: Uses, codec: Codec, hold: Hold | None, is_reply: bool, accepted: Callable[[int], object]
+    uses: Uses,
+    codec: Codec,
+    hold: Hold | None,
+    is_reply: bool,
+    is_kept: bool,
+    accepted: Callable[[int], object],
 ) -> Any:
     """Bring the mirror to what `uses` says, and return its root.
 
-    A reply brings nothing older than the mirror has. `accepted` is told each digest of a peer's
-    that this process has itself.
+    A reply brings nothing older than the mirror has. Code that `is_kept`, as a service's is for its
+    restarts, shows that to its own call alone. `accepted` is told each digest of a peer's that this
+    process has itself.
     """
     while True:
         with namespaces.lock:
@@ -99,7 +105,7 @@ def enter(
                 uses.copies = {each.key: receive_here(each) for each in uses.versions}
             other = overlap.assigner_in_the_way(uses, hold) if hold else None
             if other is None:
-                return _Installation(uses, codec, hold, is_reply, accepted).run()
+                return _Installation(uses, codec, hold, is_reply, is_kept, accepted).run()
             finished = other.finished = other.finished or Future()
         assert hold is not None
         if hold.call.is_unwanted or hold.call.peer.lost_because is not None:
@@ -130,10 +136,11 @@ class _Installation:
         codec: Codec,
         hold: Hold | None,
         is_reply: bool,
+        is_kept: bool,
         accepted: Callable[[int], object],
     ) -> None:
         self._uses, self._codec, self._hold = uses, codec, hold
-        self._is_reply, self._accepted = is_reply, accepted
+        self._is_reply, self._is_kept, self._accepted = is_reply, is_kept, accepted
         self._copies: dict[Key, Copy] = uses.copies or {}
         self._fresh: set[Key] = set()  # installed just now
         self._is_final = True  # doing this again would change nothing
@@ -212,6 +219,8 @@ class _Installation:
             namespace.installed.setdefault(name, version)
         elif present is not None and present.id > version.id and self._is_reply:
             self._is_final = False
+        elif present is not None and present.id > version.id and self._can_be_private(version.key):
+            self._show_privately(namespace, copy, present)
         elif present is None or present.id != version.id:
             self._replace(namespace, copy, present)
         elif issubclass(type(overlap.read(namespace, name)), Placeholder) or self._is_now_own(copy):
@@ -219,17 +228,33 @@ class _Installation:
         elif copy.original is _UNLOADED:  # it was dropped and sent again
             copy.original = copy.value = overlap.read(namespace, name)
 
+    def _can_be_private(self, key: Key) -> bool:
+        if not self._is_kept or self._hold is None:
+            return False
+        return not any(key in each.content.assigns for each in self._uses.versions)
+
+    def _show_privately(self, namespace: Namespace, copy: Copy, present: Version) -> None:
+        """As if `present` had come while this call was running."""
+        assert self._hold is not None
+        self._is_final = False
+        self._load_or_defer(copy)
+        self._hold.add(self._uses)
+        overlap.replace(namespace, present, overlap.read(namespace, present.key[1]), None)
+
+    def _load_or_defer(self, copy: Copy) -> None:
+        try:
+            self._load(copy)
+        except RpcError as error:
+            copy.value = placeholder(error)
+            self._is_final &= bool(copy.version.content.left_out)  # a package may yet be installed
+
     def _replace(self, namespace: Namespace, copy: Copy, present: Version | None) -> None:
         name = copy.version.key[1]
         self._fresh.add(copy.version.key)
         may_be_instance = copy.version.content.runs_code and isinstance(namespace, Members)
         if may_be_instance and namespace.read(name) is MISSING:
             namespace.write(name, None)  # the `__new__` of a singleton looks there
-        try:
-            self._load(copy)
-        except RpcError as error:
-            copy.value = placeholder(error)
-            self._is_final &= bool(copy.version.content.left_out)  # a package may yet be installed
+        self._load_or_defer(copy)
         references.advance_clock()
         if present is None and copy.value is MISSING:  # what this worker has put there stays
             namespace.installed[name] = copy.version

@@ -332,7 +332,7 @@ class Exchanges:
             exchange.require(("", *uses.modules))
         is_reply = peer is not None and hold is None
         tell = exchange.tell if exchange else lambda _: None
-        return mirror.enter(uses, self.agent.packer, hold, is_reply, tell)
+        return mirror.enter(uses, self.agent.packer, hold, is_reply, kept is not None, tell)
 
     def keep_modules(self, catalog: Catalog, peer: Peer | None) -> None:
         importer.keep(catalog, None if peer is None else self.of(peer).supplier())

@@ -8,6 +8,7 @@ which the factory runs as a call from this worker to itself.
 import contextlib
 import logging
 import os
+import threading
 import time
 import weakref
 from collections import deque
@@ -43,6 +44,7 @@ class _Hosted:
     number: int
     gate: Gate
     instances: dict[int, RRef[Any] | None] = field(default_factory=dict)  # None during the build
+    was_tried: threading.Event = field(default_factory=threading.Event)  # its first build
 
 
 class Owner:
@@ -152,7 +154,8 @@ class Owner:
     def _bring_up_to_date(self, entry: Entry, replica: Replica, hosted: _Hosted) -> None:
         instances = hosted.instances
         hosted.instances = {number: instances.get(number) for number in entry.recipes()}
-        current = instances.get(entry.recipe)
+        # Failing that, a successor: callers may hear before we do that the update has ended.
+        current = next((each for each in hosted.instances.values() if each is not None), None)
         if current is not None and current is not hosted.gate.instance:
             hosted.gate.install(current)
             self.host.gates[replica.id] = hosted.gate
@@ -205,6 +208,8 @@ class Owner:
         if not entry.is_new(number):
             used = f"{entry.restarts} of {entry.max_restarts} restarts"
             log.warning("Building %s again (%s used), because %s", who, used, entry.reason)
+        if number == entry.staged:  # the modules that are loaded last are those that stay
+            hosted.was_tried.wait()
         try:
             if (captured := recipe.wait()) is None:
                 raise RpcError("No live worker has the service's factory.")
@@ -213,7 +218,9 @@ class Owner:
                 if number in hosted.instances:
                     made = self._construct(captured, turn)
                     self._agent.control.post(self._built, entry, replica, hosted, number, made)
+            hosted.was_tried.set()
         except BaseException as error:  # an import may raise SystemExit
+            hosted.was_tried.set()
             if self.host.has_left() or own.leaving:
                 return
             if entry.is_new(number):
