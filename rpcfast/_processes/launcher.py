@@ -180,8 +180,11 @@ class Launcher:
                 self._errors(f"[{self.name}] {text}\n".encode())
             if marker and message.endswith(b"\n"):  # else the launcher died in the middle of it
                 self._silent_beats = 0
-                kind, *details = host_protocol.decode(message)
-                getattr(self, f"_on_{kind}")(*details)
+                try:
+                    kind, *details = host_protocol.decode(message)
+                    getattr(self, f"_on_{kind}")(*details)
+                except Exception as error:  # it may have told of an exit, which must not be missed
+                    self._give_up(f"its launcher garbled a message, {message[:80]!r}: {error!r}")
 
     def _on_hello(self, theirs: dict[str, str], cores: int) -> None:
         for part, ours in host_protocol.versions().items():

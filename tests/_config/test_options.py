@@ -1,9 +1,15 @@
 """Settings as people type them, and the messages for those that make no sense."""
 
+import random
+import re
+
 import pytest
 from groups import local_url
 
 import rpcfast as rpc
+from rpcfast._cluster.rendezvous_location import host_and_port
+from rpcfast._config.options import split_address
+from rpcfast._transport.addresses import tcp_endpoint
 
 
 @pytest.mark.parametrize(
@@ -55,3 +61,29 @@ def test_fields_are_checked_when_assigned():
         options.encrypt = "no"
     with pytest.raises(AttributeError, match="no field 'timeout'"):
         options.timeout = 1
+
+
+PIECES = "a|b.c|10.0.0.1|::1|fe80::1|%eth0|[|]|:|:80|:0|:65536|*|-|7|/|?x=1| |\n|\0|@|;|é|\u0663"
+
+
+@pytest.mark.parametrize(
+    "field", ["init_method", "bind_address", "advertise_address", "port_range"]
+)
+def test_any_text_is_an_address_or_names_its_field(field, long):
+    chance, accepted = random.Random(0), 0
+    for _ in range(500_000 if long else 5000):
+        text = "".join(chance.choices(PIECES.split("|"), k=chance.randint(1, 4)))
+        try:
+            options = rpc.Options(**{field: "tcp://" * (field == "init_method") + text})
+        except ValueError as error:
+            assert field in str(error) and str(error).isprintable()
+            continue
+        accepted, value = accepted + 1, getattr(options, field)
+        assert getattr(rpc.Options(**{field: value}), field) == value  # as a worker reads it again
+        if field == "port_range":
+            assert 0 < value[0] <= value[1] < 65536
+        else:
+            host, port = (host_and_port if field == "init_method" else split_address)(value)
+            assert re.fullmatch(r"[\w.:%*-]+", host)
+            assert host_and_port(tcp_endpoint(host, port or 1)) == (host, port or 1)
+    assert accepted > 20

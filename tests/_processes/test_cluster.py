@@ -59,8 +59,9 @@ OTHER_PYTHON = """echo 'rpcfast<< ["hello", {"Python": "cpython 2.7"}, 1]'; exec
         ({"launcher": ["sh", "-c", "echo no such pod >&2; exit 9"]}, "code 9.\n    no such pod"),
         ({"launcher": ["sh", "-c", 'exec "$0" -IS "$@"']}, "No module named 'rpcfast'"),
         ({"launcher": ["sh", "-c", OTHER_PYTHON]}, "Python is cpython 2.7 there"),
+        ({"launcher": ["sh", "-c", OTHER_PYTHON.replace("1]", "warning")]}, "garbled.*warning"),
     ],
-    ids=["no launcher", "no host", "no rpcfast", "another python"],
+    ids=["no launcher", "no host", "no rpcfast", "another python", "garbled"],
 )
 def test_a_failure_names_the_host_and_the_cause(options, settings, words, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)

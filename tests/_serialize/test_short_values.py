@@ -5,6 +5,7 @@ import decimal
 import enum
 import functools
 import pathlib
+import random
 import sys
 import typing
 
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from support import echo
 
 import rpcfast as rpc
+from rpcfast._rpc.agent import current_agent
 
 ATOMS = st.one_of(
     st.none(),
@@ -43,6 +45,27 @@ def test_values_around_the_limits(workers):
         nested = [nested]
         for value in "x" * size, bytes(size), [None] * size, [0.5] * (size // 9), nested:
             assert rpc.rpc_sync(1, echo, (value,)) == value
+
+
+def test_damaged_bytes_give_a_value_or_an_error(workers, long):
+    packer, chance, refused = current_agent().packer, random.Random(0), 0
+    rpc.rpc_sync(1, echo, (numpy.ones(1),))  # numpy's values are short from then on
+    value = {1: [None, True, 2.5, "é"], (): (b"ab", numpy.int16(3), numpy.ones((2, 0, 3), "f4"))}
+    good = packer.capture([value, numpy.True_, numpy.arange(3, dtype="u1")])
+    for size in range(1, len(good)):
+        with pytest.raises(ValueError, match="cut off"):
+            packer.restore(good[:size])
+    for _ in range(1_000_000 if long else 8000):
+        damaged = bytearray(good + chance.randbytes(chance.choice([0, 300])))
+        for _ in range(chance.randint(1, 3)):
+            damaged[chance.randrange(1, len(good))] = chance.choice([*range(16), 128, 255])
+        try:
+            loaded = packer.restore(bytes(damaged))
+        except (ValueError, TypeError):  # the second for a key that cannot be hashed
+            refused += 1
+        else:
+            assert repr(packer.restore(packer.capture(loaded))) == repr(loaded)
+    assert refused > 1000
 
 
 def test_shared_containers_stay_shared(workers):
