@@ -3,9 +3,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+FREE_PYTHON ?= $(shell command -v python3.14t)
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := $(shell find rpcfast -name '*.pyx' -o -name '*.pxd')
+LOCK := rpcfast/_runtime/lock.h build_support/runtime_lock.py
 
 # Three test files at a time, since tests wait as much as they compute. JOBS=0 runs them in turn.
 JOBS ?= 3
@@ -14,21 +16,21 @@ PYTEST := $(abspath $(BIN))/python -m pytest --numprocesses=$(JOBS) --dist=loadf
 BOTH_PATHS := tests/_rpc tests/_rref tests/_serialize/test_arrays.py tests/_cluster/test_faults.py \
 	tests/project/test_chaos.py
 
-.PHONY: build extensions packages demo test test-zeromq lint reference bench bench-baseline \
-	bench-check soak sanitize dist clean
+.PHONY: build extensions packages demo test test-zeromq test-free-threaded lint reference \
+	bench bench-baseline bench-check soak sanitize dist clean
 
 build: $(VENV)/.built
 
 $(VENV)/.tools: pyproject.toml
 	@echo "Installing the build tools in $(VENV)"
 	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	@$(PIP) 'setuptools>=70.1' 'cython>=3.1'
+	@$(PIP) 'setuptools>=70.1' 'cython>=3.1,<3.4'
 	@touch $@
 
 extensions: $(VENV)/.tools
 	@$(BIN)/python setup.py --quiet build_ext --inplace
 
-$(VENV)/.built: $(SOURCES) setup.py $(VENV)/.tools
+$(VENV)/.built: $(SOURCES) $(LOCK) setup.py $(VENV)/.tools
 	@echo "Compiling the extensions"
 	@$(MAKE) --no-print-directory extensions
 	@echo "Installing rpcfast and its dependencies"
@@ -57,6 +59,14 @@ test: build $(VENV)/.test-extra $(WITH_TORCH)
 test-zeromq: build $(VENV)/.test-extra $(WITH_TORCH)
 	$(PYTEST) --zeromq-only $(or $(ARGS),$(BOTH_PATHS))
 
+# Free-threaded Python has an environment of its own, and its extensions lie beside the others.
+FREE_VENV := .venv-free-threaded
+ON_FREE_PYTHON = $(MAKE) --no-print-directory PYTHON=$(FREE_PYTHON) VENV=$(FREE_VENV) TORCH=
+
+test-free-threaded:
+	@test -n "$(FREE_PYTHON)" || { echo "Put python3.14t on the PATH, or set FREE_PYTHON."; exit 1; }
+	$(ON_FREE_PYTHON) test
+
 # stubtest imports each extension, and these import torch.
 NEED_TORCH := rpcfast/_torch/% rpcfast/_autograd/%
 STUBBED := $(filter-out $(if $(TORCH),,$(NEED_TORCH)),$(filter %.pyx,$(SOURCES)))
@@ -79,7 +89,8 @@ reference: build $(VENV)/.test-extra $(WITH_TORCH)
 BENCH_NEEDS := build $(VENV)/.test-extra $(VENV)/.bench-extra $(WITH_TORCH)
 
 bench: $(BENCH_NEEDS)
-	$(BIN)/python bench/run.py $(ARGS)
+	$(if $(FREE_PYTHON),$(ON_FREE_PYTHON) build)
+	$(if $(FREE_PYTHON),FREE_THREADED_PYTHON=$(FREE_VENV)/bin/python) $(BIN)/python bench/run.py $(ARGS)
 
 bench-baseline: $(BENCH_NEEDS)
 	$(BIN)/python -m pytest bench/test_overhead.py --benchmark-save=baseline
@@ -114,5 +125,5 @@ dist: build
 	$(BIN)/python -m build
 
 clean:
-	rm -rf build dist *.egg-info $(VENV)
+	rm -rf build dist *.egg-info $(VENV) $(FREE_VENV)
 	find rpcfast -name '*.so' -delete

@@ -1,9 +1,12 @@
 """Which work is timed on which contenders, and the ratio that each row should reach."""
 
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import free_threading
 import path_scenarios
 import peer_scenarios
 import peers
@@ -270,6 +273,17 @@ TABLES = [
         ),
     ),
 ]
+
+if python := os.environ.get("FREE_THREADED_PYTHON"):
+    _BUILDS = {"Free-threaded": python, "With the GIL": sys.executable}
+    _FLOORS = {
+        free_threading.TWO_HANDLERS: 1.4,
+        free_threading.IN_TURN: 0,
+        free_threading.BUSY_WORKER: 10,
+        free_threading.SMALL_CALL: 0.5,
+    }
+    _PART = Part(free_threading.under, _BUILDS, _FLOORS)
+    TABLES.append(Table("threads", ["Free-threaded"], ["With the GIL"], [_PART], needs_torch=False))
 
 # The README's rows: a table, a row, and a column with the words that name it.
 HEADLINE = [

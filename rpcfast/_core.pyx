@@ -7,7 +7,7 @@ observer.pyx) and makes a Record (see record.pyx) only if someone is due, so cod
 marked for good. The block and the wrapper are called through vectorcall, which spares the tuple
 and the dictionary that would otherwise be most of their idle cost.
 
-Any thread may end what another started. The GIL guards all state.
+Any thread may end what another started. Nothing here takes the runtime lock.
 """
 
 cimport cython
@@ -15,6 +15,7 @@ from cpython.long cimport PyLong_AsVoidPtr, PyLong_FromVoidPtr
 from cpython.object cimport PyObject, PyObject_Call
 
 from rpcfast._runtime.future cimport Future, adopt
+from rpcfast._runtime.lock cimport holds_lock
 from rpcfast._observe.observer cimport (
     Audience,
     FLOPS,
@@ -123,14 +124,16 @@ cdef class record_function:
         Returns a future with the same outcome, which completes after the end callbacks.
         """
         cdef Future source = adopt(future)
-        if self.is_attached:
-            raise RpcError(f"Scope {self.name!r} already ends on a future; it can have only one.")
-        if not self.is_open or self.reentries:
-            raise RpcError(f"end_on needs scope {self.name!r} to be open, and open only once.")
-        self.is_attached = True
-        if self.record is None:
-            return source.then(Future.value)
-        return self.record.finish_on(source)
+        cdef Record record
+        with cython.critical_section(self):
+            if self.is_attached:
+                raise RpcError(
+                    f"Scope {self.name!r} already ends on a future; it can have only one."
+                )
+            if not self.is_open or self.reentries:
+                raise RpcError(f"end_on needs scope {self.name!r} to be open, and open only once.")
+            self.is_attached, record = True, self.record
+        return source.then(Future.value) if record is None else record.finish_on(source)
 
     def _call_end_callbacks_on_future(self, fut):
         return self.end_on(fut)
@@ -150,10 +153,11 @@ cdef inline int enter(record_function scope) except -1:
             record = new_record(audience, USER, scope.name)
             record.args = scope.args
             record.begin(None, None)
-    if scope.is_open:
-        return reenter(scope, record)
-    scope.is_open, scope.is_attached = True, False
-    scope.record = record
+    with cython.critical_section(scope):
+        if scope.is_open:
+            return reenter(scope, record)
+        scope.record = record
+        scope.is_open, scope.is_attached = True, False
     return 0
 
 
@@ -167,27 +171,27 @@ cdef int reenter(record_function scope, Record record) except -1:
 
 
 cdef inline int leave(record_function scope, error) except -1:
-    if scope.reentries and leave_reentry(scope, error):
+    cdef Record record
+    cdef bint is_attached = False
+    cdef Py_ssize_t index
+    with cython.critical_section(scope):
+        if scope.reentries and (index := reentry_to_leave(scope)) >= 0:
+            record = scope.reentries.pop(index)[1]
+        else:
+            record, is_attached = scope.record, scope.is_attached
+            scope.is_open, scope.record = False, None
+    if record is None:
         return 0
-    scope.is_open = False
-    if scope.record is None:
-        return 0
-    cdef Record record = scope.record
-    scope.record = None
-    return record.detach() if scope.is_attached else record.finish(error)
+    return record.detach() if is_attached else record.finish(error)
 
 
-cdef bint leave_reentry(record_function scope, error) except -1:
+cdef Py_ssize_t reentry_to_leave(record_function scope) except -2:
+    """This context's latest, or else the latest of all if the first use has ended, or else -1."""
     cdef size_t context = <size_t>current_context()
     cdef Py_ssize_t index = len(scope.reentries) - 1
     while index >= 0 and scope.reentries[index][0] != context:
         index -= 1
-    if index < 0 and scope.is_open:
-        return False
-    cdef Record record = scope.reentries.pop(index)[1]
-    if record is not None:
-        record.finish(error)
-    return True
+    return index if index >= 0 or scope.is_open else len(scope.reentries) - 1
 
 
 cdef object new_scope(PyObject* cls, PyObject* const* values, size_t count, PyObject* names):
@@ -387,6 +391,11 @@ cdef Observer add_c_observer(
     observer.wants = wants
     install(observer, scopes, probability, None, False)
     return observer
+
+
+def holds_runtime_lock():
+    """For tests of what runs outside it. With the GIL there is no such lock."""
+    return holds_lock()
 
 
 def set_traced_methods(dict methods not None):

@@ -1,4 +1,4 @@
-# The Cython interface: mark your own operators, and observe with C functions. Hold the GIL.
+# The Cython interface: mark your own operators, and observe with C functions. Not for `nogil` code.
 
 from rpcfast._core cimport EndFunction, StartFunction, add_c_observer, start_operator
 from rpcfast._observe.observer cimport INPUTS, OPERATOR, OUTPUTS, Observer, maybe_due

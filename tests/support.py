@@ -1,5 +1,6 @@
 """What many tests need: waiting for conditions, and real processes that are always cleaned up."""
 
+import contextvars
 import ctypes
 import itertools
 import os
@@ -75,8 +76,9 @@ def kill(worker):
 
 
 def on_another_thread(function, *args):
+    """In an empty context, which on free-threaded Python a new thread would not have."""
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
+        return pool.submit(contextvars.Context().run, function, *args).result()
 
 
 def event_names(prof):

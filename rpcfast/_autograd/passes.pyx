@@ -28,6 +28,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 
 from rpcfast._runtime.future cimport PENDING, Future
+from rpcfast._runtime.lock cimport list_unlocked
 from rpcfast._autograd.contexts cimport Context, Contexts, current_contexts
 from rpcfast._autograd.graph cimport NOTHING, LeafGradients, RecvNode, RemoteEdge, running
 from rpcfast._rpc.peer cimport Peer
@@ -406,7 +407,7 @@ cdef class LeaderPass(LocalPass):
 cdef list checked(roots):
     if type(roots) is not list and (torch.is_tensor(roots) or not isinstance(roots, Iterable)):
         raise TypeError(f"roots must be a list of tensors, not {type(roots).__name__}")
-    roots = list(roots)
+    roots = list_unlocked(roots)
     if not roots:
         raise RpcError("backward needs at least one root.")
     for index, root in enumerate(roots):

@@ -1,11 +1,14 @@
 """What each call looks at, on both sides, while no code and no global has changed.
 
-Everything slower is in `gathering` and `mirror`, which fill these objects. The GIL guards them.
+Everything slower is in `gathering` and `mirror`, which fill these objects. The runtime lock guards
+them.
 """
 
 cimport cython
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.ref cimport Py_DECREF, Py_INCREF
+
+from rpcfast._runtime.lock cimport resume_other_threads, stop_other_threads
 
 
 cdef extern from "Python.h":
@@ -115,9 +118,9 @@ cdef Hold hold_for(object call):
 
 cdef object enter_quickly(Uses uses, Hold hold):
     """The root's value if all of it is still installed, and otherwise None."""
-    value = uses.value() if uses.is_weak else uses.value
     if uses.entered_at != clock:
         return None
+    value = uses.value() if uses.is_weak else uses.value
     if hold is not None:
         hold.add(uses)
     return value
@@ -130,6 +133,8 @@ def set_class(names, type kind not None):
     before = type(names)
     if kind is not dict:
         Py_INCREF(kind)
+    stop_other_threads()  # one may be between its test of the type and its look-up
     Py_SET_TYPE(<PyObject*>names, <PyTypeObject*>kind)
+    resume_other_threads()
     if before is not dict:
         Py_DECREF(before)

@@ -20,5 +20,5 @@ cdef class Snapshot:
 
     cdef int add(self, int kind, void* subject, PyObject* key, PyObject* expected,
                  Py_ssize_t size) except -1
-    cdef int add_field(self, PyObject** field) except -1
+    cdef int add_field(self, object owner, PyObject** field) except -1
     cpdef bint holds(self) except -1

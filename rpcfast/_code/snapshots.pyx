@@ -31,6 +31,8 @@ cdef extern from "Python.h":
     Py_ssize_t Py_SIZE(PyObject* sequence)
     Py_ssize_t Py_REFCNT(PyObject* value)
 
+cdef object plain_get = dict.get  # whatever a subclass says
+
 cdef enum:
     FIELD, ITEM, ATTRIBUTE, KEYS, SIZE, LIST, DICT, SET, BUFFER
 
@@ -80,11 +82,12 @@ cdef bint passes(Check* check) except -1:
     if check.kind == ITEM:
         return PyDict_GetItem(<object>subject, <object>check.key) == check.expected
     if check.kind == LIST:
-        if Py_SIZE(subject) != check.size:
-            return False
-        size = check.size * sizeof(PyObject*)
-        items, expected = PySequence_Fast_ITEMS(subject), PySequence_Fast_ITEMS(check.expected)
-        return not size or not memcmp(items, expected, size)
+        with cython.critical_section(<object>subject):
+            if Py_SIZE(subject) != check.size:
+                return False
+            size = check.size * sizeof(PyObject*)
+            items, expected = PySequence_Fast_ITEMS(subject), PySequence_Fast_ITEMS(check.expected)
+            return not size or not memcmp(items, expected, size)
     if check.kind == SET:
         size = len(<set>subject)
         if size != check.size:
@@ -94,13 +97,15 @@ cdef bint passes(Check* check) except -1:
         return getattr(<object>subject, <object>check.key, None) is <object>check.expected
     if check.kind == BUFFER:
         return same_buffer(<object>subject, <bytes>check.key, <bytes>check.expected)
-    size = PyDict_Size(<object>subject)
     if check.kind == DICT:
-        return size == check.size and (not size or same_pairs(subject, check.expected))
+        with cython.critical_section(<object>subject):
+            size = PyDict_Size(<object>subject)
+            return size == check.size and (not size or same_pairs(subject, check.expected))
+    size = PyDict_Size(<object>subject)
     if size != check.size:
         if check.kind == SIZE:
             return False
-        if (<object>subject).keys() - <object>check.key != <object>check.expected:
+        if set(list(<object>subject)).difference(<object>check.key) != <object>check.expected:
             return False
         check.size = size
     return True
@@ -138,8 +143,13 @@ cdef class Snapshot:
         self.weight += 1 + (size if kind >= LIST else 0)
         return 0
 
-    cdef int add_field(self, PyObject** field) except -1:
-        return self.add(FIELD, field, NULL, field[0], 0)
+    cdef int add_field(self, object owner, PyObject** field) except -1:
+        cdef PyObject* value
+        with cython.critical_section(owner):
+            value = field[0]
+            if value != NULL:
+                self.kept.append(<object>value)
+        return self.add(FIELD, field, NULL, value, 0)
 
     cpdef bint holds(self) except -1:
         cdef Py_ssize_t index
@@ -163,17 +173,17 @@ cdef class Snapshot:
             raise TypeError(f"{function!r} is not a Python function")
         cdef PyFunctionObject* fields = <PyFunctionObject*><PyObject*>function
         self.kept.append(function)
-        self.add_field(&fields.func_code)
-        self.add_field(&fields.func_defaults)
-        self.add_field(&fields.func_kwdefaults)
-        self.add_field(&fields.func_annotations)
-        self.add_field(&fields.func_dict)
+        self.add_field(function, &fields.func_code)
+        self.add_field(function, &fields.func_defaults)
+        self.add_field(function, &fields.func_kwdefaults)
+        self.add_field(function, &fields.func_annotations)
+        self.add_field(function, &fields.func_dict)
 
     def cell(self, cell):
         if type(cell) is not CellType:
             raise TypeError(f"{cell!r} is not a cell")
         self.kept.append(cell)
-        self.add_field(&(<PyCellObject*><PyObject*>cell).ob_ref)
+        self.add_field(cell, &(<PyCellObject*><PyObject*>cell).ob_ref)
 
     def attribute(self, owner, str name not None):
         value = getattr(owner, name, None)
@@ -183,9 +193,9 @@ cdef class Snapshot:
     def item(self, owner, key, default=None):
         """Of a dict, or of a class's own namespace. Returns what it recorded."""
         names = namespace_of(owner)
-        cdef PyObject* value = PyDict_GetItem(names, key)
-        self.add(ITEM, <void*>names, <PyObject*>key, value, 0)
-        return default if value == NULL else <object>value
+        value = plain_get(names, key, self)
+        self.add(ITEM, <void*>names, <PyObject*>key, NULL if value is self else <PyObject*>value, 0)
+        return default if value is self else value
 
     def keys(self, owner, ignored):
         """That it gains no key, apart from the ignored ones. Returns the others that it has."""
@@ -207,7 +217,7 @@ cdef class Snapshot:
             self.add(DICT, <void*>container, NULL, <PyObject*>seen, len(seen) // 2)
         else:
             kind = SET if type(container) is set else LIST
-            seen = tuple(container if kind == SET else <list?>container)
+            seen = tuple(container.copy() if kind == SET else <list?>container)
             self.add(kind, <void*>container, NULL, <PyObject*>seen, len(seen))
 
     def buffer(self, exporter):
@@ -259,9 +269,10 @@ def name_in(names, value):
     cdef Py_ssize_t position = 0
     cdef PyObject* key
     cdef PyObject* item
-    while PyDict_Next(names, &position, &key, &item):
-        if item == <PyObject*>value and type(<object>key) is str:
-            return <object>key
+    with cython.critical_section(names):
+        while PyDict_Next(names, &position, &key, &item):
+            if item == <PyObject*>value and type(<object>key) is str:
+                return <object>key
     return None
 
 

@@ -15,6 +15,7 @@ from libc.math cimport INFINITY
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport SUCCEEDED, PyContext_CopyCurrent
+from rpcfast._runtime.lock cimport drop_lock, next_unlocked
 from rpcfast._rpc.plugins cimport CallInfo
 from rpcfast._executor.journal cimport is_scalar, next_result, size_of_row
 from rpcfast._executor.task_thread cimport current_folder, is_definition
@@ -390,8 +391,7 @@ cdef class MapResults:
                 job.total, self.make_room = len(whole), None
                 self.push(whole, 0)
             else:
-                source = iterables[0] if self.is_single else zip(*iterables, strict=False)
-                self.source = iter(source)
+                self.source = rows_of(iterables)
                 self.read_rows(-1 if buffersize is None else min(buffersize, 2**62))
         except BaseException:
             self.close()
@@ -406,7 +406,9 @@ cdef class MapResults:
                 PyErr_CheckSignals()
                 if job.queue.queued_bytes > QUEUED_BYTES:
                     self.make_room()
-            if (row := next(self.source, rows)) is rows:
+            if (source := self.source) is None:  # another thread has closed the map
+                break
+            if (row := next_unlocked(source, rows)) is rows:
                 self.source = self.make_room = None
                 job.total = job.pushed + len(rows)
                 break
@@ -506,6 +508,11 @@ cdef class MapResults:
         if job.on_end is not None:
             job.queue.post(job.on_end)
         return job.done < job.pushed
+
+
+cdef object rows_of(tuple iterables):
+    drop_lock()
+    return iter(iterables[0]) if len(iterables) == 1 else zip(*iterables, strict=False)
 
 
 cdef object closing_error():

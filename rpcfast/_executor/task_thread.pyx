@@ -4,7 +4,7 @@ While it waits for work it reads messages itself, so a task that follows another
 between threads. Otherwise a handler queues the work here, and holds no thread while it runs.
 
 A stop is an exception that is raised in the task from outside. This code is compiled, so that can
-only fall inside the user's code. The GIL guards all state.
+only fall inside the user's code. The runtime lock guards all state.
 """
 
 cimport cython
@@ -17,6 +17,7 @@ from posix.unistd cimport getcwd
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport SUCCEEDED, Future
+from rpcfast._runtime.lock cimport drop_lock, take_lock
 from rpcfast._rpc.callee cimport Callee
 from rpcfast._rpc.continuation cimport Continuation
 from rpcfast._rpc.packing cimport Packer, Payload
@@ -338,12 +339,15 @@ cdef class Work(Continuation):
                 previous, function = function, packer.restore(captured, self.count == last)
                 is_reusable = function is previous or is_stateless(function)
             if is_scalar(row):
+                drop_lock()
                 value = function(row)
             else:
                 is_reusable &= type(row) is bytes
                 args, kwargs = <tuple>packer.restore(row, True)
+                drop_lock()
                 value = function(*args) if kwargs is None else function(*args, **kwargs)
                 args = kwargs = None
+            take_lock()
             if self.count == last or not self.record(value):
                 return value
             value = None

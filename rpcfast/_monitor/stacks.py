@@ -19,9 +19,9 @@ from rpcfast.profiler._frames import (
     line_of,
     other_threads,
     program_frames,
-    read_at_once,
 )
 from rpcfast.profiler._output import printable
+from rpcfast.profiler._samples import read_at_once
 
 _NAMED = 3  # of the threads or tasks that have one stack
 _FRAME_AND_AWAITED = {

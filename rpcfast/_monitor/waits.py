@@ -9,7 +9,8 @@ from typing import Any
 
 from rpcfast._monitor.tuning import BLOCKED_LOOP_SECONDS, LONGEST_CALLS, WAITS_PER_PEER
 from rpcfast._rpc.agent import Agent
-from rpcfast.profiler._frames import call_served_in, other_threads, read_at_once
+from rpcfast.profiler._frames import call_served_in, other_threads
+from rpcfast.profiler._samples import read_at_once
 
 Requests = dict[tuple[str, int], dict[str, Any]]  # by the caller's name and its id for the call
 _seconds = itemgetter("seconds")

@@ -1,5 +1,7 @@
 from libc.stdint cimport int64_t, uint64_t
 
+from rpcfast._runtime.lock cimport FREE_THREADED, add, peek
+
 cdef enum:
     OPERATOR = 0
     USER = 1
@@ -23,8 +25,9 @@ cdef int64_t countdown[3]
 
 cdef inline bint maybe_due(int scope) noexcept:
     """The whole cost of a record that nobody wants. After True, call `select`."""
-    countdown[scope] -= 1
-    return countdown[scope] <= 0
+    if FREE_THREADED and peek(&countdown[scope]) >> 62 > 0:
+        return False  # with nobody to count for, threads need not pass the counter between cores
+    return add(&countdown[scope], -1) <= 0
 
 
 cdef class Observer:

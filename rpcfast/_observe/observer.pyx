@@ -4,14 +4,16 @@ Each scope has a countdown to the next record that anyone could want. It is 1 wh
 wants everything, the nearest geometric draw while all are sampled, and out of reach otherwise.
 So idle, disabled and sampled-out records all cost one decrement, and nothing asks a predicate.
 
-Tables are immutable tuples, replaced on each change, and guarded by the GIL. Any thread may
-change them at any time, also from inside a callback.
+Tables are immutable tuples, replaced under the runtime lock. Any thread may change them at any
+time, also from inside a callback. A record takes that lock only to choose among observers.
 """
 
 cimport cython
 from cpython.contextvars cimport get_value
 from libc.math cimport floor, log, log1p
 from libc.stdint cimport INT64_MAX
+
+from rpcfast._runtime.lock cimport exchange, take_lock
 
 import gc
 import os
@@ -71,6 +73,7 @@ cdef class Observer:
 
     def enable(self):
         """Resume observing. An observer that was disabled for raising gets another chance."""
+        take_lock()
         if installed.get(self.key) is not self:
             raise ValueError("This observer was removed. Add it again to use it.")
         self.enabled, self.failed = True, False
@@ -157,9 +160,10 @@ cdef int install(Observer observer, int scopes, double probability, seed, bint l
 
 
 cdef int rebuild() except -1:
-    global changes, tables, steady
+    global changes
     cdef Observer observer
     cdef int scope
+    take_lock()
     changes += 1
     cdef uint64_t change = changes
     cdef list everyone = list(installed.copy().values())
@@ -174,21 +178,21 @@ cdef int rebuild() except -1:
         new_tables.append(tuple(chosen))
         new_steady.append(audience_of(chosen) if chosen and alike else None)
     # Allocating can run a finalizer and switch threads. A later change has then seen ours.
-    old_tables, old_steady = tables, steady
+    old_tables, old_steady = tables[:], steady[:]
     if change == changes:
         for scope in range(SCOPES):
-            settle(scope)
-        tables, steady = new_tables, new_steady
-        for scope in range(SCOPES):
+            settle(scope, 1)
+            tables[scope] = new_tables[scope]
+            steady[scope] = new_steady[scope]
             arm(scope)
     del old_tables, old_steady  # only now may the finalizers of removed observers run
     return 0
 
 
-cdef void settle(int scope) noexcept:
-    """Charge the records that went by since `arm` to each sampled observer."""
-    cdef int64_t passed = armed_at[scope] - countdown[scope]
-    armed_at[scope] = countdown[scope]
+cdef void settle(int scope, int64_t count) noexcept:
+    """Count down afresh, and charge the records that have gone by to each sampled observer."""
+    cdef int64_t passed = armed_at[scope] - exchange(&countdown[scope], count)
+    armed_at[scope] = count
     for observer in <tuple>tables[scope]:
         if (<Observer>observer).sampling_prob < 1:
             (<Observer>observer).left[scope] -= passed
@@ -201,7 +205,7 @@ cdef void arm(int scope) noexcept:
             nearest = 1
         else:
             nearest = min(nearest, max(1, (<Observer>observer).left[scope]))
-    armed_at[scope] = countdown[scope] = nearest
+    settle(scope, nearest)
 
 
 cdef bint is_member(Observer observer) except -1:
@@ -221,18 +225,19 @@ cdef Audience select(int scope):
         if collector is not None and not collector.enabled:
             collector = None
     if audience is not None and collector is None:
-        countdown[scope] = 1
+        exchange(&countdown[scope], 1)
         return None if silent else audience
+    take_lock()
     if not tables[scope]:
         arm(scope)
         return None if silent or collector is None else audience_of_one(collector)
     cdef list due = []
-    settle(scope)
+    settle(scope, 1)
     for observer in <tuple>tables[scope]:
         if observer.sampling_prob < 1:
             if observer.left[scope] > 0:
                 continue
-            observer.left[scope] = observer.draw()
+            observer.left[scope] += observer.draw()  # other threads may have counted past 0
         if observer.is_local and not is_member(observer):
             continue
         if collector is None or not collector.replaces(observer):
@@ -246,12 +251,14 @@ cdef Audience select(int scope):
 cdef void count_collectors(int change) noexcept:
     global open_collectors
     cdef int scope
+    take_lock()
     open_collectors += change
     for scope in range(SCOPES):
         if not <tuple>tables[scope]:
-            armed_at[scope] = countdown[scope] = 1 if open_collectors else INT64_MAX
+            armed_at[scope] = 1 if open_collectors else INT64_MAX
+            exchange(&countdown[scope], armed_at[scope])
         elif steady[scope] is None:  # or else every record is due, with or without collectors
-            settle(scope)
+            settle(scope, 1)
             arm(scope)
 
 

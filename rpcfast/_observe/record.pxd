@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t, uint32_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from rpcfast._runtime.future cimport Future
+from rpcfast._runtime.lock cimport Mutex
 from rpcfast._observe.observer cimport Audience, Observer
 
 
@@ -16,6 +17,7 @@ cdef inline int64_t now_ns() noexcept nogil:
 cdef class Strand:
     cdef void* context
     cdef void* top
+    cdef Mutex* mutex
 
 
 @cython.final
@@ -52,6 +54,7 @@ cdef class Record:
     cdef list states
     cdef Notes notes
     # The chain of open records. These pointers are borrowed: a record leaves before it is freed.
+    cdef Mutex* mutex  # its strand's, which also guards `phase`
     cdef Strand strand
     cdef void* below
     cdef void* above
@@ -79,3 +82,4 @@ cdef class Sink(Observer):
 
 cdef Record new_record(Audience audience, int scope, str name)
 cdef void* current_context() except NULL
+cdef Mutex* lock_chain(Record record) noexcept

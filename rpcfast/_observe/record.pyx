@@ -6,7 +6,8 @@ so it may run while a future is being completed. `notify` then runs the end call
 
 Open records that a profile wants are chained on a strand. There is one strand for each
 `contextvars` context, hence for each thread, task and callback, which keeps interleaved coroutines
-apart. Nothing is set in the context for a record: the chain is changed in place, under the GIL.
+apart. Nothing is set in the context for a record: the chain is changed in place. Without the GIL
+that takes its strand's mutex, which only a thread that ends another's record contends for.
 """
 
 cimport cython
@@ -14,6 +15,7 @@ from cpython.contextvars cimport get_value
 from cpython.pythread cimport PyThread_get_thread_ident
 
 from rpcfast._runtime.future cimport FAILED, PyContext_CopyCurrent, SUCCEEDED, Waiter
+from rpcfast._runtime.lock cimport Mutex, acquire, add_32, release, take_lock
 from rpcfast._observe.observer cimport (
     CALL,
     FLOPS,
@@ -40,15 +42,25 @@ cdef extern from "Python.h":
 
 cdef enum:
     OPEN = 0
-    CLOSED = 1
-    NOTIFIED = 2
+    CLOSING = 1
+    CLOSED = 2
+    NOTIFIED = 3
+
+cdef enum:
+    MUTEXES = 256
+
+# Strands take them in turn. They are never freed, so a thread may wait for one as its record moves.
+cdef struct CacheLine:
+    Mutex mutex
+    char padding[63]
 
 SCOPE_NAMES = ("operator", "user", "call")
 
 log = logging.getLogger("rpcfast")
 cdef object strand_here = ContextVar("rpcfast_strand", default=None)
 cdef object NOT_STARTED = object()
-cdef uint32_t last_id = 0
+cdef uint32_t last_id = 0, strands = 0
+cdef CacheLine mutexes[MUTEXES]
 
 
 cdef void* current_context() except NULL:
@@ -67,7 +79,7 @@ cdef Strand current_strand():
     cdef Strand strand = <Strand>get_value(strand_here)
     if strand is None or strand.context != context:
         strand = Strand.__new__(Strand)
-        strand.context = context
+        strand.context, strand.mutex = context, &mutexes[add_32(&strands, 1) % MUTEXES].mutex
         if may_set_variables():
             strand_here.set(strand)
     return strand
@@ -100,7 +112,20 @@ cdef Record new_record(Audience audience, int scope, str name):
     record.name = name
     record.overload = ""
     record.thread = <unsigned long>PyThread_get_thread_ident()
+    record.mutex = &mutexes[(<size_t><void*>record >> 8) % MUTEXES].mutex
     return record
+
+
+cdef Mutex* lock_chain(Record record) noexcept:
+    """Until the result is released, follow `below` and `above` only as pointers: a neighbour may
+    be waiting to be freed."""
+    cdef Mutex* mutex
+    while True:
+        mutex = record.mutex
+        acquire(mutex)
+        if mutex == record.mutex:
+            return mutex
+        release(mutex)
 
 
 @cython.final
@@ -113,7 +138,11 @@ cdef class Record:
         raise TypeError("Records are made by record_function, operators and calls")
 
     def __dealloc__(self):
-        unlink(self)
+        cdef Mutex* mutex
+        if self.strand is not None:
+            mutex = lock_chain(self)
+            unlink(self)
+            release(mutex)
 
     def __repr__(self):
         return f"<Record {self.scope} {self.name}{'.' if self.overload else ''}{self.overload}>"
@@ -128,7 +157,6 @@ cdef class Record:
         return self.notes
 
     cdef int begin(self, tuple inputs, dict keyword_inputs) except -1:
-        global last_id
         cdef Audience audience = self.audience
         if audience.wants & INPUTS:
             self.inputs = inputs or ()
@@ -136,34 +164,42 @@ cdef class Record:
         if audience.callbacks:
             run_start_callbacks(self)
         if audience.sinks:
+            if audience.wants & TORCH:
+                self.noted().pauses = []  # now, since `note_pause` must not start a collection
             if audience.wants & (SHAPES | FLOPS | MODULES | TORCH):
                 for sink in audience.sinks:
                     (<Sink>sink).prepare(self, inputs, keyword_inputs)
-            last_id = last_id + 1 or 1
-            self.id = last_id
+            self.id = add_32(&last_id, 1) or add_32(&last_id, 1)
             if not self.is_async:
                 link(self, current_strand())
         self.start_ns = self.resumed_ns = now_ns()
         return 0
 
     cdef int set_output(self, object value) except -1:
-        if self.phase == OPEN and self.audience.wants & OUTPUTS:
+        cdef Mutex* mutex = lock_chain(self)
+        cdef bint is_wanted = self.phase == OPEN and self.audience.wants & OUTPUTS
+        release(mutex)
+        if is_wanted:
             self.outputs = (value,)
         return 0
 
     cdef int detach(self) except -1:
         """The thread moves on while the record stays open."""
+        cdef Mutex* mutex = lock_chain(self)
+        cdef Notes notes = self.notes
         self.is_async = True
         if self.below != NULL:
             (<Record>self.below).children_ns += self.children_ns
         unlink(self)
-        return close_listeners(self)
+        release(mutex)
+        return close_listeners(notes)
 
     cdef int close(self, object error) except -1:
-        cdef Record parent
+        cdef Mutex* mutex = lock_chain(self)
         if self.phase != OPEN:
+            release(mutex)
             return 0
-        self.phase = CLOSED
+        self.phase = CLOSING
         self.end_ns = now_ns()
         self.error = error
         if self.paused_ns < 0:  # ended from outside the suspended generator that started it
@@ -173,29 +209,30 @@ cdef class Record:
         if self.kind != CALL and self.thread != <unsigned long>PyThread_get_thread_ident():
             self.is_async = True
         if self.below != NULL:
-            parent = <Record>self.below
-            if self.is_async:
-                parent.children_ns += self.children_ns
-            else:
-                parent.children_ns += self.end_ns - self.resumed_ns
-                if parent.start_ns <= self.start_ns:
-                    self.parent_id = parent.id
-                    if self.audience.wants & RECURSION:
-                        note_recursion(self)
+            charge_parent(self, <Record>self.below)
         unlink(self)
-        for sink in self.audience.sinks:
-            (<Sink>sink).take(self)
+        release(mutex)
+        try:
+            for sink in self.audience.sinks:
+                (<Sink>sink).take(self)
+        finally:
+            mutex = lock_chain(self)
+            self.phase = CLOSED
+            release(mutex)
         return 0
 
     cdef int notify(self) except -1:
+        cdef Mutex* mutex = lock_chain(self)
         if self.phase != CLOSED:
+            release(mutex)
             return 0
-        self.phase = NOTIFIED
-        close_listeners(self)
+        cdef Notes notes = self.notes
+        self.phase, self.notes = NOTIFIED, None
+        release(mutex)
+        close_listeners(notes)
         if self.states is not None:
             run_end_callbacks(self)
-        # An observer may keep the record, and that must not keep a profile's buffer.
-        self.audience = self.notes = None
+        self.audience = None  # an observer may keep the record, which must not keep a profile
         return 0
 
     cdef int finish(self, object error) except -1:
@@ -218,60 +255,92 @@ cdef class Record:
         """A generator yields: lift it, and the scopes open inside it, off the strand."""
         cdef int64_t time = now_ns()
         cdef Strand shelf = Strand.__new__(Strand)
-        cdef Record each = self
-        if self.strand is None:
-            return
+        cdef void* each = <void*>self
+        cdef Mutex* mutex = lock_chain(self)
         cdef Strand strand = self.strand
-        shelf.top, strand.top = strand.top, self.below
-        while each is not None:
-            each.paused_ns -= time
-            if each.below != NULL:
-                (<Record>each.below).children_ns += time - each.resumed_ns
-            each.strand = shelf
-            each = next_above(each)
+        if strand is None:
+            release(mutex)
+            return
+        shelf.mutex, shelf.top, strand.top = mutex, strand.top, self.below
+        while each != NULL:
+            shelve(<Record>each, shelf, time)
+            each = (<Record>each).above
         if self.below != NULL:
             (<Record>self.below).above = NULL
             self.below = NULL
-        note_pause(self, time)
-        close_listeners(self)
+        try:
+            note_pause(<void*>self, time)
+            notes = self.notes
+        finally:
+            release(mutex)
+        close_listeners(notes)
 
     def _resume(self):
-        cdef Record each = self
+        cdef void* each = <void*>self
         cdef Strand strand = current_strand()
         cdef int64_t time = now_ns()
-        if self.strand is None:
-            return
-        self.below, strand.top = strand.top, self.strand.top
-        if self.below != NULL:
-            (<Record>self.below).above = <void*>self
-        while each is not None:
-            each.paused_ns += time
-            each.resumed_ns = time
-            each.thread = <unsigned long>PyThread_get_thread_ident()
-            each.strand = strand
-            each = next_above(each)
-        note_pause(self, time)
+        cdef Mutex* former = self.mutex  # only this changes it, and a generator resumes once
+        # In a fixed order, since another generator may be moving the other way.
+        acquire(min(former, strand.mutex))
+        if former != strand.mutex:
+            acquire(max(former, strand.mutex))
+        try:
+            if self.strand is None:
+                return
+            self.below, strand.top = strand.top, self.strand.top
+            if self.below != NULL:
+                (<Record>self.below).above = <void*>self
+            while each != NULL:
+                unshelve(<Record>each, strand, time)
+                each = (<Record>each).above
+            note_pause(<void*>self, time)
+        finally:
+            if former != strand.mutex:
+                release(former)
+            release(strand.mutex)
 
 
-cdef int note_recursion(Record record) except -1:
+cdef inline void shelve(Record record, Strand shelf, int64_t time) noexcept:
+    record.paused_ns -= time
+    if record.below != NULL:
+        (<Record>record.below).children_ns += time - record.resumed_ns
+    record.strand = shelf
+
+
+cdef inline void unshelve(Record record, Strand strand, int64_t time) noexcept:
+    record.paused_ns += time
+    record.resumed_ns = time
+    record.thread = <unsigned long>PyThread_get_thread_ident()
+    record.strand, record.mutex = strand, strand.mutex
+
+
+cdef inline void charge_parent(Record record, Record parent) noexcept:
+    if record.is_async:
+        parent.children_ns += record.children_ns
+        return
+    parent.children_ns += record.end_ns - record.resumed_ns
+    if parent.start_ns <= record.start_ns:
+        record.parent_id = parent.id
+        if record.audience.wants & RECURSION:
+            note_recursion(record)
+
+
+cdef void note_recursion(Record record) noexcept:
     cdef void* outer = record.below
     while outer != NULL and (<Record>outer).name != record.name:
         outer = (<Record>outer).below
     if outer != NULL:
         (<Record>outer).recursed_ns += record.end_ns - record.start_ns - record.paused_ns
-    return 0
-
-
-cdef inline Record next_above(Record record):
-    return None if record.above == NULL else <Record>record.above
 
 
 cdef inline void link(Record record, Strand strand) noexcept:
-    record.strand = strand
+    record.strand, record.mutex = strand, strand.mutex
+    acquire(strand.mutex)
     record.below = strand.top
     if strand.top != NULL:
         (<Record>strand.top).above = <void*>record
     strand.top = <void*>record
+    release(strand.mutex)
 
 
 cdef inline void unlink(Record record) noexcept:
@@ -287,25 +356,21 @@ cdef inline void unlink(Record record) noexcept:
     record.strand = None
 
 
-cdef inline int close_listeners(Record record) except -1:
-    """Stop the listening to torch that profiles began on this thread for this record."""
-    cdef Notes notes = record.notes
-    if notes is not None:
+cdef inline int close_listeners(Notes notes) except -1:
+    """Stop the listening to torch that profiles began on this thread for a record."""
+    if notes is not None and notes.listeners is not None:
+        take_lock()
         while notes.listeners:
             notes.listeners.pop().close()
     return 0
 
 
-cdef int note_pause(Record record, int64_t time) except -1:
+cdef int note_pause(void* record, int64_t time) except -1:
     # Torch's operators are placed by time alone, and must not fall to a suspended generator.
-    cdef Notes notes
-    while record is not None and record.phase == OPEN:
-        if record.audience.wants & TORCH:
-            notes = record.noted()
-            if notes.pauses is None:
-                notes.pauses = []
-            notes.pauses.append(time)
-        record = next_above(record)
+    while record != NULL and (<Record>record).phase == OPEN:
+        if (<Record>record).audience.wants & TORCH:
+            (<Record>record).notes.pauses.append(time)
+        record = (<Record>record).above
     return 0
 
 

@@ -1,12 +1,13 @@
 """Gathers calls of a `functions.batched` function, and runs it once for them all.
 
 A batch takes items until it is full or has started, so it goes on filling while it waits for a
-thread or for its object. Until then an item may also leave. The GIL guards all state.
+thread or for its object. Until then an item may also leave. The runtime lock guards all state.
 """
 
 cimport cython
 
 from rpcfast._runtime.future cimport PENDING, Future, PyContext_CopyCurrent, Waiter, adopt
+from rpcfast._runtime.lock cimport call_unlocked, list_unlocked
 from rpcfast._rpc.grad_modes cimport Modes
 from rpcfast._rpc.plugins cimport Interceptor, served_call
 from rpcfast._rpc.targets cimport deferred_mark_of, is_coroutine
@@ -74,7 +75,7 @@ def check_results(str name, results, Py_ssize_t count):
         raise TypeError(
             f"{name} is batched, so it must return a list of results, not {type(results).__name__}."
         )
-    listed = list(results)
+    listed = list_unlocked(results)
     if len(listed) != count:
         raise ValueError(
             f"{name} is batched, so it must return one result for each item, but it returned a "
@@ -248,7 +249,7 @@ cdef class Batch(Continuation):
         function = first.function
         for interceptor in self.info.interceptors or ():
             function = interceptor.batch_target(function)
-        results = function(*first.owner, [item.value for item in self.items])
+        results = call_unlocked(function, (*first.owner, [item.value for item in self.items]), {})
         if is_coroutine(results):
             return adopt(self.callee.run_coroutine(results))
         return check_results(self.info.label, results, len(self.items))

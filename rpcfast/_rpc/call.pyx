@@ -3,7 +3,7 @@
 A call *ends* with its reply, its deadline or the loss of its peer, whichever is first. It stays in
 `pending`, with its interceptors, until the callee has answered or is lost. It keeps its charge on
 the flow-control window as long, unless it has been given up and is known to have started: the
-window bounds what waits at the callee. The GIL guards all state.
+window bounds what waits at the callee. The runtime lock guards all state.
 """
 
 cimport cython

@@ -1,7 +1,7 @@
 """The callee's side of calls: taking messages in, stopping requests, and describing them.
 
-What takes a message runs no Python code, since that may be on a user's thread. The GIL guards all
-state.
+What takes a message runs no Python code, since that may be on a user's thread. The runtime lock
+guards all state.
 """
 
 cimport cython

@@ -1,7 +1,7 @@
 """The caller's side of calls: packing them, and sending them within the window.
 
 `rpc_sync` and `rpc_async` are here too, with the agent that they use, as their overhead matters.
-The GIL guards all state.
+The runtime lock guards all state.
 """
 
 cimport cython

@@ -2,7 +2,7 @@
 an Executor's tasks.
 
 To its request a continuation is a future, `outcome`. It holds no permit between its pieces of work,
-and each piece takes its turn on a `one_at_a_time` object. The GIL guards all state.
+and each piece takes its turn on a `one_at_a_time` object. The runtime lock guards all state.
 """
 
 from cpython.pythread cimport PyThread_get_thread_ident

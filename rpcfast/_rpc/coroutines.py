@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import sys
 import threading
 from collections.abc import Coroutine
 from typing import Any
@@ -17,6 +18,8 @@ from rpcfast.errors import CallCancelled
 
 log = logging.getLogger("rpcfast")
 
+FREEING_SECONDS = 0.2
+
 
 class CoroutineRunner:
     def __init__(self, callee: Callee) -> None:
@@ -30,8 +33,14 @@ class CoroutineRunner:
         self._unstarted: set[Future[Any]] = set()
         self._tasks: dict[asyncio.Task[None], tuple[Coroutine[Any, Any, Any], Future[Any]]] = {}
         self._cancelled: set[asyncio.Task[None]] = set()
+        if "t" in sys.abiflags:
+            self._no_call.run(self._wake_now_and_then)
         self._thread = OwnThread("rpcfast-asyncio", self._serve)
         self._thread.start()
+
+    def _wake_now_and_then(self) -> None:
+        """Without the GIL, what this thread made and others let go of is freed only as it runs."""
+        self._loop.call_later(FREEING_SECONDS, self._wake_now_and_then)
 
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
         """Coroutines start in the order given, each in a copy of the current context."""

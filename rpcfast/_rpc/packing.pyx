@@ -442,12 +442,11 @@ cdef class Packer(Serializer):
         cdef dict attachments = self.adopt(peer, meta)
         cdef bint is_request = message.header.kind == REQUEST
         cdef bint is_plain = not message.header.flags & (PICKLED | OUTLINE)
-        cdef Epoch epoch = message.epoch
         if meta is not None and MAPS_HOST in meta:
             self.host_mapping_callers.add(peer.name)
-        if epoch is not None and (is_request or not is_plain):
-            if not epoch.is_applied:
-                epoch.applied.wait()
+        if message.epoch is not None and (is_request or not is_plain):
+            if not message.epoch.is_applied:
+                message.epoch.applied.wait()
             if is_request and peer.exchange is not None and peer.exchange.is_parents:
                 if not call_being_served().is_system:
                     require(peer, "")

@@ -2,7 +2,7 @@
 
 An item is captured when it is yielded. Plain items that come in quick succession share a message.
 Since the next step may turn out slow, buffering an item also queues a task that sends the buffer,
-and another thread takes that task if this one stays away. The GIL guards all state.
+and another thread takes that task if this one stays away. The runtime lock guards all state.
 """
 
 cimport cython
@@ -11,6 +11,7 @@ from posix.unistd cimport usleep
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport SUCCEEDED, Waiter, adopt
+from rpcfast._runtime.lock cimport next_unlocked
 from rpcfast._runtime.pinning cimport PinnedThread, pin_thread
 from rpcfast._runtime.thread_pool cimport SYSTEM, Pool, Task
 from rpcfast._wire.frames cimport Header
@@ -236,9 +237,10 @@ cdef class PlainProducer(Producer):
         cdef CallInfo info = self.info
         cdef bint has_ended = True
         cdef double until = now() + SLICE_US * 1e-6
+        source = self.source
         self.stepped_at = 0 if self.stepped_at == 0 else now()  # the first item goes at once
         try:
-            while not info.is_stopping and (item := next(self.source, END)) is not END:
+            while not info.is_stopping and (item := next_unlocked(source, END)) is not END:
                 self.emit(item)
                 item = None
                 if self.credit <= 0 or (info.turns is not None and info.turns.queue):

@@ -6,17 +6,17 @@
 
 Requests from one thread form a series: each enters the pool's queue when the one before it has
 started. One that needs a pinned thread goes back from OPENING to QUEUED, in that thread's queue.
-The GIL guards all state.
+The runtime lock guards all state.
 """
 
 cimport cython
 from cpython.contextvars cimport PyContext_New, PyContextVar_Set
-from cpython.object cimport PyObject_Call
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.string cimport memset
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport Future, PyContext_Enter, PyContext_Exit, Waiter, adopt
+from rpcfast._runtime.lock cimport call_unlocked
 from rpcfast._runtime.thread_pool cimport Pool, PoolThread, current_pool_thread
 from rpcfast._wire.frames cimport Header
 from rpcfast._rpc.batches cimport batch_item
@@ -283,10 +283,7 @@ cdef class Request(Task):
             self.announce_start()
             return self.defer(value)
         self.announce_start()
-        if kwargs is None:
-            value = PyObject_Call(function, args, no_keywords)
-        else:
-            value = function(*args, **kwargs)
+        value = call_unlocked(function, args, no_keywords if kwargs is None else kwargs)
         if ahead is not None:
             self.continuation = producer = producer_of(self.callee, info, value, ahead)
             value = self.defer(producer.outcome)

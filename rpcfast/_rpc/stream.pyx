@@ -1,7 +1,7 @@
 """The caller's side of a stream: items in order of arrival, and credit as they are taken.
 
 A stream is a call whose reply comes after its last item. It has no deadline, and shutdown does not
-wait for it. Any number of threads and tasks may read. The GIL guards all state.
+wait for it. Any number of threads and tasks may read. The runtime lock guards all state.
 """
 
 cimport cython

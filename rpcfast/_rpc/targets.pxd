@@ -1,4 +1,4 @@
-from rpcfast._runtime.thread_pool cimport TaskTiming
+from rpcfast._runtime.thread_pool cimport PoolThread, TaskTiming
 from rpcfast._rpc.unpacking cimport FunctionName
 
 cdef enum:
@@ -23,8 +23,11 @@ cdef class Counters:
 
 cdef class StartOrder:
     cdef void* thread  # the state of the last thread to enter, until it leaves
+    cdef PoolThread pool_thread  # the same thread
+    cdef double has_begun_at  # by its CPU clock, or 0 until someone has looked
 
     cdef int enter(self) except -1
+    cdef bint is_earlier_behind(self) except -1
     cdef void leave(self) noexcept
 
 

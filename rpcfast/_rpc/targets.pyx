@@ -1,6 +1,6 @@
 """The functions that requests call: their names, kinds and counts, and the order of their starts.
 
-The GIL guards all state.
+The runtime lock guards all state.
 """
 
 cimport cython
@@ -8,8 +8,11 @@ from cpython.ref cimport Py_XDECREF, PyObject
 from posix.unistd cimport usleep
 
 from rpcfast._runtime.clock cimport now
+from rpcfast._runtime.lock cimport FREE_THREADED
+from rpcfast._runtime.thread_pool cimport current_pool_thread
 from rpcfast._rpc.tuning cimport (
     COUNTED_FUNCTIONS,
+    HEAD_START_US,
     LONGEST_LABEL,
     START_PATIENCE_MS,
     START_PAUSE_US,
@@ -36,6 +39,16 @@ cdef extern from "Python.h":
                               int* end_column)
     bint PyGC_Disable()
     bint PyGC_Enable()
+
+cdef extern from *:
+    """
+    #ifdef Py_GIL_DISABLED
+    #define is_blocked(thread) (!rpcfast_peek(&((PyThreadState *)thread)->state))
+    #else
+    #define is_blocked(thread) 0
+    #endif
+    """
+    bint is_blocked(void* thread)
 
 # torch's own decorator leaves the same mark, so functions that use it work too.
 DEFERRED_MARK = "_wrapped_async_rpc_function"
@@ -155,20 +168,34 @@ cdef class StartOrder:
     asked for it, and a later handler could then overtake. No wait of a fixed length prevents that
     on a busy host. So when handlers overlap, the later one asks Python for the earlier one's
     position in the source, as a traceback does, and lets it go first if it has not begun.
+
+    Without the GIL the two would run side by side from their first statements. There the later one
+    waits until the earlier has returned, has blocked, or has computed for a moment.
     """
 
     cdef int enter(self) except -1:
         """Run no Python code between this and the handler."""
         cdef double until = 0
-        while self.thread != NULL and is_about_to_begin(self.thread):
+        while self.thread != NULL and self.is_earlier_behind():
             until = until or now() + START_PATIENCE_MS * 1e-3
             if now() > until:
                 break
             with nogil:
                 usleep(START_PAUSE_US)
         self.thread = PyThreadState_Get()
+        if FREE_THREADED:
+            self.pool_thread, self.has_begun_at = current_pool_thread(), 0
         return 0
+
+    cdef bint is_earlier_behind(self) except -1:
+        if not FREE_THREADED:
+            return is_about_to_begin(self.thread)
+        if self.pool_thread in (None, current_pool_thread()) or is_blocked(self.thread):
+            return False
+        cdef double used = self.pool_thread.cpu_seconds() or now()
+        self.has_begun_at = self.has_begun_at or used + HEAD_START_US * 1e-6
+        return used < self.has_begun_at
 
     cdef void leave(self) noexcept:
         if self.thread == PyThreadState_Get():
-            self.thread = NULL
+            self.thread, self.pool_thread = NULL, None

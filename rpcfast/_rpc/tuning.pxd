@@ -23,4 +23,5 @@ cdef enum:
     SLICE_US = 2000  # a stream that always has credit lets other handlers run this often
 
     START_PAUSE_US = 20  # long enough for another thread to take the GIL
+    HEAD_START_US = 100  # without the GIL: how long a handler computes before the next may start
     START_PATIENCE_MS = 1000  # a thread may also stand at its start while a finalizer blocks

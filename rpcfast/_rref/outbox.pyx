@@ -43,6 +43,7 @@ cdef class Outbox:
             if owner not in batches:
                 batches[owner] = []
             (<list>batches[owner]).append((ref, copy, step))
+        changes.clear()  # without the GIL, the list itself may wait for the thread that made it
         return batches
 
     def close(self):

@@ -7,7 +7,7 @@ A request's data is (subject, action, creation):
   request's label names;
 - `creation` is the copy that the caller holds of a new RRef for the result, or None.
 
-The GIL guards all state.
+The runtime lock guards all state.
 """
 
 cimport cython

@@ -10,6 +10,8 @@ The callback runs in every collection. It is compiled, since Python code there w
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 
+from rpcfast._runtime.lock cimport FREE_THREADED
+
 import _thread
 import gc
 
@@ -37,7 +39,7 @@ cdef class NoCollection:
             # Tuples have no finalizers, and one that is being built must have no second owner.
             self.held = [
                 each
-                for generation in range(oldest + 1)
+                for generation in ((None,) if FREE_THREADED else range(oldest + 1))
                 for each in gc.get_objects(generation)
                 if type(each) is not tuple
             ]

@@ -1,3 +1,7 @@
+from rpcfast._runtime.lock cimport FREE_THREADED
+from rpcfast._runtime.tuning cimport RARE_FREEING_MS
+
+
 cdef extern from "Python.h":
     object PyContext_CopyCurrent()
     object PyContext_Copy(object context)
@@ -72,7 +76,12 @@ cdef class Future:
     cdef int awaiter_cancelled(self) except -1
 
 
+cdef inline double longest_sleep() noexcept:
+    return RARE_FREEING_MS * 1e-3 if FREE_THREADED else 3600
+
+
 cdef void set_thread_scheduler(Scheduler scheduler) noexcept
 cdef bint is_thread_of(Scheduler scheduler) noexcept
 cdef int run_steps(Step steps) except -1
+cdef int free_abandoned() except -1
 cpdef Future adopt(object future)

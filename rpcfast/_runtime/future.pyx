@@ -1,7 +1,7 @@
 """Futures and their callback lists.
 
-The GIL is the only lock. A future changes state in `publish`, which runs no Python code, so any
-thread may complete it or add to it. A real lock exists only while a thread is blocked.
+A future changes state in `publish`, a few steps under the runtime lock, so any thread may complete
+it or add to it. It has a lock of its own only while a thread is blocked.
 
 Two kinds of thing hang on a future, each as a linked list:
 
@@ -23,6 +23,7 @@ from cpython.pythread cimport (
 from libc.math cimport INFINITY
 
 from rpcfast._runtime.clock cimport now
+from rpcfast._runtime.lock cimport FREE_THREADED, drop_lock
 from rpcfast._runtime.tuning cimport MAX_CALLBACK_NESTING, SIGNAL_CHECK_MS
 
 import atexit
@@ -30,7 +31,7 @@ import logging
 import sys
 from types import FunctionType, GenericAlias
 
-from rpcfast._runtime.interop import LoopCallback, LoopSignal, StandardState
+from rpcfast._runtime.interop import LoopCallback, LoopSignal, StandardState, do_nothing
 from rpcfast.errors import CallCancelled, CallTimeout, RpcError
 
 
@@ -87,6 +88,14 @@ cdef void set_thread_scheduler(Scheduler scheduler) noexcept:
 
 cdef bint is_thread_of(Scheduler scheduler) noexcept:
     return thread_scheduler == <void*>scheduler
+
+
+cdef int free_abandoned() except -1:
+    """Without the GIL, an object that one thread made and another let go of last is freed only
+    when its maker next runs Python code. So each loop that may run none for long calls this."""
+    if FREE_THREADED:
+        do_nothing()
+    return 0
 
 
 cdef class Waiter:
@@ -156,11 +165,9 @@ cdef class Failure:
 
 @atexit.register
 def log_unseen_failures():
-    cdef Failure failure
     for address in list(failures):
-        if address in failures:
-            failure = <Failure><void*><size_t>address
-            failure.log_if_unseen()
+        if address in failures:  # it gets no reference, since its finalizer may have begun
+            (<Failure><void*><size_t>address).log_if_unseen()
 
 
 cdef Failure failure_of(error):
@@ -229,16 +236,21 @@ cdef class Run:
             return self.extend(step.child.publish(step.source.state, step.source.outcome))
         if step.child is not None:
             step.child.started = True
-        PyContext_Enter(step.context)
-        try:
-            result = step.function(step.source)
-        finally:
-            PyContext_Exit(step.context)
+        result = call_back(step)
         if step.kind == CHAIN:
             self.extend(step.child.publish(SUCCEEDED, result))
         elif step.kind == CHAIN_ASYNC:
             adopt(result).add_step(FORWARD, None, step.child)
         return 0
+
+
+cdef inline object call_back(Step step):
+    drop_lock()
+    PyContext_Enter(step.context)
+    try:
+        return step.function(step.source)
+    finally:
+        PyContext_Exit(step.context)
 
 
 cdef int run_steps(Step steps) except -1:
@@ -415,13 +427,14 @@ cdef class Future:
             self.add_waiter(latch)
             while self.state == PENDING:
                 PyErr_CheckSignals()
+                free_abandoned()
                 moment = now()
                 if moment >= deadline:
                     break
                 if pool == NULL:
                     latch.pass_through(min(deadline - moment, SIGNAL_CHECK_MS * 1e-3))
                 else:
-                    (<Scheduler>pool).sleep_on(self, latch, min(deadline - moment, 3600))
+                    (<Scheduler>pool).sleep_on(self, latch, min(deadline - moment, longest_sleep()))
         finally:
             self.remove_waiter(latch)
             if pool != NULL:

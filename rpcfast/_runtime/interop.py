@@ -12,6 +12,10 @@ def is_on_asyncio_loop() -> bool:
     return running_loop is not None and running_loop() is not None
 
 
+def do_nothing() -> None:
+    """Entering any Python function lets the interpreter catch up with its chores."""
+
+
 def call_on_loop(loop: Any, function: Callable[..., object], *args: object) -> None:
     """From any thread. A loop that has closed has nobody left to tell."""
     try:

@@ -1,16 +1,18 @@
 """Keeps an object or a generator on one thread, and says who may use an object next.
 
 A pool thread that builds a `one_at_a_time` object, or starts a plain generator, is *pinned*: it
-runs only the tasks of what was built on it, until all of that is gone. The GIL guards all state.
+runs only the tasks of what was built on it, until all of that is gone. The runtime lock guards all
+state.
 """
 
 cimport cython
 
-from rpcfast._runtime.future cimport Future
+from rpcfast._runtime.future cimport Future, free_abandoned, longest_sleep
 from rpcfast._runtime.thread_pool cimport CALLBACK, NESTED, SYSTEM, current_pool_thread
 from rpcfast._runtime.tuning cimport PINNED_LIMIT, UNPINNED_THREADS, UNRELATED_NESTING
 
 import logging
+import threading
 import weakref
 from collections import OrderedDict, deque
 
@@ -26,6 +28,7 @@ SERIAL_MARK = "_rpcfast_one_at_a_time"
 log = logging.getLogger("rpcfast")
 cdef str serial_mark = SERIAL_MARK
 cdef object turns_by_id = weakref.WeakValueDictionary()  # an object may have several RRefs
+cdef object turns_lock = threading.RLock()
 
 
 @cython.final
@@ -91,8 +94,9 @@ cdef class PinnedThread(Assignment):
                     pool.summon()
                 is_in_a_run, needs_relief, self.latch = False, False, latch
                 if self.pins and not self.tasks and not pool.closed:
-                    latch.pass_through(3600)
+                    latch.pass_through(longest_sleep())
                 self.latch = None
+                free_abandoned()
         while self.tasks:
             (<Task>self.tasks.popleft()).discard(RpcError("This worker has shut down."))
         return end_assignment(self)
@@ -283,7 +287,8 @@ cdef PinnedValue pin_if_marked(object value, Pool pool):
         fresh.kind, fresh.queue = type(value).__name__, OrderedDict()
         fresh.thread = pin_thread(pool)
         fresh.thread.is_building |= fresh.thread.is_current()
-        turns = turns_by_id.setdefault(key, fresh)
+        with turns_lock:
+            turns = turns_by_id.setdefault(key, fresh)
         if type(value).__weakrefoffset__:  # it may outlive its RRefs, and be given another
             weakref.finalize(value, id, turns).atexit = False
     cdef PinnedValue pinned = PinnedValue.__new__(PinnedValue)

@@ -45,6 +45,7 @@ cdef class PoolThread:
     cdef int cpu_clock
     cdef bint has_cpu_clock
     cdef bint is_waiting
+    cdef double cpu_seconds(self) noexcept
 
 
 cdef class Pool(Scheduler):

@@ -4,7 +4,7 @@ A handler runs under one of `handler_limit` permits. A thread that blocks on a f
 permit, and another thread is started if there is work. A permit goes straight to a thread that
 waits for one, so that no queued call can take it first.
 
-All state is guarded by the GIL: nothing between a test and its update runs Python code.
+The runtime lock guards all state: nothing between a test and its update runs Python code.
 """
 
 cimport cython
@@ -19,10 +19,12 @@ from rpcfast._runtime.future cimport (
     PyContext_Enter,
     PyContext_Exit,
     Step,
+    free_abandoned,
     is_thread_of,
     run_steps,
     set_thread_scheduler,
 )
+from rpcfast._runtime.lock cimport call_unlocked
 from rpcfast._runtime.tuning cimport (
     BLOCKED_LIMIT,
     BRIEF_US,
@@ -105,7 +107,7 @@ cdef class Spawned(Future):
             return 0
         PyContext_Enter(context)
         try:
-            value = function(*args, **kwargs)
+            value = call_unlocked(function, args, kwargs)
         except BaseException as error:
             self.fail(error)
         else:
@@ -145,6 +147,13 @@ cdef class Callbacks(Task):
 cdef class PoolThread:
     def __init__(self, Pool pool not None):
         self.pool, self.lane = pool, SYSTEM
+
+    cdef double cpu_seconds(self) noexcept:
+        """0 where the system does not tell."""
+        cdef timespec used
+        if not self.has_cpu_clock or clock_gettime(self.cpu_clock, &used) != 0:
+            return 0
+        return used.tv_sec + used.tv_nsec * 1e-9
 
 
 cdef PoolThread current_pool_thread():
@@ -411,12 +420,10 @@ cdef class Pool:
 
     cdef double handlers_cpu_seconds(self) except -1:
         cdef PoolThread thread
-        cdef timespec used
         cdef double total = 0
         for thread in list(self.threads.values()):
-            if thread.lane <= NESTED and not thread.is_waiting and thread.has_cpu_clock:
-                if clock_gettime(thread.cpu_clock, &used) == 0:
-                    total += used.tv_sec + used.tv_nsec * 1e-9
+            if thread.lane <= NESTED and not thread.is_waiting:
+                total += thread.cpu_seconds()
         return total
 
     cdef int leave_lane(self, int lane) except -1:
@@ -473,6 +480,7 @@ cdef class Pool:
                         self.parked.remove(latch)
                         break
                     self.waking -= 1
+                free_abandoned()
         finally:
             set_thread_scheduler(None)
             this_thread = NULL

@@ -3,6 +3,9 @@
 cdef enum:
     MAX_CALLBACK_NESTING = 32  # callbacks that complete futures nest this deep, and then queue
     SIGNAL_CHECK_MS = 100  # a signal that lands on another thread does not end a user's sleep
+    # Without the GIL, threads wake to free what others have abandoned: see `free_abandoned`.
+    FREEING_MS = 200  # the two that read messages and stand by
+    RARE_FREEING_MS = 5000  # the others, of which there can be thousands
 
     SYSTEM_LIMIT = 32  # the library's own tasks are short, so more threads would only contend
     CALLBACK_LIMIT = 1024  # callbacks may block on each other

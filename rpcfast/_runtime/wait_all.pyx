@@ -4,6 +4,7 @@ cimport cython
 from libc.math cimport INFINITY
 
 from rpcfast._runtime.future cimport FAILED, PENDING, SUCCEEDED, Future, Waiter, adopt
+from rpcfast._runtime.lock cimport list_unlocked
 
 
 @cython.final
@@ -31,7 +32,7 @@ cdef class AllDoneWaiter(Waiter):
 
 def wait_all(futures):
     """Return the values of all the futures, or raise the first error as soon as it is known."""
-    cdef list own = [adopt(each) for each in futures]
+    cdef list own = [adopt(each) for each in list_unlocked(futures)]
     cdef AllDone all_done = AllDone.__new__(AllDone)
     cdef AllDoneWaiter mark
     cdef Future future

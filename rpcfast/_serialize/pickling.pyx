@@ -3,7 +3,7 @@
 A small value travels as an outline if it can: see `plain`. All else is pickled. Either is the first
 part, and buffers follow as parts of their own. A subclass of Body says how code travels.
 
-The GIL guards the caches. A Body, a Writer and a Load each belong to one thread.
+All of it runs outside the runtime lock. A Body, a Writer and a Load each belong to one thread.
 """
 
 cimport cython
@@ -11,6 +11,7 @@ from cpython.bytes cimport PyBytes_GET_SIZE
 from cpython.object cimport PyCallable_Check
 from libc.string cimport memcmp
 
+from rpcfast._runtime.lock cimport FREE_THREADED, drop_lock
 from rpcfast._serialize.plain cimport (
     describe,
     describe_instance,
@@ -221,9 +222,12 @@ cdef class Body:
 
     cdef int serialize(self, object value) except -1:
         """Returns the form."""
+        drop_lock()
         try:
-            if fits_an_outline(value, self.serializer.reducers) and self.add_outline(value):
-                return AS_OUTLINE
+            # An outline is checked and then written, and only the GIL keeps it still in between.
+            if not FREE_THREADED and fits_an_outline(value, self.serializer.reducers):
+                if self.add_outline(value):
+                    return AS_OUTLINE
             self.add_pickle(value)
             return AS_PICKLE
         finally:
@@ -268,7 +272,10 @@ cdef class Body:
 
     cdef int add_pickle(self, object value) except -1:
         cdef list buffers = [], spare = self.serializer.spare
-        cdef Writer writer = spare.pop() if spare else Writer()
+        cdef Writer writer
+        with cython.critical_section(spare):
+            writer = spare.pop() if spare else None
+        writer = writer or Writer()
         stream = writer.dump(self, value, buffers, None)
         self.parts = [stream, *buffers]
         # A pickler's memo never shrinks, and a large one is slow to clear.
@@ -363,6 +370,7 @@ cdef class Load:
         global current_load
         cdef void* outer = current_load
         current_load = <void*>self
+        drop_lock()
         try:
             if form == AS_OUTLINE:
                 return from_outline(parts)

@@ -3,7 +3,7 @@
 Most of marshal's time for such a value goes to setting it up. Here each value is a byte for its
 kind, then 8 bytes for a number, or a 2-byte length and the content. numpy's numbers and small
 arrays of them have a byte for their type, and then their memory. Writing runs no Python code and
-allocates no container, so the value cannot change meanwhile.
+allocates no container, so the GIL keeps the value still. Without it, each list and dict is copied.
 """
 
 from cpython.buffer cimport PyBUF_CONTIG, PyBuffer_Release
@@ -18,6 +18,7 @@ from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport uint16_t
 from libc.string cimport memcpy
 
+from rpcfast._runtime.lock cimport FREE_THREADED, drop_lock, take_lock
 from rpcfast._serialize.tuning cimport SHORT_BYTES, SHORT_CONTAINERS
 from rpcfast._transport.shared_memory.blocks cimport Block, allocate
 
@@ -58,10 +59,15 @@ cdef int learn_numpy() except -1:
     """Its values are short from now on."""
     global array_type, truth_values
     cdef int index
-    if array_type == NULL:
-        import numpy
+    if array_type != NULL:
+        return 0
+    drop_lock()
+    import numpy
 
-        dtypes[:] = [numpy.dtype(chr(code)) for code in type_codes]
+    found = [numpy.dtype(chr(code)) for code in type_codes]
+    take_lock()
+    if array_type == NULL:
+        dtypes[:] = found
         truth_values = numpy.False_, numpy.True_
         for index, dtype in enumerate(dtypes):
             scalar_types[index], scalar_sizes[index] = <void*>dtype.type, dtype.itemsize
@@ -169,9 +175,6 @@ cdef bint write(Writer* writer, PyObject* value) noexcept:
     cdef int overflow
     cdef long long whole
     cdef double real
-    cdef Py_ssize_t index = 0
-    cdef PyObject* key
-    cdef PyObject* item
     cdef void* kind = value.ob_type
     if kind == <void*>int:
         whole = PyLong_AsLongLongAndOverflow(value, &overflow)
@@ -181,12 +184,9 @@ cdef bint write(Writer* writer, PyObject* value) noexcept:
     if kind == <void*>tuple or kind == <void*>list:
         if (Py_SIZE(value) or kind == <void*>list) and not is_new_container(writer, value):
             return False
-        if not put_length(writer, TUPLE if kind == <void*>tuple else LIST, Py_SIZE(value)):
-            return False
-        for index in range(Py_SIZE(value)):
-            if not write(writer, PySequence_Fast_ITEMS(value)[index]):
-                return False
-        return True
+        if FREE_THREADED and kind == <void*>list:
+            return write_copy(writer, <object>value)
+        return write_items(writer, TUPLE if kind == <void*>tuple else LIST, value)
     if kind == <void*>str:
         return PyUnicode_GET_LENGTH(value) <= SHORT_BYTES and write_text(writer, value)
     if kind == <void*>float:
@@ -200,12 +200,38 @@ cdef bint write(Writer* writer, PyObject* value) noexcept:
         return array_type != NULL and write_numpy(writer, value)
     if not is_new_container(writer, value):
         return False
+    return write_copy(writer, <object>value) if FREE_THREADED else write_pairs(writer, value)
+
+
+cdef inline bint write_items(Writer* writer, char kind, PyObject* value) noexcept:
+    cdef Py_ssize_t index
+    if not put_length(writer, kind, Py_SIZE(value)):
+        return False
+    for index in range(Py_SIZE(value)):
+        if not write(writer, PySequence_Fast_ITEMS(value)[index]):
+            return False
+    return True
+
+
+cdef inline bint write_pairs(Writer* writer, PyObject* value) noexcept:
+    cdef Py_ssize_t index = 0
+    cdef PyObject* key
+    cdef PyObject* item
     if not put_length(writer, DICT, len(<dict>value)):
         return False
     while PyDict_Next(<object>value, &index, &key, &item):
         if not (write(writer, key) and write(writer, item)):
             return False
     return True
+
+
+cdef bint write_copy(Writer* writer, object container) noexcept:
+    if len(container) > SHORT_BYTES:
+        return False
+    copy = container.copy()
+    if type(copy) is list:
+        return write_items(writer, LIST, <PyObject*>copy)
+    return write_pairs(writer, <PyObject*>copy)
 
 
 cdef bytes write_short(object value):

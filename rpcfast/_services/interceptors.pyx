@@ -2,7 +2,7 @@
 
 A request's data is (replica, creation), where `creation` is as for an RRef. The owner finds the
 replica's present instance, which is the value of an RRef, and the call goes on as one to that RRef.
-A reply carries data only if the call was refused. The GIL guards all state.
+A reply carries data only if the call was refused. The runtime lock guards all state.
 """
 
 cimport cython

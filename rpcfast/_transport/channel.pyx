@@ -1,9 +1,9 @@
 """Frames to one peer through ZeroMQ, on connections that can be replaced.
 
-All channels share one socket. The GIL is its mutex: no code between a message's two parts can
-release it. libzmq's own reconnection is off, because it loses and repeats messages unseen. A frame
-that cannot be sent is no error here: it is retained, and the channel's reconnector sees to the
-rest.
+All channels share one socket. The runtime lock is its mutex: no code between a message's two parts
+can release it. libzmq's own reconnection is off, because it loses and repeats messages unseen. A
+frame that cannot be sent is no error here: it is retained, and the channel's reconnector sees to
+the rest.
 """
 
 cimport cython

@@ -11,7 +11,7 @@ that reads it wherever that is safe:
   nothing has moved and there is work. It dozes while the driver sleeps or keeps the role, and looks
   less often on a worker that has run no task of late.
 
-The GIL guards all state. Fields that are also read without it go through atomic
+The runtime lock guards all state. Fields that are also read without it go through atomic
 operations there.
 """
 
@@ -27,7 +27,9 @@ from cpython.pythread cimport (
 from posix.unistd cimport close, read, write
 
 from rpcfast._runtime.clock cimport now
-from rpcfast._runtime.future cimport NO_WAIT, PENDING, Latch, Waiter
+from rpcfast._runtime.future cimport NO_WAIT, PENDING, Latch, Waiter, free_abandoned
+from rpcfast._runtime.lock cimport FREE_THREADED
+from rpcfast._runtime.tuning cimport FREEING_MS
 from rpcfast._transport.shared_memory.blocks cimport pause_collector, resume_collector
 from rpcfast._transport.polling.spinner cimport (
     POOL_THREAD, SOCKET_READABLE, TIMED_OUT, WAITING_THREAD
@@ -214,8 +216,8 @@ cdef class Loop(Pool):
         finally:
             self.pumping, self.pumping_for = False, None
             resume_collector()
-            if self.trash:
-                self.trash = []  # a finalizer may wait for a reply, so it must not run sooner
+            while self.trash and not self.pumping:
+                self.trash.pop()  # a finalizer may wait for a reply, so it must not run sooner
         return count
 
     cdef bint has_brief_task(self) noexcept:
@@ -264,8 +266,9 @@ cdef class Loop(Pool):
                 break
             if not must_read(self):
                 if not (warm and self.spin(token, NULL)):
-                    self.sleep(token, -1)
+                    self.sleep(token, FREEING_MS if FREE_THREADED else -1)
                 warm = False
+            free_abandoned()
         if self.driver == token:
             self.driver = NOBODY
         self.moved_at = in_microseconds(self.pumped_at)
@@ -474,13 +477,14 @@ cdef class Loop(Pool):
         """Return when called (False), or when the loop has stood still and is needed (True)."""
         cdef long long wait, still
         cdef Token driver = NOBODY, last_driver
+        cdef double until = now() + FREEING_MS * 1e-3
         while not load(&self.called):
             # Whoever ends the driver's turn reads `dozing` afterwards, in `keep_standby`. A turn
             # that outlasts a look may be waiting for a core, and looking on would take it from it.
             swap(&self.dozing, 1)
             last_driver, driver = driver, load(&self.driver)
             if load(&self.sleeper) or (driver != NOBODY and driver == last_driver):
-                wait = -1
+                wait = FREEING_MS * 1000 if FREE_THREADED else -1
             else:
                 wait = self.next_look()
                 swap(&self.dozing, 0)
@@ -488,6 +492,8 @@ cdef class Loop(Pool):
                 swap(&self.rung, 0)
                 continue
             self.spinner.placement.check_burst(now())
+            if FREE_THREADED and now() > until:
+                return False
             still = in_microseconds(now()) - <long long>load(&self.moved_at)
             if load(&self.driver) != NOBODY or still < STALL_TIME:
                 continue

@@ -1,6 +1,6 @@
 """Reads frames from the incoming socket and from the rings, and gives each to its recipient.
 
-The loop lets one thread read at a time. The GIL guards all state.
+The loop lets one thread read at a time. The runtime lock guards all state.
 """
 
 cimport cython

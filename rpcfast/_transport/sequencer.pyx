@@ -5,7 +5,7 @@ sent, so when the socket's next frame is early the missing ones are in the ring.
 next frame is early, it stays there until the socket has caught up. Nothing is ever set aside, and
 what is delivered is always a prefix of what was sent.
 
-Any thread may send; between `begin` and `commit` of a ring frame the GIL must be kept.
+Any thread may send; between `begin` and `commit` of a ring frame the runtime lock must be kept.
 """
 
 from libc.string cimport memcpy, memset

@@ -1,10 +1,10 @@
 """A queue of frames in memory that two processes share, and the word that tells of new frames.
 
-A Ring has one writer and one reader; the GIL serializes each side. The writer fills a record and
-then moves the head with release order. The reader loads the head with acquire order, so it never
-sees part of a record, even if the writer dies in the middle of one. The tail goes the other way in
-the same manner. Neither side trusts what it reads: a position out of range, or a record that fails
-its checksum, raises ValueError.
+A Ring has one writer and one reader; the runtime lock serializes each side. The writer fills a
+record and then moves the head with release order. The reader loads the head with acquire order, so
+it never sees part of a record, even if the writer dies in the middle of one. The tail goes the
+other way in the same manner. Neither side trusts what it reads: a position out of range, or a
+record that fails its checksum, raises ValueError.
 
 A reader has one Doorbell for all its rings: a bit for each, and one that says it sleeps. Every
 change is an atomic read-modify-write of that one word, so all of them fall in one order. If a

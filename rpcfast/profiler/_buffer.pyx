@@ -1,8 +1,8 @@
 """The store of finished events: 48 bytes each, in order of their end, so children come first.
 
 Names and threads are kept once, in lists that an event points into. The rare extras (shapes, an
-error, the facts of a call) are one tuple of plain values. Any thread may append, under the GIL;
-a reader of a buffer that is still being filled works on a copy.
+error, the facts of a call) are one tuple of plain values. Any thread may append, so a reader works
+on a copy.
 """
 
 cimport cython
@@ -51,8 +51,9 @@ cdef class Buffer:
         self.events, self.room = <Event*>grown, room
         return 0
 
+    @cython.critical_section
     cdef int append(self, Event* event, label, unsigned long thread, tuple detail) except -1:
-        # First what can run the collector, and with it other threads; then the rest in one go.
+        # First what can let other threads in; then the rest in one go.
         if thread != self.last_thread or not self.threads:
             self.last_thread_index = index_of_thread(self, thread)
             self.last_thread = thread
@@ -62,8 +63,10 @@ cdef class Buffer:
             if index is None:
                 index = self.label_indexes[label] = len(self.labels)
                 self.labels.append(label)
-            self.last_label, self.last_label_index = label, index
-        event.label = self.last_label_index
+            event.label = self.last_label_index = index
+            self.last_label = label
+        else:
+            event.label = self.last_label_index
         event.detail = 0
         if detail is not None:
             event.detail = len(self.details)
@@ -76,15 +79,17 @@ cdef class Buffer:
 
     cdef tuple pack(self):
         """Plain values that `unpack` turns back into a buffer."""
-        events = PyBytes_FromStringAndSize(<char*>self.events, self.size * sizeof(Event))
-        return events, self.labels[:], self.threads[:], [plain(each) for each in self.details]
+        with cython.critical_section(self):
+            events = PyBytes_FromStringAndSize(<char*>self.events, self.size * sizeof(Event))
+        return events, self.labels[:], self.threads[:], [plain(each) for each in self.details[:]]
 
     def copy(self):
         cdef Buffer other = Buffer.__new__(Buffer)
-        other.reserve(self.size + 1)
-        if self.size:
-            memcpy(other.events, self.events, self.size * sizeof(Event))
-        other.size = self.size
+        with cython.critical_section(self):
+            other.reserve(self.size + 1)
+            if self.size:
+                memcpy(other.events, self.events, self.size * sizeof(Event))
+            other.size = self.size
         other.labels, other.threads = self.labels[:], self.threads[:]
         other.details = self.details[:]
         return other

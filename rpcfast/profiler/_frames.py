@@ -1,20 +1,17 @@
 """Reads other threads' stacks promptly, and tells the program's frames from the library's."""
 
 import contextlib
-import ctypes
 import itertools
-import operator
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextvars import Context
-from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
 from rpcfast._rpc.plugins import CallInfo, call_being_served
-from rpcfast.profiler._samples import thread_contexts
+from rpcfast.profiler._samples import read_at_once, thread_contexts
 from rpcfast.profiler._tuning import SHORT_SWITCH_SECONDS
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -34,27 +31,6 @@ _lock = threading.Lock()
 class ThreadView(NamedTuple):
     frames: list[FrameType]  # outermost first
     context: Context  # a copy of the one that it is in
-
-
-def read_at_once(reads: Iterable[Any]) -> list[Any]:
-    """Exhaust an iterator while no other thread runs. It must be made of builtins alone.
-
-    Without the GIL, a look at another thread's frames, coroutines or context can crash unless that
-    thread stands still. Python code could wait for such a thread, so none may run in between.
-    """
-    if "t" not in sys.abiflags:
-        return list(reads)
-    api = ctypes.pythonapi
-    interpreter = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyInterpreterState_Get", api))()
-    switch = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
-    stop, start = (
-        partial(switch((f"_PyEval_{each}TheWorld", api)), interpreter) for each in ("Stop", "Start")
-    )
-    steps: Iterator[Any] = map(operator.call, (stop, partial(list, reads), start))
-    try:
-        return list(steps)[1]  # type: ignore[no-any-return]
-    finally:
-        list(steps)  # the start, if a read has raised
 
 
 def other_threads() -> dict[int, ThreadView]:

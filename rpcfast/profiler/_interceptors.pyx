@@ -8,7 +8,7 @@ in the call's own event, before the call's future completes.
 A request also names the profiles that it reports to. If it comes back to the process of one of
 them, that profile leaves the request to the collector, and so sees each event once.
 
-Hooks run on the threads that plugins.pyx names. The GIL guards all state.
+Hooks run on the threads that plugins.pyx names. The runtime lock guards all state.
 """
 
 cimport cython
@@ -18,6 +18,7 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
+from rpcfast._runtime.lock cimport Mutex, release
 from rpcfast._observe.observer cimport (
     Audience,
     CALL,
@@ -33,7 +34,7 @@ from rpcfast._observe.observer cimport (
     open_collector,
     select,
 )
-from rpcfast._observe.record cimport Record, current_context, new_record, now_ns
+from rpcfast._observe.record cimport Record, current_context, lock_chain, new_record, now_ns
 from rpcfast._rpc.peer cimport Peer
 from rpcfast._rpc.plugins cimport CallInfo, Interceptor, Plugin, call_being_served
 from rpcfast.profiler._buffer cimport CallFacts, CalleeFacts
@@ -187,39 +188,45 @@ def close_with_unfinished(Store sink not None, double arrived_after=0):
     """
     cdef list found = []
     cdef void* at = newest_open
-    cdef Span span
+    cdef Mutex* chain
     cdef Record record, copy
     cdef CallInfo info
     cdef CallFacts facts
-    cdef Py_ssize_t index
     # No other thread runs until the list is copied, so each call is either ended or found here.
     sink.enabled = False
     cdef int64_t end = now_ns()
     while at != NULL:
-        span = <Span>at
-        if span.record is not None and sink in span.record.audience.sinks:
-            found.append(span)
-            found.append(span.record)
-            found.append(span.info)
-        at = span.older
-    for index in range(0, len(found), 3):
-        span, record, info = found[index], found[index + 1], found[index + 2]
+        note_if_observed(<Span>at, sink, found)
+        at = (<Span>at).older
+    for record, info, is_served, number in zip(*[iter(found)] * 4):
         memset(&facts, 0, sizeof(CallFacts))
-        facts.is_unfinished, facts.is_served = True, type(span) is Inbound
+        facts.is_unfinished, facts.is_served = True, is_served
         if facts.is_served and info.arrived < arrived_after:
             continue
-        facts.number = span.head.number if facts.is_served else record.id
+        facts.number = number if facts.is_served else record.id
         facts.sent = 0 if facts.is_served else min(end, in_ns(info.sent))
         copy = new_record(None, CALL, record.name)
         copy.id, copy.thread, copy.children_ns = record.id, record.thread, record.children_ns
         copy.start_ns, copy.end_ns = record.start_ns, end
         copy.is_async = record.is_async or (facts.is_served and info.thread != record.thread)
+        chain = lock_chain(record)
         if record.below != NULL:
             copy.parent_id = (<Record>record.below).id
         if record.above != NULL and (<Record>record.above).kind == CALL:
             copy.children_ns += end - (<Record>record.above).start_ns
+        release(chain)
         note_call(copy, info, &facts)
         sink.store(copy)
+
+
+cdef int note_if_observed(Span span, Store sink, list found) except -1:
+    """The span may be waiting for the runtime lock to be freed, so it gets no new reference."""
+    if span.record is not None and sink in span.record.audience.sinks:
+        found.append(span.record)
+        found.append(span.info)
+        found.append(type(span) is Inbound)
+        found.append(span.head.number)
+    return 0
 
 
 def add_earlier_request(Store sink not None, str name, Peer peer not None, int64_t start, thread):
@@ -325,9 +332,9 @@ cdef class Inbound(Span):
                 events = collector.pack()
                 if PyBytes_GET_SIZE(events) > REPLY_BYTES:
                     events, facts.events, facts.dropped = None, 0, facts.dropped + facts.events
-                # Scopes that the handler left open still hold the collector.
-                collector.buffer = collector.torch_ops = None
-            collector.samples = None
+            # Scopes that the handler left open still hold the collector.
+            with cython.critical_section(collector):
+                collector.buffer = collector.torch_ops = collector.samples = None
         facts.received, facts.finished = in_ns(info.arrived), in_ns(info.finished)
         facts.began = in_ns(info.began) if info.started else facts.finished
         facts.started = in_ns(info.started) if info.started else facts.finished
@@ -348,8 +355,11 @@ cdef Observer current_collector():
 
 cdef int end_served(Record record, CallInfo info, uint32_t number) except -1:
     cdef CallFacts facts
-    if record.strand is not None and record.strand.context != current_context():
+    cdef void* context = current_context()
+    cdef Mutex* chain = lock_chain(record)
+    if record.strand is not None and record.strand.context != context:
         record.is_async = True  # the handler returned a future, and this is its callback
+    release(chain)
     if record.audience.sinks:
         memset(&facts, 0, sizeof(CallFacts))
         facts.is_served, facts.number, facts.callee.batch_size = True, number, info.batch_size

@@ -164,11 +164,8 @@ class profile(Report):
         stacks = {} if recorder.samples is None else recorder.samples.counts.copy()
         version = len(recorder.buffer), len(operators), sum(stacks.values())
         if self._read is None or self._read[0] != version:
-            buffer = recorder.buffer
             # Reading changes the self time of calls, and must not see a buffer grow.
-            if recorder.enabled or len(buffer.details) > 1:
-                buffer = buffer.copy()
-            buffer = with_torch_ops(buffer, operators, self._wants)
+            buffer = with_torch_ops(recorder.buffer.copy(), operators, self._wants)
             root = Timeline(buffer, recorder.node, recorder.worker, -self._start_ns)
             root.stacks = stacks
             self._read = version, expand(root, self._wants)

@@ -5,13 +5,15 @@ the sampled thread's `contextvars` context names. So it follows a request throug
 tasks and nested handlers, at no cost to any of them. It also goes to the profiles of all threads,
 unless it will reach them in a reply.
 
-The GIL guards the state here. Only the sampler's thread adds to the counts.
+The runtime lock guards the state here. Only the sampler's thread adds to the counts.
 """
 
 cimport cython
 from cpython.object cimport PyObject
 from cpython.pythread cimport PyThread_get_thread_ident
 from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
+
+from rpcfast._runtime.lock cimport FREE_THREADED, resume_other_threads, stop_other_threads
 
 from contextvars import ContextVar
 from threading import main_thread
@@ -102,15 +104,31 @@ def keep_sampler(double idle_seconds):
     return has_sampler
 
 
+def read_at_once(reads):
+    """Exhaust an iterator while no other thread runs. It must be made of builtins alone.
+
+    Without the GIL, a look at another thread's frames, coroutines or context can crash unless that
+    thread stands still. Python code could wait for such a thread, so none may run in between.
+    """
+    stop_other_threads()
+    try:
+        return list(reads)
+    finally:
+        resume_other_threads()
+
+
 def thread_contexts():
     """The `contextvars` context that each thread is in, by its ident. Python has no such call."""
     cdef dict contexts = {}
-    # A state is removed only under the GIL, which nothing in the loop gives up.
+    stop_other_threads()  # a thread removes its state only while it runs
     cdef ThreadState* state = PyInterpreterState_ThreadHead(PyInterpreterState_Get())
-    while state != NULL:
-        if state.context != NULL:
-            contexts[state.thread_id] = <object>state.context
-        state = PyThreadState_Next(state)
+    try:
+        while state != NULL:
+            if state.context != NULL:
+                contexts[state.thread_id] = <object>state.context
+            state = PyThreadState_Next(state)
+    finally:
+        resume_other_threads()
     return contexts
 
 
@@ -133,7 +151,9 @@ def run_soon(unsigned long thread, function, set_frame_hook):
         if not is_asked and Py_AddPendingCall(run_request, NULL) < 0:
             del requests[thread]
         return
-    cdef ThreadState* state = PyInterpreterState_ThreadHead(PyInterpreterState_Get())
+    cdef ThreadState* state = NULL
+    if not FREE_THREADED:  # or else the thread could end, and free its state, at any moment
+        state = PyInterpreterState_ThreadHead(PyInterpreterState_Get())
     while state != NULL and state.thread_id != thread:
         state = PyThreadState_Next(state)
     if state == NULL:

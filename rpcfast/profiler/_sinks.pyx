@@ -1,7 +1,7 @@
 """The observers behind profiles: they turn finished records into stored events or into sums.
 
-Any thread may feed a sink, under the GIL. `take` may run while a future is being completed, so
-all that could reach user code (shapes, declared FLOPs, module paths) is done in `prepare`.
+Any thread may feed a sink. `take` may run while a future is being completed, so all
+that could reach user code (shapes, declared FLOPs, module paths) is done in `prepare`.
 """
 
 cimport cython
@@ -11,6 +11,7 @@ from libc.math cimport ceil
 from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 
+from rpcfast._runtime.lock cimport take_lock
 from rpcfast._observe.observer cimport (
     CALL,
     FLOPS,
@@ -102,7 +103,7 @@ cdef tuple detail_of(Record record):
         ):
             return (
                 record.args, error, notes.shapes, notes.dtypes, notes.flops or 0, notes.module,
-                0, 0, record.paused_ns, notes.pauses, notes.peer, notes.call, notes.reply,
+                0, 0, record.paused_ns, notes.pauses or None, notes.peer, notes.call, notes.reply,
             )
     if error is None and record.args is None and not record.paused_ns:
         return None
@@ -147,34 +148,39 @@ cdef class Store(Sink):
             memcpy(&call, <char*>record.notes.call, sizeof(CallFacts))
         else:
             call.callee.events = call.callee.dropped = 0
-        self.dropped += call.callee.dropped
-        if self.held >= self.limit:
-            self.dropped += 1 + call.callee.events
-            return 0
-        self.held += 1
+        cdef Buffer buffer
+        cdef bint has_room_for_reply
+        with cython.critical_section(self):
+            self.dropped += call.callee.dropped
+            if self.held >= self.limit:
+                self.dropped += 1 + call.callee.events
+                return 0
+            has_room_for_reply = self.held + call.callee.events < self.limit
+            self.held += 1 + (call.callee.events if has_room_for_reply else 0)
+            self.dropped += 0 if has_room_for_reply else call.callee.events
+            if self.buffer is None:
+                buffer = Buffer.__new__(Buffer)
+                if self.buffer is None:  # allocating may have let another thread be first
+                    self.buffer = buffer
+            buffer = self.buffer
         detail = detail_of(record)
-        if self.held + call.callee.events <= self.limit:
-            self.held += call.callee.events
-        else:
-            self.dropped += call.callee.events
+        if not has_room_for_reply:
             detail = detail[:-1] + (None,)
         event.start, event.end, event.self_ns = record.start_ns, record.end_ns, self_time(record)
         event.id, event.parent = record.id, record.parent_id
         event.flags = record.kind | (IS_ASYNC if record.is_async else 0)
-        cdef Buffer buffer = self.buffer
-        if buffer is None:
-            buffer = Buffer.__new__(Buffer)
-            if self.buffer is None:  # allocating may have let another thread be first
-                self.buffer = buffer
-            buffer = self.buffer
         label = (record.name, record.overload) if record.overload else record.name
         return buffer.append(&event, label, record.thread, detail)
 
     cdef bytes pack(self):
         """What `_timelines.unpack_timeline` reads. marshal is several times as fast as pickle."""
-        cdef Buffer buffer = Buffer.__new__(Buffer) if self.buffer is None else self.buffer
-        stacks = {} if self.samples is None else self.samples.counts.copy()
-        return marshal.dumps((buffer.pack(), self.torch_ops or [], stacks), 4)
+        cdef Buffer buffer
+        with cython.critical_section(self):
+            buffer, samples, operators = self.buffer, self.samples, self.torch_ops
+        if buffer is None:
+            buffer = Buffer.__new__(Buffer)
+        stacks = {} if samples is None else samples.counts.copy()
+        return marshal.dumps((buffer.pack(), list(operators or ()), stacks), 4)
 
     def packed(self):
         return self.pack()
@@ -182,6 +188,7 @@ cdef class Store(Sink):
     def listen(self, bint awaits_torch=False):
         """Listen to torch on this thread until the result is closed. None if there is no need."""
         cdef unsigned long thread = <unsigned long>PyThread_get_thread_ident()
+        take_lock()
         if self.listened_threads is None:
             self.listened_threads = set()
         if not self.enabled or thread in self.listened_threads or not torch_is_ready():
@@ -205,10 +212,12 @@ cdef class Store(Sink):
         return self.limit - self.held
 
     def _listener_closed(self, unsigned long thread):
+        take_lock()
         self.listened_threads.discard(thread)
         if self.listened_thread == thread:
             self.listened_thread = 0
 
+    @cython.critical_section
     def _take_torch_ops(self, list operators):
         if self.torch_ops is None:
             self.torch_ops = []
@@ -326,6 +335,7 @@ cdef class Counters:
     def __dealloc__(self):
         PyMem_Free(self.cells)
 
+    @cython.critical_section
     cdef int add(self, int64_t span, int64_t self_ns, tuple detail, int64_t nested_ns) except -1:
         """`nested_ns` may be WHOLE."""
         if detail is not None:
@@ -347,6 +357,7 @@ cdef class Counters:
         self.self_ns += self_ns
         return 0
 
+    @cython.critical_section
     def read(self):
         """(sums, spread): what grows with the count, and (least, p50, p99, most) in ns."""
         sums = (
@@ -433,8 +444,9 @@ cdef class Totals:
             counters = Counters.__new__(Counters)
             counters.node, counters.is_remote = node, is_remote
             counters = <Counters>self.counters_by_key.setdefault(key, counters)
-        if counters.node != node:
-            counters.node = -1
+        with cython.critical_section(counters):
+            if counters.node != node:
+                counters.node = -1
         return counters
 
     def add_buffer(self, Buffer buffer not None, key_of, bint by_detail, node, bint is_remote):

@@ -1,7 +1,6 @@
 """The limit on handlers, the flow window and the control thread, when handlers misbehave."""
 
 import asyncio
-import collections
 import gc
 import threading
 import time
@@ -14,8 +13,8 @@ import rpcfast as rpc
 from rpcfast._rpc.agent import current_agent
 from rpcfast.futures import wait_all
 
-COUNTS = collections.Counter()
 LOCK = threading.Lock()
+RUNNING = set()
 
 
 @pytest.fixture(scope="module")
@@ -27,11 +26,11 @@ def worker(base_options):
 
 def work_after_a_nested_call():
     rpc.rpc_sync(0, asyncio.sleep, (0.05,))
-    COUNTS["now"] += 1
-    COUNTS["peak"] = max(COUNTS["peak"], COUNTS["now"])
+    RUNNING.add(threading.get_ident())
     time.sleep(0.005)
-    COUNTS["now"] -= 1
-    return COUNTS["peak"]
+    count = len(RUNNING)
+    RUNNING.remove(threading.get_ident())
+    return count
 
 
 def test_handlers_that_resume_keep_to_the_limit(worker):

@@ -31,6 +31,7 @@ def sources(root):
 def test_sdist_to_wheel_to_a_call(launch, tmp_path, long):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "rpcfast", source / "rpcfast", ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(ROOT / "build_support", source / "build_support")
     for name in "setup.py", "pyproject.toml", "MANIFEST.in", "README.md":
         shutil.copy(ROOT / name, source)
 
@@ -49,7 +50,9 @@ def test_sdist_to_wheel_to_a_call(launch, tmp_path, long):
 
     extensions = {name.removesuffix(".pyx") for name in sources(ROOT) if name.endswith(".pyx")}
     assert extensions > COMPILED_AGAIN
-    for name in () if long else extensions - COMPILED_AGAIN:
+    # What the free-threaded build compiles, it writes itself.
+    is_whole = long or sysconfig.get_config_var("Py_GIL_DISABLED")
+    for name in () if is_whole else extensions - COMPILED_AGAIN:
         built = unpacked / f"build/lib.{sysconfig.get_config_var('SOABI')}/{name}{SUFFIX}"
         translated = unpacked / f"build/cython/{name}.c"
         contents = (ROOT / (name + SUFFIX)).read_bytes(), GENERATED_BY_MARKER.encode()

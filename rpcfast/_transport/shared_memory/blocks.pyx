@@ -21,6 +21,7 @@ from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE
 from posix.stdlib cimport posix_memalign
 
 from rpcfast._runtime.clock cimport now
+from rpcfast._runtime.lock cimport FREE_THREADED
 from rpcfast._transport.tuning cimport (
     COPY_THREAD_BYTES,
     COPY_THREADS,
@@ -270,7 +271,7 @@ cdef void copy(char* target, const char* source, size_t size) noexcept:
             copied = now()
         if was_paused:
             pause_collector()
-        if now() - copied > GIL_TURN_TIME / 2e6:
+        if not FREE_THREADED and now() - copied > GIL_TURN_TIME / 2e6:
             # Busy Python code kept the GIL for a whole turn. Paying that for each chunk would
             # starve the transfer, so take a turn of our own.
             keep_gil_until = now() + GIL_TURN_TIME / 1e6

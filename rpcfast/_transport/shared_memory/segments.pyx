@@ -5,7 +5,7 @@ behind, only its owner's user can open it, it does not count against /dev/shm, a
 sealed, so nobody can turn an access into a SIGBUS. It has one writer. It has either one reader for
 life, or any readers, who map it copy-on-write. Where any step fails, the bytes go by the socket.
 
-The GIL guards everything here.
+The runtime lock guards everything here.
 """
 
 cimport cython
