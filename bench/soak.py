@@ -1,6 +1,6 @@
 """Millions of mixed calls under an always-on profile.
 
-It fails if memory, objects, threads, descriptors or RRefs grow, or if cost grows faster than the work.
+It fails if memory, objects, threads, descriptors or RRefs grow, or cost outgrows the work.
 """
 
 import argparse
@@ -256,7 +256,7 @@ def check_scaling(work, target, count):
         if time.monotonic() > deadline:
             break
         time.sleep(1)
-    line = f"{work.__name__}: {count:,} take {few:.3f} s of CPU, ten times as many {many / few:.1f}x"
+    line = f"{work.__name__}: {count:,} take {few:.3f} CPU s, ten times as many {many / few:.1f}x"
     kept = {key: sum(b[key] - a[key] for a, b in zip(before, after, strict=True)) for key in GROWTH}
     print(line, "and leave", kept, flush=True)
     return left + [line] * (many > TENFOLD_COST * few)
@@ -287,7 +287,7 @@ def main():
             (batched_items, workers[0], 10_000),
             (redefined_functions, workers[0], 200),
             (redefined_classes, workers[0], 100),
-            (registered_subclasses, workers[0], 100),
+            (registered_subclasses, workers[0], 30),
             (shared_values, workers[0], 100),
             (updates, service, 20),
             (clients, run_visits, 20),

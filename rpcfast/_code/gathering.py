@@ -25,7 +25,7 @@ from rpcfast._code import (
 from rpcfast._code.namespaces import Globals, Members, Namespace
 from rpcfast._code.references import CodeReference, Receivers, Uses, advance_clock
 from rpcfast._code.snapshots import Snapshot, name_in
-from rpcfast._code.tuning import CACHED_REFERENCES
+from rpcfast._code.tuning import CACHED_REFERENCES, FAMILY_CLASSES
 from rpcfast._code.versions import (
     HEADER,
     MISSING,
@@ -83,6 +83,9 @@ class Gatherer:
             with namespaces.lock:
                 if not self._by_mirror(reference):
                     return None
+                self._keep(id(target), reference)
+                self._share_with_family(reference)
+                return reference
         return self._keep(id(target), reference)
 
     def reference_to_globals(self, function: FunctionType) -> CodeReference:
@@ -106,6 +109,17 @@ class Gatherer:
             self._receivers.references.clear()
         self._receivers.references[key] = reference
         return reference
+
+    def _share_with_family(self, reference: CodeReference) -> None:
+        """Classes that reach each other, as in a registry, use the same. One search serves all."""
+        if (uses := reference.uses) is None or not issubclass(type(reference.target), type):
+            return
+        for token in _family_of(uses):
+            member = CodeReference(forms.class_of(token))
+            member.snapshot, member.costly, member.uses = reference.snapshot, reference.costly, uses
+            member.is_lasting, member.needs_catalog = reference.is_lasting, True
+            member.reduction = self._loaders.mirrored, (uses.id, token)
+            self._receivers.references[id(member.target)] = member
 
     def _by_name(self, reference: CodeReference, module: str, path: str) -> None:
         names.watch(reference.snapshot, module, path)
@@ -281,6 +295,24 @@ class _Search:
             content = Content(new_id(), namespace.token, name, namespace.home, offer=offer)
             stub = namespace.stubs[name] = Version(content)
         return stub
+
+
+def _family_of(uses: Uses) -> set[int]:
+    """The other classes that lead back to the root, if they are many. A peer may have its own."""
+    root = uses.root.key[0]
+    headers = [each for each in uses.versions if each.key[1] == HEADER]
+    if len(headers) < FAMILY_CLASSES or any(each.content.offer for each in headers):
+        return set()
+    users: dict[tuple[int, str | None], list[Key]] = {}
+    for version in uses.versions:
+        for token, listed in version.content.reach:
+            for name in (None,) if listed is None else listed:
+                users.setdefault((token, name), []).append(version.key)
+    reached = users.pop((root, None), [])
+    for token, name in reached:
+        reached += users.pop((token, name), []) + users.pop((token, None), [])
+    family = {token for token, _ in reached} & {each.key[0] for each in headers}
+    return {token for token in family - {root} if origin_of(token) == origin_of(root)}
 
 
 def _locate(function: Any) -> tuple[Namespace, str, str] | None:

@@ -14,6 +14,8 @@ SWEEP_SPACING = 200
 COLLECT_BYTES = 1 << 20
 # A reference keeps its target alive, so the table is emptied when it is this full.
 CACHED_REFERENCES = 4096
+# Fewer classes that reach each other are cheap to search for one by one, and then go by name.
+FAMILY_CLASSES = 16
 # A closure brings its code with each call, and loading that again is most of its cost.
 CACHED_CODE = 256
 # Peers compare this many objects in a definition's closure and defaults, and the types of the rest.

@@ -112,12 +112,14 @@ cdef object find_imported(str module, list path):
 
 
 @plain_loader
-def _mirrored(number):
+def _mirrored(number, token=None):
+    """The root of a Uses, or with a token another class in it."""
     cdef Unpacking load = <Unpacking?>load_in_progress()
     uses = load.uses.get(number) if load.uses is not None else None
-    if isinstance(uses, type):  # see `flatten`
-        return uses
-    return enter(load.exchanges, load.peer, load.call, load.find_uses(number), load.catalog)
+    root = uses  # if that is a class: see `flatten`
+    if not isinstance(root, type):
+        root = enter(load.exchanges, load.peer, load.call, load.find_uses(number), load.catalog)
+    return root if token is None else forms.class_of(token)
 
 
 @plain_loader

@@ -20,6 +20,7 @@ from mirror_cases import CASES, locally, shown
 from support import eventually
 
 import rpcfast as rpc
+from rpcfast._code import gathering
 
 
 def there(function, *args):
@@ -238,6 +239,30 @@ def test_a_redefined_function_resets_only_the_workers_that_get_it(notebook):
     there(cell.load)
     rpc.rpc_sync(2, notebook(load).load)
     assert there(cell.predict) == "loaded"
+
+
+def test_the_classes_of_a_registry_are_searched_for_once(notebook, monkeypatch):
+    cell = notebook("""
+        registry = []
+        class Outsider:
+            pass
+        class Base:
+            other = Outsider
+            def __init_subclass__(cls):
+                registry.append(cls)
+            def answer(self):
+                return self.number, len(registry)
+        plugins = [type("Plugin", (Base,), {"number": n}) for n in range(30)]
+    """)
+    roots, search = [], gathering._Search
+    monkeypatch.setattr(gathering, "_Search", lambda *args: roots.append(args[1]) or search(*args))
+    assert [type(each) for each in there(list, [cls() for cls in cell.plugins])] == cell.plugins
+    assert len(roots) < 5  # a sweep may have come between
+    cell.plugins[7].number = -7
+    type("Late", (cell.Base,), {})
+    answers = [rpc.remote(1, cls).rpc_sync().answer() for cls in cell.plugins[6:9]]
+    assert answers == [(6, 31), (-7, 31), (8, 31)]
+    assert type(there(cell.Outsider)) is cell.Outsider
 
 
 def test_a_mock_is_refused(notebook):
