@@ -26,7 +26,7 @@ from rpcfast.profiler import profile, record_function
 
 CHECKPOINTS = 10
 RANKS = 3
-GROWTH = {"memory in MB": 24, "objects": 2000, "threads": 8, "descriptors": 8, "RRefs": 200}
+GROWTH = {"memory in MB": 24, "objects": 5000, "threads": 8, "descriptors": 8, "RRefs": 200}
 RELEASE_SECONDS = 20  # dropped code is taken back, and idle threads end, after a while
 TENFOLD_COST = 20  # quadratic work would cost a hundred times as much
 

@@ -30,7 +30,7 @@ class Ledger:
         """`ask(member, census, dead)` leads to `answered`, once that member holds them dead."""
         self._keep, self._free, self._ask, self._members = keep, free, ask, members
         self.copies: dict[RefId, dict[RefCopy, int]] = {}
-        self._dead: frozenset[int] = frozenset()
+        self._dead: set[int] = set()
         self._census = 0
         self._unanswered: set[int] = set()
         self._again = False
@@ -67,7 +67,7 @@ class Ledger:
         return [(ref, copy) for ref, copies in self.copies.items() for copy in copies]
 
     def worker_died(self, uid: int) -> None:
-        self._dead |= {uid}
+        self._dead.add(uid)
         named = any(uid in (copy[MAKER], copy[HOLDER]) for _, copy in self._entries())
         if named or self._unanswered:
             self._take_census()
@@ -76,8 +76,9 @@ class Ledger:
         self._census += 1
         self._again = False
         self._unanswered = set(self._members()).difference(self._dead)
+        dead = frozenset(self._dead)
         for member in sorted(self._unanswered):
-            self._ask(member, self._census, self._dead)
+            self._ask(member, self._census, dead)
         self._close_census()  # at once, for an owner that has itself been declared lost
 
     def answered(self, member: int, census: int, held: Iterable[tuple[RefId, RefCopy]]) -> None:
