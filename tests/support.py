@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import threading
 import time
@@ -24,6 +25,7 @@ TESTS = Path(__file__).parent
 STARTUP = TESTS / "startup"
 FOLDERS = sorted({path.parent for path in TESTS.glob("*/test_*.py")})
 PATIENCE = 30
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 
 def eventually(condition, seconds=PATIENCE):

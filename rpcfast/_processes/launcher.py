@@ -24,7 +24,9 @@ from rpcfast._worker import lifecycle
 from rpcfast.errors import RpcError
 from rpcfast.profiler._output import printable
 
-_SSH = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20", "--", "{host}"]
+# Without the last, an ssh whose driver was killed behind a cut cable would wait for good.
+_SSH_OPTIONS = "-oBatchMode=yes", "-oConnectTimeout=20", "-oServerAliveInterval=60"
+_SSH = ["ssh", "-T", *_SSH_OPTIONS, "--", "{host}"]
 _SRUN = [
     *("srun", "--nodelist={host}", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1"),
     *("--overlap", "--mpi=none", "--export=ALL"),

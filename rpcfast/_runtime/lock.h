@@ -12,17 +12,17 @@
 #include <pthread.h>
 
 typedef struct {
-    PyMutex mutex;
+    pthread_mutex_t mutex;
     uintptr_t owner;
 } RuntimeLock;
 
 static RuntimeLock *runtime_lock;
 
-static void reset_runtime_lock(void) { *runtime_lock = (RuntimeLock){0}; }
+static void reset_runtime_lock(void) { *runtime_lock = (RuntimeLock){PTHREAD_MUTEX_INITIALIZER}; }
 
 /* Each extension has a copy of this file, and the first to be loaded makes the lock for all. */
 __attribute__((constructor)) static void find_runtime_lock(void) {
-    static RuntimeLock own;
+    static RuntimeLock own = {PTHREAD_MUTEX_INITIALIZER};
     static const char name[] = "rpcfast.runtime_lock";
     PyObject *shared = PyInterpreterState_GetDict(PyInterpreterState_Get()), *first = NULL;
     PyObject *key = PyUnicode_FromString(name), *offered = PyCapsule_New(&own, name, NULL);
@@ -39,12 +39,26 @@ static inline int lock_is_held(void) {
     return __atomic_load_n(&runtime_lock->owner, __ATOMIC_RELAXED) == _Py_ThreadId();
 }
 
-/* At exit Python stops the other threads for good, perhaps with the mutex, which is then moot. */
+enum { TRIES = 200 };  /* most sections are over long before these are */
+
+/* A thread that has slept lets go of the mutex before it returns to Python, which may keep it
+ * waiting: for a collection, or for the GIL that some other extension has turned on. */
+static void lock_mutex(pthread_mutex_t *mutex) {
+    for (int tries = 1; pthread_mutex_trylock(mutex); tries++) {
+        if (tries % TRIES) continue;
+        Py_BEGIN_ALLOW_THREADS
+        pthread_mutex_lock(mutex);
+        pthread_mutex_unlock(mutex);
+        Py_END_ALLOW_THREADS
+    }
+}
+
+/* At exit one thread is left, and the last to have the mutex may have been stopped for good. */
 __attribute__((noinline)) static void switch_lock(int hold) {
     int saved_errno = errno, is_alone = Py_IsFinalizing();
-    if (hold && !is_alone) PyMutex_Lock(&runtime_lock->mutex);
+    if (hold && !is_alone) lock_mutex(&runtime_lock->mutex);
     __atomic_store_n(&runtime_lock->owner, hold ? _Py_ThreadId() : 0, __ATOMIC_RELAXED);
-    if (!hold && !is_alone) PyMutex_Unlock(&runtime_lock->mutex);
+    if (!hold && !is_alone) pthread_mutex_unlock(&runtime_lock->mutex);
     errno = saved_errno;
 }
 
@@ -193,6 +207,8 @@ static int may_finalize(PyObject *object, void *depth) {
     PyTypeObject *type = Py_TYPE(object);
     if (Py_REFCNT(object) > 1) return 0;
     if (!(type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE)) return 1;
+    Py_ssize_t weakrefs = type->tp_weaklistoffset;  /* any of which may have a callback */
+    if (weakrefs > 0 && *(PyObject **)((char *)object + weakrefs)) return 1;
     if (is_our_type(type)) return 0;
     if (type->tp_finalize || (uintptr_t)depth > DEEPEST_SEARCH) return 1;
     if (!PyObject_IS_GC(object)) return strchr(type->tp_name, '.') != NULL;  /* not a builtin */

@@ -11,6 +11,7 @@ from rpcfast._wire.session cimport Session
 cdef class OutSocket:
     cdef object socket
     cdef void* handle
+    cdef int born_after  # this many forks
     cdef int linger
     cdef Mailbox mailbox
     cdef object on_connect
@@ -18,6 +19,15 @@ cdef class OutSocket:
     cdef object on_notice
     cdef uint64_t routes
     cdef dict channels
+
+
+cdef int forks  # between the first process and this one
+
+
+cdef inline bint is_usable(OutSocket socket) noexcept:
+    """A forked child frees what other threads held before Python can tell it to `detach`, and a
+    frame that it sent then would take the place of its parent's next."""
+    return socket.handle != NULL and socket.born_after == forks
 
 
 @cython.final

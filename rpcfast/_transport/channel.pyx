@@ -23,7 +23,19 @@ from rpcfast._wire.session cimport Retained
 
 from zmq import CONNECT_ROUTING_ID, LINGER, ROUTING_ID
 
+
+cdef extern from "<pthread.h>":
+    int pthread_atfork(void* before, void* in_parent, void (*in_child)() noexcept nogil)
+
 cdef int routing_id_option = ROUTING_ID, route_option = CONNECT_ROUTING_ID, linger_option = LINGER
+
+
+cdef void count_fork() noexcept nogil:
+    global forks
+    forks += 1
+
+
+pthread_atfork(NULL, NULL, count_fork)
 
 
 @cython.final
@@ -49,7 +61,7 @@ cdef class OutSocket:
 
     def __init__(self, socket, Mailbox mailbox not None, on_connect, on_fault, on_notice):
         self.socket = socket
-        self.handle = handle_of(socket)
+        self.handle, self.born_after = handle_of(socket), forks
         self.linger = socket.getsockopt(LINGER)
         self.mailbox = mailbox
         self.on_connect, self.on_fault, self.on_notice = on_connect, on_fault, on_notice
@@ -167,9 +179,11 @@ cdef class Channel:
 
     cdef int transmit(self, zmq_msg* frame, int connection) except -1:
         cdef zmq_msg shared
+        if not is_usable(self.socket):
+            return 0
         if not self.connected:
             self.connect()
-        if self.socket.handle == NULL or not self.routes:
+        if not self.routes:
             return 0
         cdef bytes route = self.routes[connection]
         if send_bytes(self.socket.handle, <char*>route, len(route), SNDMORE) == 0:

@@ -12,6 +12,7 @@ from libc.string cimport memcpy, memset
 from posix.unistd cimport write
 
 from rpcfast._runtime.clock cimport now
+from rpcfast._transport.channel cimport is_usable
 from rpcfast._transport.libzmq cimport zmq
 from rpcfast._transport.shared_memory.segments cimport Mapping, map_segment, open_pipe
 from rpcfast._transport.tuning cimport RING_AFTER_FRAMES
@@ -77,7 +78,7 @@ cdef class Sequencer(Recipient):
         """Start a frame with `size` bytes after its header, and return where they go."""
         cdef char* data = NULL
         draft.size = sizeof(Header) + size
-        if may_use_ring and self.outgoing_ring is not None and self.channel.socket.handle != NULL:
+        if may_use_ring and self.outgoing_ring is not None and is_usable(self.channel.socket):
             try:
                 data = self.outgoing_ring.reserve(draft.size)
             except ValueError as error:

@@ -90,7 +90,10 @@ def test_workers_that_came_and_went_leave_little_behind(launch):
             visitor.join(url, f"v{number}").result()
             visitor("rpc.remote('server', list).to_here() ;; rpc.shutdown()")
         server.sees("server")
-        return server("gc.collect() ;; tracemalloc.get_traced_memory()[0]")
+        # Pool threads come and go, and without the GIL each takes 64 KiB.
+        others = "[tracemalloc.Filter(False, '*threading.py')]"
+        kept = f"tracemalloc.take_snapshot().filter_traces({others})"
+        return server(f"gc.collect() ;; sum(trace.size for trace in {kept}.traces)")
 
     before = memory_after(range(6))
     assert (memory_after(range(6, 46)) - before) / 40 < 1500

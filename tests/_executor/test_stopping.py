@@ -10,7 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 import pool_tasks as tasks
 import pytest
 from groups import Member, form, local_url
-from support import PATIENCE, eventually, is_running
+from support import FREE_THREADED, PATIENCE, eventually, is_running
 
 import rpcfast as rpc
 
@@ -75,6 +75,7 @@ class TestOnEachKindOfWorker:
         pool.interrupt(running)  # in case that came before the wait
         assert pool.submit(os.getpid).result(PATIENCE) == pid
 
+    @pytest.mark.skipif(FREE_THREADED, reason="there is no GIL to hold")
     def test_a_task_that_holds_the_gil_loses_its_process(self, pool, tmp_path):
         running, pid = begin(pool, tmp_path, hold_the_gil)
         following = pool.submit(tasks.index_and_pid)

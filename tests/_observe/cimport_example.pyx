@@ -1,3 +1,4 @@
+# cython: freethreading_compatible=True
 """An extension as a user would write it, built by test_cimport.py and by the benchmarks."""
 
 from rpcfast.observers cimport (

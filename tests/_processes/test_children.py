@@ -20,7 +20,8 @@ def test_a_worker_is_a_spawned_process_of_multiprocessing(launch):
         import multiprocessing, os, sys, rpcfast as rpc
         from multiprocessing.shared_memory import SharedMemory
 
-        print("imported by", multiprocessing.current_process().name[:5], sys.argv[1:])
+        name = multiprocessing.current_process().name[:5]
+        sys.stdout.write(f"imported by {name} {sys.argv[1:]}\\n")  # in one piece
 
         def look(name):
             SharedMemory(name).close()

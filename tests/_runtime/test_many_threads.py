@@ -6,14 +6,13 @@ import dataclasses
 import gc
 import operator
 import sys
-import sysconfig
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import eventually
+from support import FREE_THREADED, eventually
 
 import rpcfast as rpc
 from rpcfast import observers
@@ -22,9 +21,7 @@ from rpcfast.futures import Future, wait_all
 from rpcfast.profiler import profile, record_function
 
 THREADS = 6
-free_threaded = pytest.mark.skipif(
-    not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs free-threaded Python"
-)
+free_threaded = pytest.mark.skipif(not FREE_THREADED, reason="needs free-threaded Python")
 STARTED = set()
 LOCK_WAS_HELD = {}
 

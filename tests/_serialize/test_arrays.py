@@ -6,6 +6,8 @@ import itertools
 import os
 import signal
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -216,6 +218,21 @@ def test_a_forked_child_has_its_own_copy_of_a_received_array():
     assert (ours == 1).all()
     os.close(readable)
     os.close(writable)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.unsanitized
+def test_a_forked_child_sends_nothing_as_it_frees_what_other_threads_held():
+    own = threading.local()
+    with ThreadPoolExecutor(1) as thread:
+        for _ in range(10):  # until there is a ring
+            thread.submit(
+                lambda: setattr(own, "array", rpc.rpc_sync(1, np.ones, (1 << 18,)))
+            ).result()
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+        assert rpc.rpc_sync(1, echo, (7,)) == 7
 
 
 def test_a_memory_mapped_file_arrives_as_an_array(tmp_path):

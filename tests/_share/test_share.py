@@ -15,6 +15,11 @@ from rpcfast._rpc.agent import current_agent
 from rpcfast._share.plugin import SharePlugin
 
 
+needs_memfd = pytest.mark.skipif(
+    not hasattr(os, "memfd_create"), reason="on this Python a shared file has no name to count by"
+)
+
+
 def shared_files():
     """The inodes of the shared files that this process has open."""
     gc.collect()
@@ -89,6 +94,7 @@ def test_a_data_frame_is_shared_by_its_columns(workers):
 
 
 @pytest.mark.needs_shared_memory
+@needs_memfd
 def test_slices_use_the_one_file_and_it_goes_with_the_last_use(workers):
     shared = rpc.share(GRID)
     (file,) = shared_files()
@@ -103,6 +109,7 @@ def test_slices_use_the_one_file_and_it_goes_with_the_last_use(workers):
 
 
 @pytest.mark.needs_shared_memory
+@needs_memfd
 def test_another_host_gets_one_copy_for_all_its_workers_and_calls(far):
     shared = rpc.share(np.arange(2_500_000.0))  # more than one piece
     calls = [rpc.rpc_async(worker, look, (shared[-2:],)) for worker in far * 3]

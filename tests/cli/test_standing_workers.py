@@ -19,6 +19,8 @@ def test_they_serve_come_back_and_finish_their_calls(launch):
     refused = workers(launch, "--join", url, "--restarts", 9, RPCFAST_SECRET="wrong")
     driver = Member(launch)
     driver.join(url, "driver", heartbeat_timeout=2).result()
+    # Now, or it could take the port that the frozen worker leaves, and found a group of its own.
+    assert "secret" in refused.finish(4) and "Restart" not in refused.output
 
     def pid(name):
         return driver(f"rpc.rpc_sync({name!r}, __import__('os').getpid)")
@@ -28,7 +30,6 @@ def test_they_serve_come_back_and_finish_their_calls(launch):
     command.expect("node-1 is serving again")
     pids = pid("node-0"), pid("node-1")
     assert first not in pids
-    assert "secret" in refused.finish(4) and "Restart" not in refused.output
 
     held = "rpc.rpc_sync, ('driver', support.wait_event, ('go', 'began'))"
     driver(f"call = rpc.rpc_async('node-0', {held}) ;; support.wait_event('began')")

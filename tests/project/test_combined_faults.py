@@ -123,7 +123,7 @@ def test_a_client_keeps_its_calls_code_and_service_across_resets(launch, noteboo
             model.update(notebook.Model)
             assert model.rpc_sync().answer() == (scale, scale)
             assert [key for key, _ in wait_all(calls)] == [(scale, n) for n in range(200)]
-        assert reconnections() >= 2
+            eventually(lambda cuts=scale - 1: reconnections() >= cuts)
         assert (rpc.rpc_sync("far", most_runs), kept.to_here()) == (1, ["a", "b"])
 
 

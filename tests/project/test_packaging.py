@@ -12,7 +12,7 @@ import time
 import zipfile
 
 import pytest
-from support import TESTS
+from support import FREE_THREADED, TESTS
 
 GENERATED_BY_MARKER = pytest.importorskip("Cython.Utils").GENERATED_BY_MARKER
 ROOT = TESTS.parent
@@ -50,8 +50,7 @@ def test_sdist_to_wheel_to_a_call(launch, tmp_path, long):
 
     extensions = {name.removesuffix(".pyx") for name in sources(ROOT) if name.endswith(".pyx")}
     assert extensions > COMPILED_AGAIN
-    # What the free-threaded build compiles, it writes itself.
-    is_whole = long or sysconfig.get_config_var("Py_GIL_DISABLED")
+    is_whole = long or FREE_THREADED  # that build edits the C, so it needs all of it
     for name in () if is_whole else extensions - COMPILED_AGAIN:
         built = unpacked / f"build/lib.{sysconfig.get_config_var('SOABI')}/{name}{SUFFIX}"
         translated = unpacked / f"build/cython/{name}.c"
