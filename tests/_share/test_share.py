@@ -14,7 +14,6 @@ import rpcfast as rpc
 from rpcfast._rpc.agent import current_agent
 from rpcfast._share.plugin import SharePlugin
 
-
 needs_memfd = pytest.mark.skipif(
     not hasattr(os, "memfd_create"), reason="on this Python a shared file has no name to count by"
 )
