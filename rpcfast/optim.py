@@ -42,6 +42,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
     schedulers work on it.
     """
 
+    param_groups: list[dict[str, Any]]
+
     def __init__(
         self,
         optimizer_class: Callable[..., Any],

@@ -6,12 +6,12 @@ from rpcfast._cluster import rank_assignment
 from rpcfast._cluster.group import Group, GroupState
 from rpcfast._cluster.membership import Cause, Member
 from rpcfast._transport import addresses
-from rpcfast._transport.rendezvous import Request
+from rpcfast._transport.rendezvous import RendezvousRequest
 from rpcfast._transport.transport import Contact
 
 
 class _Pending(NamedTuple):
-    request: Request
+    request: RendezvousRequest
     unaware: set[int]  # the members that have yet to acknowledge the new one
 
 
@@ -21,7 +21,7 @@ class Admission:
         self.pending: dict[int, _Pending] = {}
         group.on_member_added = self._acknowledged
 
-    def admit(self, request: Request, at_group_address: bool) -> None:
+    def admit(self, request: RendezvousRequest, at_group_address: bool) -> None:
         """Raises Refusal."""
         group, membership = self._group, self._group.membership
         if group.shutdown.finished.done() or request.header["avoid"] == group.id:

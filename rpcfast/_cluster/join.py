@@ -16,7 +16,7 @@ from rpcfast._cluster.bootstrap import Redirected
 from rpcfast._cluster.group import PYTHON, GroupState
 from rpcfast._cluster.membership import PROTOCOL, Member
 from rpcfast._cluster.rendezvous_host import RendezvousHost
-from rpcfast._cluster.rendezvous_location import Endpoint, FileLocation, Location
+from rpcfast._cluster.rendezvous_location import FileLocation, GroupEndpoint, Location
 from rpcfast._code import peers
 from rpcfast._config.options import Options
 from rpcfast._config.worker_info import FIRST_CLIENT_RANK
@@ -113,7 +113,7 @@ class Joiner:
             return state and (state, endpoint.address)
         return self._host(endpoints) if may_host and ask_first else None
 
-    def _host(self, endpoints: list[Endpoint]) -> tuple[GroupState, str] | None:
+    def _host(self, endpoints: list[GroupEndpoint]) -> tuple[GroupState, str] | None:
         address = self.control.ask(
             self.rendezvous_host.claim, endpoints, self.world_size is not None
         )
@@ -143,12 +143,12 @@ class Joiner:
                 return bootstrap.outcome.wait(), address
             except Redirected as redirected:
                 if state := self._follow(
-                    Endpoint(redirected.args[0], redirected.args[1], ""), member, address
+                    GroupEndpoint(redirected.args[0], redirected.args[1], ""), member, address
                 ):
                     return state, address
 
     def _follow(
-        self, endpoint: Endpoint, member: Member, rendezvous_address: str
+        self, endpoint: GroupEndpoint, member: Member, rendezvous_address: str
     ) -> GroupState | None:
         """Join through a member's fallback port, while holding the group's own. None if it ends."""
         contact = Contact(*member.contact)
@@ -165,7 +165,7 @@ class Joiner:
                 time.sleep(tuning.CHECK_SECONDS / 2)
         return None
 
-    def _ask_to_join(self, endpoint: Endpoint, member: Member) -> GroupState | None:
+    def _ask_to_join(self, endpoint: GroupEndpoint, member: Member) -> GroupState | None:
         """None means: try again. Raises NotListening if this is not our group's port."""
         request = self.location.header("join", endpoint) | {
             "protocol": PROTOCOL,
@@ -220,7 +220,7 @@ class Joiner:
         if not may_pass or time.monotonic() > self._first_refusal + tuning.REFUSAL_GRACE_SECONDS:
             raise StartupError(f"Cannot join: {self._status}.")
 
-    def _another_program_has(self, endpoint: Endpoint) -> bool:
+    def _another_program_has(self, endpoint: GroupEndpoint) -> bool:
         """Whether that is why the port could not be opened here."""
         if not addresses.is_local(endpoint.address):
             return False
@@ -230,7 +230,7 @@ class Joiner:
         self._fail_unless_it_passes(may_pass=True)
         return True
 
-    def _handshake_failed(self, endpoint: Endpoint) -> None:
+    def _handshake_failed(self, endpoint: GroupEndpoint) -> None:
         if not speaks_zeromq(endpoint.address, endpoint.port):
             raise NotListening
         self._failed_handshakes += 1

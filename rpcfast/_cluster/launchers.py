@@ -18,7 +18,7 @@ DEFAULT_PORT = 29500
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's ids for the batch script, salloc's shell and the like
 
 
-class _Launcher(NamedTuple):
+class _LauncherVariables(NamedTuple):
     rank: str
     sizes: tuple[str, ...]
 
@@ -26,11 +26,13 @@ class _Launcher(NamedTuple):
         return next(filter(None, map(_text, self.sizes)), "")
 
 
-_GENERIC = _Launcher("RANK", ("WORLD_SIZE",))
-_OPEN_MPI = _Launcher("OMPI_COMM_WORLD_RANK", ("OMPI_COMM_WORLD_SIZE",))
-_HYDRA = _Launcher("PMI_RANK", ("PMI_SIZE",))  # the mpiexec of MPICH and Intel MPI
-_SLURM = _Launcher("SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS"))
-_KUBERNETES = _Launcher("JOB_COMPLETION_INDEX", ("WORLD_SIZE",))
+_GENERIC = _LauncherVariables("RANK", ("WORLD_SIZE",))
+_OPEN_MPI = _LauncherVariables("OMPI_COMM_WORLD_RANK", ("OMPI_COMM_WORLD_SIZE",))
+_HYDRA = _LauncherVariables("PMI_RANK", ("PMI_SIZE",))  # the mpiexec of MPICH and Intel MPI
+_SLURM = _LauncherVariables(
+    "SLURM_PROCID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS")
+)
+_KUBERNETES = _LauncherVariables("JOB_COMPLETION_INDEX", ("WORLD_SIZE",))
 
 
 class JobIdentity(NamedTuple):
@@ -81,7 +83,7 @@ def _lacks_srun() -> bool:
     return not (_text("SLURM_STEP_NUM_TASKS") or _text("SLURM_STEP_NODELIST"))
 
 
-def _launchers() -> list[_Launcher]:
+def _launchers() -> list[_LauncherVariables]:
     """Those that started this process, innermost first: torchrun may run under mpirun, say."""
     found = [_GENERIC, _OPEN_MPI, _HYDRA, _SLURM, _KUBERNETES]
     if _lacks_srun():

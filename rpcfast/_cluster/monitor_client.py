@@ -11,7 +11,7 @@ from rpcfast._cluster.join import wrong_secret
 from rpcfast._cluster.launchers import JobIdentity
 from rpcfast._cluster.membership import PROTOCOL
 from rpcfast._cluster.rendezvous_location import (
-    Endpoint,
+    GroupEndpoint,
     Location,
     TcpLocation,
     beside,
@@ -116,7 +116,11 @@ def _query(
 
 
 def _ask(
-    context: SecureContext, location: Location, endpoint: Endpoint, request: bytes, timeout: float
+    context: SecureContext,
+    location: Location,
+    endpoint: GroupEndpoint,
+    request: bytes,
+    timeout: float,
 ) -> Any:
     with RendezvousClient(context, endpoint.address, endpoint.port) as client:
         client.send(location.header("query", endpoint) | {"protocol": PROTOCOL}, request)

@@ -6,10 +6,10 @@ from rpcfast._cluster.membership import PROTOCOL
 from rpcfast._rpc.agent import Agent
 from rpcfast._serialize import exceptions
 from rpcfast._transport.control_thread import ControlThread
-from rpcfast._transport.rendezvous import Request
+from rpcfast._transport.rendezvous import RendezvousRequest
 
 
-def serve_query(agent: Agent, request: Request, progress: str | None) -> None:
+def serve_query(agent: Agent, request: RendezvousRequest, progress: str | None) -> None:
     """On the control thread. `progress` is given while the group is still forming."""
     if request.header.get("protocol") != PROTOCOL:
         reason = "the group speaks another protocol version; install the same rpcfast here"
@@ -20,7 +20,7 @@ def serve_query(agent: Agent, request: Request, progress: str | None) -> None:
         agent.loop.spawn(_run, (agent.control, request))
 
 
-def _run(control: ControlThread, request: Request) -> None:
+def _run(control: ControlThread, request: RendezvousRequest) -> None:
     try:
         function, args = pickle.loads(request.payload)
         result = pickle.dumps(function(*args))

@@ -11,13 +11,13 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 
-class Report(NamedTuple):
+class ActivityReport(NamedTuple):
     members: frozenset[int]
     sent: dict[int, int]  # requests and replies, by live peer; zero counts are left out
     received: dict[int, int]
 
 
-def is_quiet(members: Collection[int], reports: dict[int, Report]) -> bool:
+def is_quiet(members: Collection[int], reports: dict[int, ActivityReport]) -> bool:
     view = frozenset(members)
     if any(uid not in reports or reports[uid].members != view for uid in view):
         return False

@@ -7,7 +7,7 @@ runs on the control thread.
 import logging
 import time
 
-from rpcfast._cluster.rendezvous_location import Endpoint, Location
+from rpcfast._cluster.rendezvous_location import GroupEndpoint, Location
 from rpcfast._runtime.threads import OwnThread
 from rpcfast._transport.rendezvous import (
     Disconnected,
@@ -26,7 +26,11 @@ class Redirect:
     """`found_nobody` is set once every address of the location has been tried in vain."""
 
     def __init__(
-        self, context: SecureContext, location: Location, endpoints: list[Endpoint], header: Header
+        self,
+        context: SecureContext,
+        location: Location,
+        endpoints: list[GroupEndpoint],
+        header: Header,
     ) -> None:
         self._context, self._location, self._endpoints, self._header = (
             context,

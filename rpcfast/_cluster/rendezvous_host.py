@@ -21,13 +21,13 @@ from rpcfast._cluster.monitor_server import serve_query
 from rpcfast._cluster.presence import FileMark, PortMark
 from rpcfast._cluster.rank_assignment import Refusal
 from rpcfast._cluster.redirect import Redirect
-from rpcfast._cluster.rendezvous_location import Endpoint, FileLocation, Location, TcpLocation
+from rpcfast._cluster.rendezvous_location import FileLocation, GroupEndpoint, Location, TcpLocation
 from rpcfast._config.options import Options
 from rpcfast._rpc.agent import Agent
 from rpcfast._transport.rendezvous import (
     STANDING_CONNECTIONS,
+    RendezvousRequest,
     RendezvousServer,
-    Request,
     StandingConnection,
 )
 from rpcfast._transport.security.context import SecureContext
@@ -54,7 +54,7 @@ class RendezvousHost:
         # While the group forms:
         self._bootstrap: Bootstrap | None = None
         self._avoids: Callable[[], int | None] = lambda: None
-        self._deferred: list[Request] = []
+        self._deferred: list[RendezvousRequest] = []
         # Afterwards:
         self._group: Group | None = None
         self._admission: Admission | None = None
@@ -66,7 +66,7 @@ class RendezvousHost:
     def _listen(self, address: str, ports: Iterable[int]) -> RendezvousServer:
         return RendezvousServer(self._context, self._agent.control, address, ports, self._route)
 
-    def claim(self, endpoints: list[Endpoint], as_rank_0: bool) -> str | None:
+    def claim(self, endpoints: list[GroupEndpoint], as_rank_0: bool) -> str | None:
         """Try to open the group's rendezvous port here, and return its address."""
         claimed = self._location.claim(self._listen, endpoints, as_rank_0=as_rank_0)
         if claimed is None:
@@ -74,7 +74,7 @@ class RendezvousHost:
         self._server, address = claimed
         return address
 
-    def _route(self, request: Request) -> None:
+    def _route(self, request: RendezvousRequest) -> None:
         header, bootstrap = request.header, self._bootstrap
         kind, token = header.get("kind"), header.get("token")
         forming = bootstrap is not None and not bootstrap.outcome.done()
@@ -99,7 +99,7 @@ class RendezvousHost:
         for request in deferred:
             self._route(request)
 
-    def _join(self, request: Request) -> None:
+    def _join(self, request: RendezvousRequest) -> None:
         try:
             rank_assignment.check_settings(request.header, self._world_size, self._options.encrypt)
             if self._admission:
@@ -131,7 +131,7 @@ class RendezvousHost:
         assert self._server is not None
         return self._location.is_marked(address) or self._server.has_standing_connection()
 
-    def _redirected(self, request: Request) -> None:
+    def _redirected(self, request: RendezvousRequest) -> None:
         request.reply({"kind": "noted", "group": self._group and self._group.id})
         header = request.header
         fits = header.get("protocol") == PROTOCOL and header["world_size"] == self._world_size
@@ -221,7 +221,7 @@ class RendezvousHost:
             self._redirect = self._redirect or self._start_redirecting(group, endpoints)
             self._redirect.poll()
 
-    def _start_redirecting(self, group: Group, endpoints: list[Endpoint]) -> Redirect:
+    def _start_redirecting(self, group: Group, endpoints: list[GroupEndpoint]) -> Redirect:
         if self._fallback is None:
             listen_at = self._location.listen_address(group.rendezvous_address)
             self._fallback = self._listen(listen_at, self._location.free_ports)

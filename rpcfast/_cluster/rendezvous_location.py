@@ -21,7 +21,7 @@ from rpcfast.errors import StartupError
 Listen = Callable[[str, Iterable[int]], RendezvousServer]
 
 
-class Endpoint(NamedTuple):
+class GroupEndpoint(NamedTuple):
     """One address at which the group may be. `token` tells it from another group there."""
 
     address: str
@@ -65,7 +65,7 @@ class _BaseLocation:
             if addresses.means_loopback(host) or not addresses.means_loopback(address):
                 self.advertise = address
 
-    def header(self, kind: str, endpoint: Endpoint) -> Header:
+    def header(self, kind: str, endpoint: GroupEndpoint) -> Header:
         """The start of a request, by which a server that has another group knows to refuse it."""
         return {"kind": kind, "token": endpoint.token, "job": self.job.names}
 
@@ -100,12 +100,12 @@ class TcpLocation(_BaseLocation):
     def __str__(self) -> str:
         return f"{self.url} (for {self.token})" if self.token else self.url
 
-    def endpoints(self) -> list[Endpoint]:
+    def endpoints(self) -> list[GroupEndpoint]:
         """Raises OSError if the host's name is not known, as yet."""
         return [self.endpoint_at(addresses.resolve(self._host))]
 
-    def endpoint_at(self, address: str) -> Endpoint:
-        return Endpoint(address, self._port, self.token)
+    def endpoint_at(self, address: str) -> GroupEndpoint:
+        return GroupEndpoint(address, self._port, self.token)
 
     def _is_exact(self, rendezvous_address: str) -> bool:
         """Whether the group's address is this host's, and others cannot resolve it differently."""
@@ -123,7 +123,7 @@ class TcpLocation(_BaseLocation):
         return addresses.route_to(rendezvous_address)
 
     def claim(
-        self, listen: Listen, endpoints: list[Endpoint], *, as_rank_0: bool
+        self, listen: Listen, endpoints: list[GroupEndpoint], *, as_rank_0: bool
     ) -> tuple[RendezvousServer, str] | None:
         """Listen here and return the server with its address, or None if that cannot be.
 
@@ -179,7 +179,7 @@ class FileLocation(_BaseLocation):
                     yield file
                     return
 
-    def endpoints(self) -> list[Endpoint]:
+    def endpoints(self) -> list[GroupEndpoint]:
         try:
             with self._locked(create=False) as file:
                 return self._read(file.read())
@@ -188,7 +188,7 @@ class FileLocation(_BaseLocation):
         except OSError as error:
             raise StartupError(f"Cannot read {self._path}: {error.strerror}.") from None
 
-    def _read(self, text: str) -> list[Endpoint]:
+    def _read(self, text: str) -> list[GroupEndpoint]:
         if not text:
             return []
         try:
@@ -196,7 +196,8 @@ class FileLocation(_BaseLocation):
             nearby = stored["machine"] == addresses.machine_id()
             found = [stored["local"]] if nearby else stored["addresses"]
             return [
-                Endpoint(address, int(stored["port"]), str(int(stored["job"]))) for address in found
+                GroupEndpoint(address, int(stored["port"]), str(int(stored["job"])))
+                for address in found
             ]
         except (ValueError, KeyError, TypeError):
             raise StartupError(f"{self._path} was not written by rpcfast. Remove it.") from None
@@ -205,7 +206,7 @@ class FileLocation(_BaseLocation):
         return self.bind or addresses.ANYWHERE
 
     def claim(
-        self, listen: Listen, endpoints: list[Endpoint], *, as_rank_0: bool
+        self, listen: Listen, endpoints: list[GroupEndpoint], *, as_rank_0: bool
     ) -> tuple[RendezvousServer, str] | None:
         """Take over from the server at `endpoints`, unless someone else just has."""
         local = "127.0.0.1" if self.bind in ("", *addresses.WILDCARDS) else self.bind

@@ -6,7 +6,7 @@ from typing import Any
 
 from rpcfast._cluster import tuning
 from rpcfast._cluster.membership import Membership
-from rpcfast._cluster.quiescence import Report, is_quiet
+from rpcfast._cluster.quiescence import ActivityReport, is_quiet
 from rpcfast._cluster.unfinished_work import Work, unfinished_work
 from rpcfast._rpc.agent import Agent
 from rpcfast._runtime.future import Future, try_set_result
@@ -112,10 +112,10 @@ class GroupShutdown(Shutdown):
         super().__init__(agent, membership, send)
         self._reporting = self._awaits_restarts = False
         self._told: int | None = None
-        self._last_report: tuple[int, Report] | None = None
+        self._last_report: tuple[int, ActivityReport] | None = None
         self._entered: set[int] = set()
         self._asked: set[int] = set()
-        self._reports: dict[int, Report] = {}
+        self._reports: dict[int, ActivityReport] = {}
 
     def begin(self) -> None:
         self.begun = True
@@ -160,16 +160,16 @@ class GroupShutdown(Shutdown):
             self._send(self._membership.coordinator, "report", *report)
         return False
 
-    def _count(self) -> Report:
+    def _count(self) -> ActivityReport:
         peers = self._agent.live_peers()
-        return Report(
+        return ActivityReport(
             frozenset(self._membership.live),
             {peer.uid: peer.messages_sent for peer in peers if peer.messages_sent},
             {peer.uid: peer.messages_received for peer in peers if peer.messages_received},
         )
 
     def on_report(self, sender: int, *report: Any) -> None:
-        self._reports[sender] = Report(*report)
+        self._reports[sender] = ActivityReport(*report)
         self._decide()
 
     def _decide(self) -> None:

@@ -26,7 +26,7 @@ _START_THREADS = {
 STARTS_THREADS, LISTS_SUBCLASSES = "starts threads", "lists subclasses"
 
 
-class Globals(NamedTuple):
+class NamesUsed(NamedTuple):
     """What some code names, with the code that is nested in it."""
 
     used: tuple[str, ...] | None  # loaded or assigned; None if it can reach any global
@@ -79,7 +79,7 @@ def code_digest(code: CodeType) -> int:
 
 
 @once_per_code
-def globals_of(code: CodeType) -> Globals:
+def globals_of(code: CodeType) -> NamesUsed:
     """This runs for a whole script when a worker joins, and `dis` is fifty times as slow."""
     used, assigned, names = set(), set(), set[str]()
     for each in nested(code):
@@ -97,7 +97,7 @@ def globals_of(code: CodeType) -> Globals:
     finds_main = "modules" in names and ("__name__" in used or "__main__" in texts)
     sees_all = finds_main or "__main__" in names or used & _SEE_ALL_GLOBALS
     listed = None if sees_all else tuple(sorted(used | assigned))
-    return Globals(listed, tuple(sorted(assigned)), frozenset(names))
+    return NamesUsed(listed, tuple(sorted(assigned)), frozenset(names))
 
 
 def traits_of(code: CodeType) -> set[str]:

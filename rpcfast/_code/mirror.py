@@ -26,7 +26,7 @@ from rpcfast._code.forms import Pickling
 from rpcfast._code.namespaces import Globals, Members, Namespace
 from rpcfast._code.references import Hold, Uses
 from rpcfast._code.tuning import WAIT_SECONDS
-from rpcfast._code.unsendable import Placeholder, global_error, placeholder
+from rpcfast._code.unsendable import Unsendable, global_error, placeholder
 from rpcfast._code.versions import HEADER, MISSING, Codec, Content, Key, Version
 from rpcfast._runtime.future import Future
 from rpcfast.errors import CallCancelled, CallTimeout, RpcError
@@ -223,7 +223,7 @@ class _Installation:
             self._show_privately(namespace, copy, present)
         elif present is None or present.id != version.id:
             self._replace(namespace, copy, present)
-        elif issubclass(type(overlap.read(namespace, name)), Placeholder) or self._is_now_own(copy):
+        elif issubclass(type(overlap.read(namespace, name)), Unsendable) or self._is_now_own(copy):
             self._replace(namespace, copy, None)
         elif copy.original is _UNLOADED:  # it was dropped and sent again
             copy.original = copy.value = overlap.read(namespace, name)

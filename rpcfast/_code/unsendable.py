@@ -30,10 +30,10 @@ def placeholder(error: Exception) -> Any:
     methods: dict[str, Any] = {f"__{name}__": refuse for name in _OPERATIONS.split()}
     methods |= {"__repr__": refuse, "__reduce_ex__": refuse}
     # A function of C code reports only the name of the type.
-    return type(f"<{str(error).partition('. ')[0]}>", (Placeholder,), methods)()
+    return type(f"<{str(error).partition('. ')[0]}>", (Unsendable,), methods)()
 
 
-class Placeholder:
+class Unsendable:
     __slots__ = ()
 
 

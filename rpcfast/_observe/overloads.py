@@ -105,13 +105,13 @@ def _shown(hint: Any) -> str:
     return inspect.formatannotation(hint)
 
 
-class Slot(NamedTuple):
+class ArgumentFit(NamedTuple):
     """How one argument fits: the options that take it, among all that its parameter has."""
 
     taking: list[Any]
     options: list[Any]
 
-    def at_least_as_narrow(self, other: "Slot") -> bool:
+    def at_least_as_narrow(self, other: "ArgumentFit") -> bool:
         def closer(ours: list[Any], theirs: list[Any]) -> bool:
             return all(any(_within(one, each) for one in ours) for each in theirs)
 
@@ -183,13 +183,13 @@ class Overload:
                 taking = [each for each in self.options[name] if _accepts(each, value)]
                 if not taking:
                     return f"{name} must be {_shown(self.hints[name])}, not {type(value).__name__}"
-                slots[place] = Slot(taking, self.options[name])
+                slots[place] = ArgumentFit(taking, self.options[name])
         return Fit(self, slots, (loose, len(self.hints) - len(bound.arguments)))
 
 
 class Fit(NamedTuple):
     overload: Overload
-    slots: dict[Any, Slot]
+    slots: dict[Any, ArgumentFit]
     slack: tuple[int, int]  # arguments that went to * and **, and parameters left unfilled
 
     def covers(self, other: "Fit") -> bool:

@@ -20,7 +20,7 @@ def reduce_array(array: Any, _payload: object) -> Any:
             return NotImplemented
         # The base is reduced here, since a reducer in copyreg is for `ndarray` itself alone.
         base = _Base(numpy.asarray(array))
-        return _subclass, (base, type(array), getattr(array, "__dict__", {}))
+        return as_subclass, (base, type(array), getattr(array, "__dict__", {}))
     if dtype.hasobject:
         return array.__reduce__()
     if not array.nbytes:
@@ -49,7 +49,7 @@ class _Base:
         return reduce_array(self._array, None)
 
 
-def _subclass(base: Any, cls: type, attributes: dict[str, Any]) -> Any:
+def as_subclass(base: Any, cls: type, attributes: dict[str, Any]) -> Any:
     array = base.view(cls)
     if attributes:
         vars(array).update(attributes)

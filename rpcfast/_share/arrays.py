@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy
 
-from rpcfast._share.files import Mapping, SharedFile
+from rpcfast._serialize.arrays import as_subclass
+from rpcfast._share.files import FileMapping, SharedFile
 
 _HOOKS = "__reduce__", "__reduce_ex__", "__setstate__"  # a subclass with its own keeps them
 
@@ -29,7 +30,7 @@ def store(array: Any, file: SharedFile, mode: str = "r") -> Any:
 def refer(array: Any) -> Any:
     """For an array that lies in a shared file."""
     mapping = array.base
-    while mapping is not None and type(mapping) is not Mapping:
+    while mapping is not None and type(mapping) is not FileMapping:
         mapping = mapping.obj if type(mapping) is memoryview else getattr(mapping, "base", None)
     if mapping is None or mapping.mode != "r" or not array.nbytes:
         return None
@@ -40,7 +41,7 @@ def refer(array: Any) -> Any:
 
 
 def _load(file: SharedFile, mode: str, offset: int, dtype: Any, shape: Any, strides: Any) -> Any:
-    memory = numpy.asarray(Mapping(file, mode, 0, file.size))
+    memory = numpy.asarray(FileMapping(file, mode, 0, file.size))
     return numpy.ndarray(shape, dtype, memory, offset, strides)
 
 
@@ -80,15 +81,8 @@ def _by_base(array: Any) -> Any:
         return _masked, (array.data, numpy.ma.getmask(array), array.fill_value)
     if any(getattr(cls, hook) is not getattr(numpy.ndarray, hook) for hook in _HOOKS):
         return None
-    return _view, (numpy.asarray(array), cls, getattr(array, "__dict__", {}))
+    return as_subclass, (numpy.asarray(array), cls, getattr(array, "__dict__", {}))
 
 
 def _masked(data: Any, mask: Any, fill_value: Any) -> Any:
     return numpy.ma.MaskedArray(data, mask, fill_value=fill_value)
-
-
-def _view(base: Any, cls: type, attributes: dict[str, Any]) -> Any:
-    array = base.view(cls)
-    if attributes:
-        vars(array).update(attributes)
-    return array

@@ -45,7 +45,7 @@ class SharedFile(Descriptor):
         return _map(self, self.number, 0, self.size, mmap.PROT_READ, mmap.MAP_SHARED)
 
 
-class Mapping:
+class FileMapping:
     """Part of a file in memory, for an array or a tensor to be made on.
 
     `mode` is as for `numpy.memmap`: "r" is read-only, "r+" writes to the file, and "c" keeps its

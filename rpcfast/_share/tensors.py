@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from rpcfast._serialize.exceptions import Reduction
-from rpcfast._share.files import Mapping, SharedFile, has_written
+from rpcfast._share.files import FileMapping, SharedFile, has_written
 from rpcfast._share.inherited import reduce_for_child
 from rpcfast._torch.dense import check_storage, offer, set_state
 from rpcfast.errors import RpcError
 
-_mappings: weakref.WeakValueDictionary[int, Mapping] = weakref.WeakValueDictionary()  # by address
+# By address.
+_mappings: weakref.WeakValueDictionary[int, FileMapping] = weakref.WeakValueDictionary()
 
 
 def is_ordinary(tensor: Any) -> bool:
@@ -88,7 +89,7 @@ def _reduction(tensor: Any, data: Any, file: SharedFile, offset: int) -> Any:
 def _load(
     file: SharedFile, offset: int, span: int, dtype: Any, shape: Any, strides: Any, grad: bool
 ) -> Any:
-    mapping = Mapping(file, "c", offset, offset + span)
+    mapping = FileMapping(file, "c", offset, offset + span)
     _mappings[mapping.address] = mapping
     with torch.inference_mode(False):
         tensor = torch.frombuffer(mapping.buffer(), dtype=dtype)

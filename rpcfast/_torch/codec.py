@@ -31,7 +31,7 @@ _COMPRESSED_BY_COLUMN = torch.sparse_csc, torch.sparse_bsc
 _saved_functions: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 
 
-class Codec:
+class TensorCodec:
     """`keeps_devices` is for an Executor's processes, which have no map and need none."""
 
     def __init__(self, agent: Agent, keeps_devices: bool = False) -> None:

@@ -10,9 +10,9 @@ def tensor_reducer_finder(agent: Agent, keeps_devices: bool) -> ReducerFinder:
         torch = sys.modules.get("torch")
         if torch is None or not any(_is_torchs(base) for base in cls.__mro__):
             return None
-        from rpcfast._torch.codec import Codec
+        from rpcfast._torch.codec import TensorCodec
 
-        return Codec(agent, keeps_devices).reducer_for(cls)
+        return TensorCodec(agent, keeps_devices).reducer_for(cls)
 
     return find
 

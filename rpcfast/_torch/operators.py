@@ -55,7 +55,7 @@ def _without_repeats(operators: list[Any]) -> list[Any]:
     return kept
 
 
-class Reader:
+class OperatorReader:
     def __init__(self, thread: int) -> None:
         self.thread = thread
         # A scope can outlast one run of the profiler, and then ends in the next.

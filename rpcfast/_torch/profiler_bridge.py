@@ -38,7 +38,7 @@ from rpcfast._torch.internals import (
     start_legacy_profiler,
     stop_legacy_profiler,
 )
-from rpcfast._torch.operators import Annotator, Reader, now
+from rpcfast._torch.operators import Annotator, OperatorReader, now
 from rpcfast._torch.scopes import end_early
 
 # torch runs at most one operator in this time. It turns a listener's room into a period.
@@ -121,7 +121,7 @@ class ThreadProfiler:
         self.began = (0, 0)
         self.pause_depth = self.delivered = 0
         self.pauses: list[int] = []  # the starts and ends of `paused` blocks
-        self.reader = Reader(self.thread)
+        self.reader = OperatorReader(self.thread)
         self.annotator = Annotator()
 
     # These two are `settle` for the usual case, which each profiled handler pays for: one listener

@@ -27,7 +27,7 @@ EVENTS = (
 )
 
 
-class Owner(Protocol):
+class LinkOwner(Protocol):
     def restored(self, link: Link, seconds: float) -> None: ...
 
     def confirms_loss(self, link: Link, seconds: float) -> bool: ...
@@ -50,7 +50,7 @@ class Reconnector:
         address: str | tuple[str, int],
         timeout: float,
         control: ControlThread,
-        owner: Owner,
+        owner: LinkOwner,
     ) -> None:
         self.link, self.channel, self._address = link, channel, address
         self._control, self._owner, self.on_lost = control, owner, owner.give_up

@@ -27,7 +27,7 @@ _STANDING_PING_MILLISECONDS = 250
 _STANDING_PATIENCE_MILLISECONDS = 750
 
 
-class Request(NamedTuple):
+class RendezvousRequest(NamedTuple):
     server: "RendezvousServer"
     client: bytes  # its routing id
     header: Header
@@ -47,7 +47,7 @@ class RendezvousServer:
         control: ControlThread,
         address: str,
         ports: Iterable[int],
-        on_request: Callable[[Request], None],
+        on_request: Callable[[RendezvousRequest], None],
     ) -> None:
         self._context, self._control, self._on_request = context, control, on_request
         self.uid = context.uid
@@ -70,7 +70,7 @@ class RendezvousServer:
         except (ValueError, TypeError) as error:
             log.warning("Ignored a malformed message at the group's address: %s", error)
         else:
-            self._on_request(Request(self, client, header, payload))
+            self._on_request(RendezvousRequest(self, client, header, payload))
 
     def reply(self, client: bytes, header: Header, payload: bytes = b"") -> bool:
         """False if the client has gone."""

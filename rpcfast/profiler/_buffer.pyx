@@ -190,7 +190,7 @@ cdef Breakdown breakdown_of(const CallFacts* call, int64_t total) noexcept:
 
 
 def read_call(bytes facts not None, int64_t total):
-    """The fields of `Call` in _timelines.py."""
+    """The fields of `CallTimes` in _timelines.py."""
     cdef CallFacts call
     if len(facts) != sizeof(CallFacts):
         raise ValueError("These are not the facts of a call")

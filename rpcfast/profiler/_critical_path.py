@@ -15,7 +15,7 @@ from typing import Any
 from rpcfast.profiler._buffer import read_call
 from rpcfast.profiler._events import FunctionEvent, Listing
 from rpcfast.profiler._output import printable
-from rpcfast.profiler._timelines import REMOTE_OP, Call, Timeline
+from rpcfast.profiler._timelines import REMOTE_OP, CallTimes, Timeline
 from rpcfast.profiler._tuning import POLLING_US
 
 
@@ -80,7 +80,7 @@ def _start(event: FunctionEvent) -> float:
 
 
 def find_critical_path(listing: Listing) -> CriticalPath:
-    own_us = _Finder(listing).search()
+    own_us = _PathSearch(listing).search()
     workers = {each.node: each.worker for each in listing.by_timeline}
     path = CriticalPath(event for event in listing.events if event in own_us)
     for event in path:
@@ -97,7 +97,7 @@ def find_critical_path(listing: Listing) -> CriticalPath:
 
 
 def critical_indexes(listing: Listing) -> set[tuple[Timeline, int]]:
-    on_path = _Finder(listing).search()
+    on_path = _PathSearch(listing).search()
     return {
         (timeline, index)
         for timeline, events in listing.by_timeline.items()
@@ -106,10 +106,10 @@ def critical_indexes(listing: Listing) -> set[tuple[Timeline, int]]:
     }
 
 
-class _Finder:
+class _PathSearch:
     def __init__(self, listing: Listing) -> None:
         self.own_us: dict[FunctionEvent, float] = {}
-        self.outgoing: dict[FunctionEvent, Call] = {}
+        self.outgoing: dict[FunctionEvent, CallTimes] = {}
         # When the path enters the event last searched, and which thread made a call just then.
         self.cursor = math.inf
         self.maker: tuple[int, int] | None = None
@@ -117,7 +117,10 @@ class _Finder:
         made, served = {}, {}
         for timeline, events in listing.by_timeline.items():
             for index in timeline.buffer.calls():
-                call, event = Call(*read_call(timeline.buffer[index][-1][-2], 0)), events[index]
+                call, event = (
+                    CallTimes(*read_call(timeline.buffer[index][-1][-2], 0)),
+                    events[index],
+                )
                 if call.is_served:
                     served[call.peer, timeline.node, call.number] = event
                     continue

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 from rpcfast.profiler._buffer import read_call, text_of
 from rpcfast.profiler._sinks import WANTS, Counters, Totals
-from rpcfast.profiler._timelines import IS_ASYNC, Call, Detail, Timeline, split_label
+from rpcfast.profiler._timelines import IS_ASYNC, CallTimes, Detail, Timeline, split_label
 
 _SCOPES = ("operator", "user", "call")
 _NO_DETAIL = Detail()
 
 
 class Interval(NamedTuple):
+    """In microseconds from the start of the profile."""
+
     start: float
     end: float
 
@@ -43,6 +45,8 @@ def _restore(self: Any, state: tuple[None, dict[str, Any]]) -> None:
 
 @dataclass(slots=True, eq=False)
 class FunctionEvent:
+    """One scope, operator or call of a profile. Its times are in microseconds."""
+
     name: str
     overload_name: str
     scope: str
@@ -169,7 +173,7 @@ def shown(values: Any, wants: int) -> Detail:
     return detail
 
 
-def call_stats(call: Call) -> CallStats:
+def call_stats(call: CallTimes) -> CallStats:
     times = call.serializing, call.in_transit, call.queued, call.running
     serializing, in_transit, queued, running = (time / 1e3 for time in times)
     return CallStats(serializing, in_transit, queued, running, call.request_bytes, call.reply_bytes)
@@ -222,7 +226,7 @@ def _add_detail(event: FunctionEvent, detail: Detail, span: int) -> None:
     event.args = None if detail.args is None else text_of(detail.args)
     event.error = detail.error
     if detail.call is not None:
-        call = Call(*read_call(detail.call, span))
+        call = CallTimes(*read_call(detail.call, span))
         event.call, event.is_unfinished = call_stats(call), call.is_unfinished
         event.batch_size = call.batch_size
 

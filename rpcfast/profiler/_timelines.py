@@ -36,7 +36,7 @@ class Detail(NamedTuple):
     reply: bytes | None = None
 
 
-class Call(NamedTuple):
+class CallTimes(NamedTuple):
     """In ns: `sent` and `answered` by the caller's clock, the next four by the callee's."""
 
     is_served: bool
@@ -110,7 +110,7 @@ def _replies_in(timeline: Timeline, wants: int) -> list[Timeline]:
     for index in timeline.buffer.calls():
         label, *_, values = timeline.buffer[index]
         detail = Detail(*values)
-        call = Call(*read_call(values[-2], 0))
+        call = CallTimes(*read_call(values[-2], 0))
         if call.is_served or not call.replied:
             continue
         least, most = call.sent - call.received, call.answered - call.replied
@@ -139,7 +139,7 @@ def align_roots(roots: list[Timeline]) -> None:
     replies: dict[tuple[Timeline, Timeline], int] = {}
     for caller in roots:
         for index in caller.buffer.calls():
-            call = Call(*read_call(caller.buffer[index][-1][-2], 0))
+            call = CallTimes(*read_call(caller.buffer[index][-1][-2], 0))
             callee = by_node.get(call.peer, caller)
             if call.replied and callee is not caller:
                 out, back = call.sent - call.received, call.replied - call.answered
@@ -157,7 +157,7 @@ def align_roots(roots: list[Timeline]) -> None:
 
 def fold_reply(totals: Totals, wants: int, name: str, values: Any) -> int:
     """Add a call's remote events to running sums. Return the time of its children."""
-    detail, call = Detail(*values), Call(*read_call(values[-2], 0))
+    detail, call = Detail(*values), CallTimes(*read_call(values[-2], 0))
     root = unpack_timeline(values[-1], wants, call.peer, detail.peer, 0)
     root.prefix = name + REMOTE_OP
     for timeline in expand(root, wants):

@@ -13,7 +13,14 @@ from typing import IO, Any
 from rpcfast.profiler._buffer import read_call, text_of
 from rpcfast.profiler._events import call_stats, shown
 from rpcfast.profiler._sinks import WANTS
-from rpcfast.profiler._timelines import FROM_TORCH, IS_ASYNC, Call, Detail, Timeline, split_label
+from rpcfast.profiler._timelines import (
+    FROM_TORCH,
+    IS_ASYNC,
+    CallTimes,
+    Detail,
+    Timeline,
+    split_label,
+)
 
 _CATEGORIES = ("operator", "user", "call")
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -21,7 +28,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 Critical = set[tuple[Timeline, int]]  # the events of the critical path, by their indexes
 
 
-class Lane:
+class TraceLane:
     def __init__(self, pid: int, tid: int) -> None:
         self.pid, self.tid = pid, tid
         self.free_until = float("inf")
@@ -31,7 +38,7 @@ class Lane:
 class Slice:
     """A placed event. Its children must end by `free_until`."""
 
-    def __init__(self, lane: Lane, start: int, end: int) -> None:
+    def __init__(self, lane: TraceLane, start: int, end: int) -> None:
         self.lane, self.start, self.free_until = lane, start, end
         self.depth = len(lane.nest)
         lane.nest.append(self)
@@ -40,13 +47,13 @@ class Slice:
         return self.depth < len(self.lane.nest) and self.lane.nest[self.depth] is self
 
 
-class Writer:
+class TraceWriter:
     def __init__(self, file: IO[str], wants: int, critical: Critical) -> None:
         self.file, self.wants, self.critical = file, wants, critical
         self.separator = ""
         self.pids: dict[tuple[int, str], int] = {}
-        self.first_lanes: dict[tuple[int, int, bool], Lane] = {}
-        self.more_lanes: dict[tuple[int, int, bool], list[tuple[float, int, Lane]]] = {}
+        self.first_lanes: dict[tuple[int, int, bool], TraceLane] = {}
+        self.more_lanes: dict[tuple[int, int, bool], list[tuple[float, int, TraceLane]]] = {}
         self.thread_names: dict[tuple[int, int], str] = {}
         self.thread_order: dict[tuple[int, int], int] = {}
         self.lanes = self.arrows = 0
@@ -68,9 +75,10 @@ class Writer:
             self.emit(ph="M", name="process_sort_index", pid=pid, args={"sort_index": node})
         return self.pids[node, worker]
 
-    def new_lane(self, pid: int, thread: int, is_async: bool) -> Lane:
+    def new_lane(self, pid: int, thread: int, is_async: bool) -> TraceLane:
         self.lanes += 1
-        lane = Lane(pid, 100_000 + self.lanes)  # a viewer takes a tid that equals a pid as special
+        # A viewer takes a tid that equals a pid as special.
+        lane = TraceLane(pid, 100_000 + self.lanes)
         name = self.thread_names.get((pid, thread), "handler") + (" (in flight)" * is_async)
         order = self.thread_order.setdefault((pid, thread), len(self.thread_order)) * 2 + is_async
         self.emit(ph="M", name="thread_name", pid=pid, tid=lane.tid, args={"name": name})
@@ -125,7 +133,7 @@ class Writer:
         while waiting:
             _, _, timeline, index, source = heapq.heappop(waiting)
             label, *_, values = timeline.buffer[index]
-            call = Call(*read_call(values[-2], 0))
+            call = CallTimes(*read_call(values[-2], 0))
             reply = replies.get((timeline, index))
             if call.peer in profiled or index not in timeline.callee_shifts or not call.thread:
                 unmatched.append((source, (timeline.node, call.peer, call.number)))
@@ -139,7 +147,7 @@ class Writer:
                 self.arrow(source, self.served[key])
 
     def write_handler(self, timeline: Timeline, index: int, name: str, detail: Detail) -> Slice:
-        call = Call(*read_call(detail.call or b"", 0))
+        call = CallTimes(*read_call(detail.call or b"", 0))
         shift = timeline.callee_shifts[index]
         start, end = call.started + shift, call.finished + shift
         at = self.place(self.process(call.peer, detail.peer), call.thread, False, start, end, None)
@@ -168,7 +176,7 @@ class Writer:
             detail = shown(values, self.wants)
             args = _arguments(detail, overload) if values or overload else {}
             if detail.call is not None:
-                call = Call(*read_call(detail.call, end - start))
+                call = CallTimes(*read_call(detail.call, end - start))
                 args |= {key: value for key, value in call_stats(call)._asdict().items() if value}
                 if call.is_unfinished:
                     args["unfinished"] = True
@@ -214,5 +222,5 @@ def write_trace(
     file: IO[str], timelines: list[Timeline], wants: int, dropped: int, critical: Critical
 ) -> None:
     file.write(f'{{"otherData":{{"dropped_events":{dropped}}},"traceEvents":[\n')
-    Writer(file, wants, critical).write(timelines)
+    TraceWriter(file, wants, critical).write(timelines)
     file.write("\n]}\n")

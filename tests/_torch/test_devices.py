@@ -15,12 +15,12 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 
 
 def stage(device, peer, is_reply=False, keeps_devices=False):
-    from rpcfast._torch.codec import Codec
+    from rpcfast._torch.codec import TensorCodec
 
     tensor = SimpleNamespace(device=torch.device(device), is_cuda=True, cpu=lambda: torch.ones(1))
     payload = SimpleNamespace(peer=SimpleNamespace(name=peer), is_reply=is_reply)
     payload.per_peer = lambda make: make(payload.peer)
-    rebuild, arguments = Codec(current_agent(), keeps_devices)._reduce_staged(
+    rebuild, arguments = TensorCodec(current_agent(), keeps_devices)._reduce_staged(
         tensor, False, payload
     )
     return rebuild(torch.ones(1), *arguments[1:])
