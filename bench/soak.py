@@ -10,6 +10,7 @@ import gc
 import logging
 import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -242,16 +243,14 @@ def cpu_seconds():
 
 
 def check_scaling(work, target, count):
-    def measure(count):
-        costs = []
-        for _ in range(2):
-            before = cpu_seconds()
-            work(target, count)
-            costs.append(cpu_seconds() - before)
-        return min(costs)
+    def cost(count):
+        start = cpu_seconds()
+        work(target, count)
+        return cpu_seconds() - start
 
-    few, before = measure(count), usage_of_all()
-    many, deadline = measure(10 * count), time.monotonic() + RELEASE_SECONDS
+    few, many = statistics.median(cost(count) for _ in range(3)), cost(10 * count)
+    before = usage_of_all()  # only now, since the allocator keeps the memory of a first peak
+    many, deadline = min(many, cost(10 * count)), time.monotonic() + RELEASE_SECONDS
     while left := list(growth(before, after := usage_of_all(), work.__name__)):
         if time.monotonic() > deadline:
             break
@@ -281,7 +280,7 @@ def main():
         for case in [
             (tasks, executor, 10_000),
             (submitted_tasks, executor, 5_000),
-            (stopped_tasks, executor, 20),
+            (stopped_tasks, executor, 50),
             (open_streams, workers[0], 200),
             (streamed_items, workers[0], 20_000),
             (batched_items, workers[0], 10_000),
