@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from rpcfast._cluster import launchers
 from rpcfast._cluster.rendezvous_location import query_of
@@ -33,6 +34,7 @@ _worker: Worker | None = None
 _previous_group: int | None = None
 _serves_only = False
 _lifecycle = threading.RLock()
+_finalizers: list[Any] = []  # the latest
 start_hooks: list[Callable[[Worker], None]] = []  # each runs before a new worker serves
 _private_start_hooks: list[Callable[[Worker], None]] = []
 # Each says whether work waits to be sent to the group, which would otherwise look idle.
@@ -156,8 +158,10 @@ def start_worker(
     # Registered anew, to run before the exit handlers of what has been imported since.
     atexit.unregister(_close_at_exit)
     atexit.register(_close_at_exit)
-    if "multiprocessing.util" in sys.modules:  # its children skip atexit
-        sys.modules["multiprocessing.util"].Finalize(None, _close_at_exit, exitpriority=-1)
+    if util := sys.modules.get("multiprocessing.util"):  # its children skip atexit
+        _finalizers.append(util.Finalize(None, _close_at_exit, exitpriority=-1))
+        if len(_finalizers) > 1:
+            _finalizers.pop(0).cancel()
     return worker
 
 

@@ -1,5 +1,6 @@
 """Processes that use a group through `connect`, without being its members."""
 
+import multiprocessing.util
 import os
 import signal
 
@@ -9,6 +10,7 @@ from hosts import network
 from support import eventually, free_port
 
 import rpcfast as rpc
+from rpcfast._worker import lifecycle
 
 GROUP = "g = rpc._worker.lifecycle.current_worker().group"
 
@@ -124,3 +126,13 @@ def test_a_client_behind_a_firewall_is_told_what_to_open(launch):
         assert "inbound TCP port" in client.begin(f"rpc.connect({url!r}, timeout=1)").error()
         client(f"os.environ['RPCFAST_PORT_RANGE'] = '8000' ;; rpc.connect({url!r}) ;; 0")
         client.reaches("w0", member)
+
+
+def test_connecting_again_adds_no_exit_handler(launch):
+    url, counts = local_url(), set()
+    Member(launch).join(url, "w0").result()
+    for _ in range(2):
+        with rpc.connect(url):
+            handlers = list(multiprocessing.util._finalizer_registry.values())
+            counts.add(sum(each._callback is lifecycle._close_at_exit for each in handlers))
+    assert counts == {1}
