@@ -1,7 +1,8 @@
 """Gradients of computations that span workers. Replaces `torch.distributed.autograd`."""
 
+import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from rpcfast._autograd.contexts import Scope, current_context, current_contexts
 from rpcfast._rpc.agent import AUTOGRAD, current_agent
@@ -18,13 +19,16 @@ class context:
     """
 
     def __enter__(self) -> int:
-        if (current := current_context()) is not None:
+        # A thread that was started inside a block may have inherited it, and can have its own.
+        thread, outer = threading.get_ident(), gradient_hook.get(None)
+        current = current_context()
+        if current is not None and cast(Scope, outer).opener in (None, thread):
             raise RpcError(
                 f"Autograd contexts do not nest, and this code already runs in {current.id}."
             )
         self._contexts = current_contexts()
         self._context = self._contexts.create()
-        self._outer = gradient_hook.set(Scope(self._context))
+        self._outer = gradient_hook.set(Scope(self._context, opener=thread))
         return self._context.id
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:

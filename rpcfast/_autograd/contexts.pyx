@@ -224,13 +224,14 @@ cdef class Scope:
 
     cdef Context context
     cdef bint records_reply
+    cdef readonly object opener  # the thread whose `with` block it is, if it is one's
 
-    def __init__(self, Context context not None, bint records_reply=True):
-        self.context, self.records_reply = context, records_reply
+    def __init__(self, Context context not None, bint records_reply=True, opener=None):
+        self.context, self.records_reply, self.opener = context, records_reply, opener
 
     def __call__(self, tensor, Payload payload not None):
         if self.context.ended:
-            return None
+            return None if default_hook[0] is None else default_hook[0](tensor, payload)
         records = self.records_reply if payload.is_reply else is_recording()
         load()
         return reduce_sent(self.context, tensor, payload, records)
@@ -373,8 +374,8 @@ cdef class AutogradPlugin(Plugin):
         if type(scope) is not Scope:
             return None if scope is None and not self.contexts.open else self.calling_outside(scope)
         cdef Context context = (<Scope>scope).context
-        if context.ended:
-            return None
+        if context.ended:  # a thread may have inherited it, and work for a later one by now
+            return self.calling_outside(None)
         context.callees.add(info.peer)
         cdef Outbound interceptor = Outbound.__new__(Outbound)
         interceptor.key, interceptor.watches = self.key, True

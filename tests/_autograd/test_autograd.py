@@ -1,8 +1,7 @@
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import echo, eventually, free_port, set_event, wait_event
+from support import echo, eventually, free_port, on_another_thread, set_event, wait_event
 
 import rpcfast as rpc
 from rpcfast.profiler import profile, record_function
@@ -411,13 +410,9 @@ def test_ddp_averages_across_callees_of_one_context(replicas):
 
 
 def test_contexts_belong_to_their_thread(workers):
-    seen = []
     with autograd.context():
-        thread = threading.Thread(target=lambda: seen.append(far(echo, ones()).is_leaf))
-        thread.start()
-        thread.join()
+        assert on_another_thread(far, echo, ones()).is_leaf
         assert not far(echo, ones()).is_leaf
-    assert seen == [True]
 
 
 def test_a_functions_own_backward_adds_to_a_leaf_that_was_also_sent(workers):

@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import PATIENCE, echo, eventually
+from support import PATIENCE, echo, eventually, on_another_thread
 
 import rpcfast as rpc
 
@@ -21,25 +21,22 @@ from rpcfast.optim import DistributedOptimizer  # noqa: E402
 pytestmark = pytest.mark.usefixtures("workers")
 
 
-def in_thread(function, *args):
-    with ThreadPoolExecutor(1) as threads:
-        return threads.submit(function, *args).result()
-
-
 def parameter(value=3.0):
     return torch.nn.Parameter(torch.full((1, 1), value))
 
 
 def from_a_handlers_thread(x):
-    return in_thread(rpc.rpc_sync, 2, torch.mul, (x, 5))
+    return on_another_thread(rpc.rpc_sync, 2, torch.mul, (x, 5))
 
 
 STRAYS = {
-    "result": lambda x: in_thread(rpc.rpc_sync, 1, torch.mul, (x, 5)),
-    "leaf": lambda x: in_thread(rpc.rpc_sync, 1, echo, (x,)),
-    "argument": lambda x: in_thread(rpc.remote, 1, torch.mul, (x, 5)).to_here(),
-    "to_here": lambda _: in_thread(rpc.remote(1, parameter).to_here),
-    "module": lambda x: in_thread(RemoteModule("worker1", torch.nn.Linear, (1, 1)), x.detach()),
+    "result": lambda x: on_another_thread(rpc.rpc_sync, 1, torch.mul, (x, 5)),
+    "leaf": lambda x: on_another_thread(rpc.rpc_sync, 1, echo, (x,)),
+    "argument": lambda x: on_another_thread(rpc.remote, 1, torch.mul, (x, 5)).to_here(),
+    "to_here": lambda _: on_another_thread(rpc.remote(1, parameter).to_here),
+    "module": lambda x: on_another_thread(
+        RemoteModule("worker1", torch.nn.Linear, (1, 1)), x.detach()
+    ),
     "handler": lambda x: rpc.rpc_sync(1, from_a_handlers_thread, (x,)),
 }
 
@@ -54,15 +51,30 @@ def test_a_gradient_through_another_threads_call_is_refused(way):
 def test_a_thread_with_a_copy_of_the_variables_carries_the_gradient():
     x = parameter()
     with autograd.context() as context_id:
-        far = in_thread(contextvars.copy_context().run, rpc.rpc_sync, 1, torch.mul, (x, 5))
+        far = on_another_thread(contextvars.copy_context().run, rpc.rpc_sync, 1, torch.mul, (x, 5))
         autograd.backward(context_id, [(far + x).sum()])
         assert autograd.get_gradients(context_id)[x].item() == 6
 
 
+def test_a_thread_that_inherited_a_context_can_open_its_own_and_loses_no_later_gradient():
+    def train():
+        with autograd.context() as own:
+            autograd.backward(own, [rpc.rpc_sync(1, torch.mul, (x, 5)).sum()])
+            return autograd.get_gradients(own)[x].item()
+
+    x = parameter()
+    with autograd.context():
+        inherited = contextvars.copy_context()
+        assert on_another_thread(inherited.run, train) == 5
+    with autograd.context() as later, pytest.raises(rpc.RpcError, match="another thread"):
+        far = on_another_thread(inherited.run, rpc.rpc_sync, 1, torch.mul, (x, 5))
+        autograd.backward(later, [(far + x).sum()])
+
+
 def test_leaves_that_other_threads_fetch_can_be_trained():
     with autograd.context() as context_id:
-        for_later = in_thread(rpc.rpc_sync, 1, parameter)
-        on_purpose = in_thread(torch.no_grad()(rpc.rpc_sync), 1, parameter)
+        for_later = on_another_thread(rpc.rpc_sync, 1, parameter)
+        on_purpose = on_another_thread(torch.no_grad()(rpc.rpc_sync), 1, parameter)
         autograd.backward(context_id, [on_purpose.sum()])
     assert type(for_later) is torch.nn.Parameter
     for_later.sum().backward()
@@ -126,10 +138,10 @@ def test_each_forward_gets_its_own_gradient_among_other_trainers_steps(owner, wa
     shared = Shared(owner)
     with autograd.context() as context_id:
         at_three = shared.loss(way)
-        in_thread(shared.step)
+        on_another_thread(shared.step)
         at_two = shared.loss(way)
         for _ in range(3):
-            in_thread(shared.step)
+            on_another_thread(shared.step)
         loss = at_three + 10 * at_two + 100 * shared.loss(way)
         assert shared.gradient(context_id, loss) == 6 + 40 - 200
 
@@ -139,7 +151,7 @@ def test_a_checkpoint_is_refused_after_another_trainers_step(way):
     shared = Shared(1)
     with autograd.context() as context_id:
         loss = shared.loss(way)
-        in_thread(shared.step)
+        on_another_thread(shared.step)
         with pytest.raises(rpc.RpcError, match="checkpoint"):
             shared.gradient(context_id, loss)
 
@@ -195,7 +207,7 @@ def test_a_forward_in_the_middle_of_a_step_gets_its_own_gradient(monkeypatch):
     monkeypatch.setattr(optimizer_shard, "_step_bare", step_with_forwards)
     with autograd.context() as context_id:
         variables = contextvars.copy_context()
-        in_thread(shared.step)
+        on_another_thread(shared.step)
         expected = sum(2 * loss.sqrt().item() for loss in losses)
         assert shared.gradient(context_id, sum(losses)) == expected
     assert shared.rref.local_value().item() == 2
@@ -209,11 +221,11 @@ def test_only_what_a_graph_may_need_is_copied_and_only_for_its_context():
     shared = Shared(1)
     with autograd.context():
         shared.rref.rpc_sync().sum()  # which saves nothing
-        in_thread(shared.step)
+        on_another_thread(shared.step)
         assert rpc.rpc_sync(1, copies_of, (shared.rref,)) == 0
         shared.loss()
         for _ in range(5):
-            in_thread(shared.step)
+            on_another_thread(shared.step)
         assert rpc.rpc_sync(1, copies_of, (shared.rref,)) == 1
     eventually(lambda: rpc.rpc_sync(1, copies_of, (shared.rref,)) == 0)
 
@@ -225,7 +237,7 @@ def test_a_long_context_keeps_a_bounded_number_of_copies(monkeypatch):
         losses = []
         for _ in range(8):
             losses.append(square(shared.rref))
-            in_thread(shared.step)
+            on_another_thread(shared.step)
         assert copies_of(shared.rref) == 4
         assert shared.gradient(context_id, losses[0] + losses[7]) == 6 - 8
         with pytest.raises(RuntimeError, match="inplace"):

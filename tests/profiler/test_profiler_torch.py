@@ -1,9 +1,11 @@
 import contextlib
+import ctypes
 import sys
 import threading
 import time
 
 import pytest
+from support import FREE_THREADED
 
 from rpcfast import observers
 from rpcfast.futures import fork
@@ -228,6 +230,8 @@ def test_torch_holds_no_more_than_max_events_allows(place, settings):
         assert len(prof.events()) == 10 and sys.gettrace() is tracer
         assert prof.dropped >= made * len(one.events()) - 20
 
+    if place == "thread" and (FREE_THREADED or not hasattr(ctypes.pythonapi, "_PyEval_SetTrace")):
+        pytest.skip("this Python lets only the main thread be interrupted")
     tracer = sys.gettrace()
     work() if place == "main" else fork(work).wait()
 
