@@ -48,6 +48,8 @@ RENAMED = {
     "__Pyx_DECREF_SET(": "REPLACE(",
     "__Pyx_XDECREF_SET(": "REPLACE(",
     "Py_CLEAR(": "CLEAR(",
+    "__Pyx_ExceptionReset(": "END_HANDLING(",
+    "PyObject_IsInstance(": "IS_INSTANCE(",
     **{
         f"{name}(": f"ASK({name}, "
         for name in ("__Pyx_GetAttr", "__Pyx_GetAttr3", "__Pyx_HasAttr", "PyObject_Repr")

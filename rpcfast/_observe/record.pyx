@@ -15,7 +15,7 @@ from cpython.contextvars cimport get_value
 from cpython.pythread cimport PyThread_get_thread_ident
 
 from rpcfast._runtime.future cimport FAILED, PyContext_CopyCurrent, SUCCEEDED, Waiter
-from rpcfast._runtime.lock cimport Mutex, acquire, add_32, release, take_lock
+from rpcfast._runtime.lock cimport Mutex, acquire, add_32, drop_lock, release, take_lock
 from rpcfast._observe.observer cimport (
     CALL,
     FLOPS,
@@ -188,8 +188,7 @@ cdef class Record:
         cdef Mutex* mutex = lock_chain(self)
         cdef Notes notes = self.notes
         self.is_async = True
-        if self.below != NULL:
-            (<Record>self.below).children_ns += self.children_ns
+        charge(self.below, self.children_ns)
         unlink(self)
         release(mutex)
         return close_listeners(notes)
@@ -209,7 +208,7 @@ cdef class Record:
         if self.kind != CALL and self.thread != <unsigned long>PyThread_get_thread_ident():
             self.is_async = True
         if self.below != NULL:
-            charge_parent(self, <Record>self.below)
+            charge_parent(self, self.below)
         unlink(self)
         release(mutex)
         try:
@@ -302,8 +301,7 @@ cdef class Record:
 
 cdef inline void shelve(Record record, Strand shelf, int64_t time) noexcept:
     record.paused_ns -= time
-    if record.below != NULL:
-        (<Record>record.below).children_ns += time - record.resumed_ns
+    charge(record.below, time - record.resumed_ns)
     record.strand = shelf
 
 
@@ -314,13 +312,18 @@ cdef inline void unshelve(Record record, Strand strand, int64_t time) noexcept:
     record.strand, record.mutex = strand, strand.mutex
 
 
-cdef inline void charge_parent(Record record, Record parent) noexcept:
+cdef inline void charge(void* parent, int64_t time) noexcept:
+    if parent != NULL:  # `+=` would take a reference
+        (<Record>parent).children_ns = (<Record>parent).children_ns + time
+
+
+cdef inline void charge_parent(Record record, void* parent) noexcept:
     if record.is_async:
-        parent.children_ns += record.children_ns
+        charge(parent, record.children_ns)
         return
-    parent.children_ns += record.end_ns - record.resumed_ns
-    if parent.start_ns <= record.start_ns:
-        record.parent_id = parent.id
+    charge(parent, record.end_ns - record.resumed_ns)
+    if (<Record>parent).start_ns <= record.start_ns:
+        record.parent_id = (<Record>parent).id
         if record.audience.wants & RECURSION:
             note_recursion(record)
 
@@ -329,8 +332,9 @@ cdef void note_recursion(Record record) noexcept:
     cdef void* outer = record.below
     while outer != NULL and (<Record>outer).name != record.name:
         outer = (<Record>outer).below
+    cdef int64_t time = record.end_ns - record.start_ns - record.paused_ns
     if outer != NULL:
-        (<Record>outer).recursed_ns += record.end_ns - record.start_ns - record.paused_ns
+        (<Record>outer).recursed_ns = (<Record>outer).recursed_ns + time
 
 
 cdef inline void link(Record record, Strand strand) noexcept:
@@ -383,6 +387,7 @@ cdef int report(Observer observer, Record record, error) except -1:
 
 cdef int run_start_callbacks(Record record) except -1:
     cdef Observer observer
+    drop_lock()
     record.states = []
     token = mute_context() if record.audience.in_python else None
     mute_thread(1)
@@ -406,6 +411,7 @@ cdef int run_end_callbacks(Record record) except -1:
     cdef Observer observer
     cdef list states = record.states
     cdef Py_ssize_t index
+    drop_lock()
     record.states = None
     token = mute_context() if record.audience.in_python else None
     mute_thread(1)

@@ -7,7 +7,7 @@ thread or for its object. Until then an item may also leave. The runtime lock gu
 cimport cython
 
 from rpcfast._runtime.future cimport PENDING, Future, PyContext_CopyCurrent, Waiter, adopt
-from rpcfast._runtime.lock cimport call_unlocked, list_unlocked
+from rpcfast._runtime.lock cimport call_unlocked, drop_lock
 from rpcfast._rpc.grad_modes cimport Modes
 from rpcfast._rpc.plugins cimport Interceptor, served_call
 from rpcfast._rpc.targets cimport deferred_mark_of, is_coroutine
@@ -67,6 +67,7 @@ cdef bint is_defined_here(object function, object body) except -1:
 
 def check_results(str name, results, Py_ssize_t count):
     """The results of a batch, as a list."""
+    drop_lock()
     if (
         not hasattr(type(results), "__len__")
         or isinstance(results, (str, bytes, Mapping, Set))
@@ -75,7 +76,7 @@ def check_results(str name, results, Py_ssize_t count):
         raise TypeError(
             f"{name} is batched, so it must return a list of results, not {type(results).__name__}."
         )
-    listed = list_unlocked(results)
+    listed = list(results)
     if len(listed) != count:
         raise ValueError(
             f"{name} is batched, so it must return one result for each item, but it returned a "

@@ -16,7 +16,7 @@ from libc.string cimport memset
 
 from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport Future, PyContext_Enter, PyContext_Exit, Waiter, adopt
-from rpcfast._runtime.lock cimport call_unlocked
+from rpcfast._runtime.lock cimport call_unlocked, drop_lock
 from rpcfast._runtime.thread_pool cimport Pool, PoolThread, current_pool_thread
 from rpcfast._wire.frames cimport Header
 from rpcfast._rpc.batches cimport batch_item
@@ -295,6 +295,7 @@ cdef class Request(Task):
         if is_coroutine(value):
             return self.defer(self.callee.run_coroutine(value))
         if mark is None:
+            drop_lock()  # the arguments go with this frame
             return value
         if isinstance(value, Continuation):
             self.continuation = value

@@ -23,7 +23,7 @@ from cpython.pythread cimport (
 from libc.math cimport INFINITY
 
 from rpcfast._runtime.clock cimport now
-from rpcfast._runtime.lock cimport FREE_THREADED, drop_lock
+from rpcfast._runtime.lock cimport FREE_THREADED, drop_lock, take_lock
 from rpcfast._runtime.tuning cimport MAX_CALLBACK_NESTING, SIGNAL_CHECK_MS
 
 import atexit
@@ -538,7 +538,9 @@ cdef class Future:
             steps.append(step)
             step = step.next
         # Comparing may run Python code, so it is over before the list is changed.
+        drop_lock()
         found = [step for step in steps if step.kind == NOTIFY and step.function == callback]
+        take_lock()
         return sum([unlink(self, step) for step in found])
 
     # What concurrent.futures.wait and as_completed read.

@@ -195,6 +195,10 @@ static PyObject *call_tuple(PyObject *callable, PyObject *args, PyObject *keywor
         outcome;                                                 \
     })
 
+/* Only a metaclass, such as ABCMeta, answers with code. */
+#define IS_INSTANCE(subject, kind) \
+    (PyType_CheckExact(kind) ? PyObject_IsInstance(subject, kind) : ASK(PyObject_IsInstance, subject, kind))
+
 /* `await` and `yield from` take the first step of the other at once. */
 #define DELEGATE(function, ...) UNLOCKED(function(__VA_ARGS__))
 
@@ -205,8 +209,10 @@ enum { DEEPEST_SEARCH = 32 };
 /* Whether giving up this reference may run a finalizer. Our own types see to their fields. */
 static int may_finalize(PyObject *object, void *depth) {
     PyTypeObject *type = Py_TYPE(object);
-    if (Py_REFCNT(object) > 1) return 0;
+    /* What is being freed may hold it twice. */
+    if (Py_REFCNT(object) > 1) return type->tp_finalize && !is_our_type(type);
     if (!(type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE)) return 1;
+    if (PyExceptionInstance_Check(object) || PyTraceBack_Check(object)) return 1;  /* frames */
     Py_ssize_t weakrefs = type->tp_weaklistoffset;  /* any of which may have a callback */
     if (weakrefs > 0 && *(PyObject **)((char *)object + weakrefs)) return 1;
     if (is_our_type(type)) return 0;
@@ -225,4 +231,11 @@ __attribute__((noinline)) static void release_reference(PyObject *object) {
 #define RELEASE(object) release_reference((PyObject *)(object))
 #define RELEASE_IF_ANY(object) ({ PyObject *given = (PyObject *)(object); if (given) release_reference(given); })
 #define REPLACE(place, value) ({ PyObject *old = (PyObject *)(place); place = value; RELEASE_IF_ANY(old); })
+/* At the end of an `except` block, the thread lets go of the error that it was handling. */
+#define END_HANDLING(type, value, traceback)                                      \
+    ({                                                                            \
+        PyObject *handled = Py_XNewRef(PyThreadState_Get()->exc_info->exc_value); \
+        __Pyx_ExceptionReset(type, value, traceback);                             \
+        RELEASE_IF_ANY(handled);                                                  \
+    })
 #define CLEAR(place) REPLACE(place, NULL)

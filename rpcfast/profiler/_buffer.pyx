@@ -53,7 +53,8 @@ cdef class Buffer:
 
     @cython.critical_section
     cdef int append(self, Event* event, label, unsigned long thread, tuple detail) except -1:
-        # First what can let other threads in; then the rest in one go.
+        # First what can let other threads in; then the rest in one go. Waiting for a list's own
+        # lock would let them in too, so `copy` and `pack` read the lists inside this section.
         if thread != self.last_thread or not self.threads:
             self.last_thread_index = index_of_thread(self, thread)
             self.last_thread = thread
@@ -81,7 +82,8 @@ cdef class Buffer:
         """Plain values that `unpack` turns back into a buffer."""
         with cython.critical_section(self):
             events = PyBytes_FromStringAndSize(<char*>self.events, self.size * sizeof(Event))
-        return events, self.labels[:], self.threads[:], [plain(each) for each in self.details[:]]
+            labels, threads, details = self.labels[:], self.threads[:], self.details[:]
+        return events, labels, threads, [plain(each) for each in details]
 
     def copy(self):
         cdef Buffer other = Buffer.__new__(Buffer)
@@ -90,8 +92,8 @@ cdef class Buffer:
             if self.size:
                 memcpy(other.events, self.events, self.size * sizeof(Event))
             other.size = self.size
-        other.labels, other.threads = self.labels[:], self.threads[:]
-        other.details = self.details[:]
+            other.labels, other.threads = self.labels[:], self.threads[:]
+            other.details = self.details[:]
         return other
 
     def calls(self):

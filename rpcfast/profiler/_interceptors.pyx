@@ -138,6 +138,7 @@ cdef inline int note_facts(Record record, Peer peer, CallFacts* facts) except -1
     return 0
 
 
+@cython.no_gc_clear  # the collector would do that without the runtime lock
 cdef class Span(Interceptor):
     """One side of a call. It is in the list of open spans for as long as it has a record."""
 
@@ -243,6 +244,7 @@ def add_earlier_request(Store sink not None, str name, Peer peer not None, int64
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class Outbound(Span):
     cpdef object ended(self, CallInfo info, object data):
         cdef Record record = close_span(self)
@@ -265,6 +267,7 @@ cdef class Outbound(Span):
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class Inbound(Span):
     cdef ProfilePlugin plugin
     cdef Collector collector

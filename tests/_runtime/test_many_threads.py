@@ -105,6 +105,26 @@ def test_a_profile_has_every_scope_while_it_is_read(rounds, aggregate):
     )
 
 
+def test_events_keep_their_names_while_the_profile_is_read(rounds):
+    def record(number):
+        for turn in range(rounds * 5):
+            with record_function(name := f"{number} {turn}", name):
+                pass
+
+    with profile() as prof, meanwhile(lambda: prof._recorder.buffer.copy()):
+        together(record)
+    assert [event.name for event in prof.events()] == [event.args for event in prof.events()]
+
+
+def test_an_open_scope_is_dropped_while_another_thread_ends_its_child(rounds):
+    with profile() as prof:
+        pairs = [[record_function(name).start() for name in "ab"] for _ in range(rounds * 10)]
+        parents, children = map(list, zip(*pairs, strict=True))
+        del pairs
+        together(lambda number: [each.end() for each in children] if number else parents.clear())
+    assert len(prof.events()) == len(children)
+
+
 def test_a_scope_that_several_threads_end_is_recorded_once(rounds):
     with profile() as prof:
         scopes = [record_function("open").start() for _ in range(rounds * 10)]
@@ -303,6 +323,7 @@ def test_no_code_of_the_users_runs_under_the_runtime_lock(workers):
     own = rpc.get_worker_info()
     with observers.add(lambda _: note_lock("observer")):
         rpc.rpc_async(own, list, (Witness(),)).then(lambda _: note_lock("callback")).wait()
+        rpc.rpc_sync(own, operator.is_, (Witness(),) * 2)
         witness = rpc.remote(own, Witness)
         witness.rpc_sync().method()
         assert len([*witness.stream().items(), *rpc.stream(own, iter, (Witness(),))]) == 2
