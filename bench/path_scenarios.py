@@ -54,6 +54,8 @@ FUNCTIONS = {
 }
 NOTEBOOK = "A notebook's function (pipe: an imported one)"
 LAMBDA = "A notebook's closure (pipe: an imported function)"
+TENSOR = "A small tensor"
+AFTER_A_PAUSE = "An encrypted TCP call after a 1 ms pause (socket: plain)"
 CART_POLES = "Eight CartPoles on eight workers, one step"
 
 
@@ -70,6 +72,19 @@ def values(contender, clock):
         for label, function in (FUNCTIONS | sent).items():
             times[label] = clock.median(functools.partial(call, function, 7), 7)
     return times
+
+
+def small_tensor(contender, clock):
+    import torch
+
+    tensor = torch.ones(4)
+    with contender(1) as servers:
+        return {TENSOR: clock.median(lambda: servers.call(echo, tensor), tensor.equal)}
+
+
+def after_a_pause(contender, clock):
+    with contender(1) as servers:
+        return {AFTER_A_PAUSE: clock.median(lambda: servers.call(echo, 7), 7, longer=3, pause=1e-3)}
 
 
 @rpc.functions.one_at_a_time

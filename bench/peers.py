@@ -44,6 +44,10 @@ def zeromq_alone(count):
     return local_cluster(count, shared_memory_bytes=0)
 
 
+def encrypted_tcp(count):
+    return local_cluster(count, transport="tcp")
+
+
 @contextlib.contextmanager
 def executor(count):
     with rpc.Executor(count) as pool:
@@ -97,6 +101,20 @@ def pipe(count):
     for _, far in pairs:
         start(_serve, far.send, far.recv)
     yield _client([(near.send, near.recv) for near, _ in pairs])
+
+
+def _pickled(end):
+    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # One small message is in flight at a time.
+    return lambda value: end.sendall(pickle.dumps(value)), lambda: pickle.loads(end.recv(65536))
+
+
+@contextlib.contextmanager
+def bare_socket(count):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        near = socket.create_connection(listener.getsockname())
+        start(_serve, *_pickled(listener.accept()[0]))
+    yield _client([_pickled(near)])
 
 
 async def _serve_streams(end):

@@ -112,7 +112,7 @@ TABLES = [
     Table(
         "paths",
         ["rpcfast"],
-        ["Pipe", "gymnasium"],
+        ["Pipe", "Socket", "gymnasium"],
         [
             Part(
                 path_scenarios.cart_poles,
@@ -124,6 +124,17 @@ TABLES = [
                 {"rpcfast": peers.local_cluster, "Pipe": peers.pipe},
                 dict.fromkeys([*path_scenarios.VALUES, *path_scenarios.FUNCTIONS], 2)
                 | {"A numpy scalar": 8, path_scenarios.NOTEBOOK: 3, path_scenarios.LAMBDA: 0},
+            ),
+            Part(
+                path_scenarios.small_tensor,
+                {"rpcfast": peers.local_cluster, "Pipe": peers.pipe},
+                {path_scenarios.TENSOR: 2},
+            ),
+            Part(
+                path_scenarios.after_a_pause,
+                {"rpcfast": peers.encrypted_tcp, "Socket": peers.bare_socket},
+                # libzmq's two I/O threads alone take about as long as the socket's whole call.
+                {path_scenarios.AFTER_A_PAUSE: 0},
             ),
         ],
         needs_torch=False,
