@@ -19,7 +19,7 @@ from libc.stdint cimport uint16_t
 from libc.string cimport memcpy
 
 from rpcfast._runtime.lock cimport FREE_THREADED, drop_lock, take_lock
-from rpcfast._serialize.tuning cimport SHORT_BYTES, SHORT_CONTAINERS
+from rpcfast._serialize.tuning cimport SHORT_BYTES, SHORT_CAPACITY, SHORT_CONTAINERS
 from rpcfast._transport.shared_memory.blocks cimport Block, allocate
 
 import copyreg
@@ -76,14 +76,20 @@ cdef int learn_numpy() except -1:
 
 
 cdef struct Writer:
-    char data[SHORT_BYTES]
+    char data[SHORT_CAPACITY]
     size_t size
+    size_t limit
     PyObject* containers[SHORT_CONTAINERS]
     int container_count
 
 
+cdef inline void allow(Writer* writer, size_t size) noexcept:
+    """These bytes take one copy, so they do not count as work."""
+    writer.limit = min(writer.limit + size, <size_t>SHORT_CAPACITY)
+
+
 cdef inline bint put(Writer* writer, char kind, const void* content, size_t size) noexcept:
-    if writer.size + 1 + size > SHORT_BYTES:
+    if writer.size + 1 + size > writer.limit:
         return False
     writer.data[writer.size] = kind
     memcpy(writer.data + writer.size + 1, content, size)
@@ -93,11 +99,11 @@ cdef inline bint put(Writer* writer, char kind, const void* content, size_t size
 
 cdef inline bint put_length(Writer* writer, char kind, size_t length) noexcept:
     cdef uint16_t stored = length
-    return length <= SHORT_BYTES and put(writer, kind, &stored, 2)
+    return length <= SHORT_CAPACITY and put(writer, kind, &stored, 2)
 
 
 cdef inline bint put_string(Writer* writer, char kind, const char* content, size_t size) noexcept:
-    if not put_length(writer, kind, size) or writer.size + size > SHORT_BYTES:
+    if not put_length(writer, kind, size) or writer.size + size > writer.limit:
         return False
     memcpy(writer.data + writer.size, content, size)
     writer.size += size
@@ -143,7 +149,8 @@ cdef bint write_numpy(Writer* writer, PyObject* value) noexcept:
     if get_buffer(value, &view, PyBUF_CONTIG | PyBUF_FORMAT) < 0:
         PyErr_Clear()
         return False
-    is_written = view.len <= SHORT_BYTES and write_array(writer, value, &view)
+    allow(writer, view.len)
+    is_written = view.len <= SHORT_CAPACITY and write_array(writer, value, &view)
     PyBuffer_Release(&view)
     return is_written
 
@@ -195,6 +202,7 @@ cdef bint write(Writer* writer, PyObject* value) noexcept:
     if value == Py_True or value == Py_False:
         return put(writer, TRUE if value == Py_True else FALSE, value, 0)
     if kind == <void*>bytes:
+        allow(writer, Py_SIZE(value))
         return put_string(writer, BYTES, PyBytes_AS_STRING(<object>value), Py_SIZE(value))
     if kind != <void*>dict:
         return array_type != NULL and write_numpy(writer, value)
@@ -205,7 +213,7 @@ cdef bint write(Writer* writer, PyObject* value) noexcept:
 
 cdef inline bint write_items(Writer* writer, char kind, PyObject* value) noexcept:
     cdef Py_ssize_t index
-    if not put_length(writer, kind, Py_SIZE(value)):
+    if Py_SIZE(value) > SHORT_BYTES or not put_length(writer, kind, Py_SIZE(value)):
         return False
     for index in range(Py_SIZE(value)):
         if not write(writer, PySequence_Fast_ITEMS(value)[index]):
@@ -238,6 +246,7 @@ cdef bytes write_short(object value):
     """None if it is too long, or holds anything else than these kinds."""
     cdef Writer writer
     writer.data[0], writer.size, writer.container_count = SHORT_FORMAT, 1, 0
+    writer.limit = SHORT_BYTES
     if not write(&writer, <PyObject*>value):
         return None
     return PyBytes_FromStringAndSize(writer.data, writer.size)

@@ -13,5 +13,8 @@ cdef enum:
     SPARE_PICKLERS = 8
     # A short value is written on the stack, and a longer one wastes at most this much work.
     SHORT_BYTES = 4096
+    # With its arrays and bytes, whose two further copies cost less than a reducer up to here.
+    # A length must fit in two bytes.
+    SHORT_CAPACITY = 49152
     # Each container of a short value is compared with those before it.
     SHORT_CONTAINERS = 32

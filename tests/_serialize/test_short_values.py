@@ -5,6 +5,7 @@ import decimal
 import enum
 import functools
 import pathlib
+import pickle
 import random
 import sys
 import typing
@@ -45,6 +46,14 @@ def test_values_around_the_limits(workers):
         nested = [nested]
         for value in "x" * size, bytes(size), [None] * size, [0.5] * (size // 9), nested:
             assert rpc.rpc_sync(1, echo, (value,)) == value
+
+
+def test_arrays_and_bytes_around_the_capacity(workers):
+    for size in range(49_120, 49_160):
+        array = numpy.arange(size).astype("u1")
+        for value in array, array.tobytes(), (array[:30_000], array[30_000:]):
+            assert pickle.dumps(rpc.rpc_sync(1, echo, (value,)), 4) == pickle.dumps(value, 4)
+    assert list(rpc.stream(1, iter, ([bytes(40_000), b"a"] * 2,))) == [bytes(40_000), b"a"] * 2
 
 
 def test_damaged_bytes_give_a_value_or_an_error(workers, long):
