@@ -143,6 +143,8 @@ cdef class Job:
             finally:
                 while self.answered:
                     self.queue.answered(self.answered.pop())
+            # Ctrl-C ends the task too. Ours must not fall later, as the task's is being handled.
+            PyErr_CheckSignals()
 
     cdef int notify(self) except -1:
         cdef Future changed = self.changed

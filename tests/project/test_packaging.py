@@ -43,22 +43,27 @@ def test_sdist_to_wheel_to_a_call(launch, tmp_path, long):
         env = {"PYTHONPATH": None, "CFLAGS": "-O0 -g0"}
         return launch.command(sys.executable, "-c", program, env=env).finish(seconds=800)
 
+    extensions = {name.removesuffix(".pyx") for name in sources(ROOT) if name.endswith(".pyx")}
+    assert extensions > COMPILED_AGAIN
+
+    def skip_most_of_the_build(folder):
+        is_whole = long or FREE_THREADED  # that build edits the C, so it needs all of it
+        for name in () if is_whole else extensions - COMPILED_AGAIN:
+            built = folder / f"build/lib.{sysconfig.get_config_var('SOABI')}/{name}{SUFFIX}"
+            translated = folder / f"build/cython/{name}.c"
+            binary, marker = (ROOT / (name + SUFFIX)).read_bytes(), GENERATED_BY_MARKER.encode()
+            for later, (path, content) in enumerate([(built, binary), (translated, marker)]):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+                os.utime(path, (time.time() + 3600 - later,) * 2)
+
+    skip_most_of_the_build(source)
     build("sdist", source)
     shutil.unpack_archive(next(tmp_path.glob("*.tar.gz")), tmp_path / "unpacked")
     unpacked = next((tmp_path / "unpacked").iterdir())
     assert sources(unpacked) == sources(ROOT)
 
-    extensions = {name.removesuffix(".pyx") for name in sources(ROOT) if name.endswith(".pyx")}
-    assert extensions > COMPILED_AGAIN
-    is_whole = long or FREE_THREADED  # that build edits the C, so it needs all of it
-    for name in () if is_whole else extensions - COMPILED_AGAIN:
-        built = unpacked / f"build/lib.{sysconfig.get_config_var('SOABI')}/{name}{SUFFIX}"
-        translated = unpacked / f"build/cython/{name}.c"
-        contents = (ROOT / (name + SUFFIX)).read_bytes(), GENERATED_BY_MARKER.encode()
-        for later, (path, content) in enumerate(zip((built, translated), contents, strict=True)):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
-            os.utime(path, (time.time() + 3600 - later,) * 2)
+    skip_most_of_the_build(unpacked)
     assert "building 'rpcfast._rpc.peer'" in build("wheel", unpacked)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
