@@ -8,7 +8,9 @@ cdef enum:
     BACKLOG_WINDOWS = 4
     LEAST_BACKLOG_BYTES = 256 << 20
     BACKLOG_OVERHEAD = 1024  # about what a call's own objects take
-    QUICK_REPLY_US = 200  # an asyncio loop polls for a reply if the last took no longer than this
+    # An asyncio loop polls for a reply if the last took no longer than this. It must cover a call
+    # that was handed between threads, or a loop that once stopped polling would never start again.
+    QUICK_REPLY_US = 500
     SWEEP_SPACING = 10  # times a sweep's own length, so that timeouts take a tenth of a core
     LONGEST_SWEEP_MS = 20  # one that took longer was held up, and must not delay the next by more
     VERDICT_MS = 50  # a timeout waits this long, at most, to hear whether the call had started
