@@ -145,6 +145,7 @@ static int method_keeps_lock(PyObject *self, PyObject *name) {
 }
 
 /* Cython lends a callee the fields of our objects, which another thread may now assign to. */
+__attribute__((unused))
 static PyObject *call_vector(PyObject *target, PyObject *const *args, size_t count,
                              PyObject *names, int is_method) {
     vectorcallfunc call = is_method ? PyObject_VectorcallMethod : PyObject_Vectorcall;
@@ -161,6 +162,7 @@ static PyObject *call_vector(PyObject *target, PyObject *const *args, size_t cou
     return result;
 }
 
+__attribute__((unused))
 static PyObject *call_tuple(PyObject *callable, PyObject *args, PyObject *keywords) {
     if (!lock_is_held() || keeps_lock(callable)) return PyObject_Call(callable, args, keywords);
     Py_INCREF(callable);

@@ -90,6 +90,7 @@ def ssh(launch, tmp_path):
     (tmp_path / "sshd_config").write_text(
         f"HostKey {tmp_path}/host\nAuthorizedKeysFile {tmp_path}/user.pub\nStrictModes no\n"
         f"PidFile none\nSetEnv PYTHONPATH={Path(rpc.__file__).parents[1]} HOME={tmp_path}\n"
+        "ClientAliveInterval 20\n"  # or a session behind a cut cable outlives the tests
     )
     (tmp_path / "ssh_config").write_text(
         f"IdentityFile {tmp_path}/user\nIdentityAgent none\nUserKnownHostsFile {tmp_path}/known\n"

@@ -88,11 +88,14 @@ def test_calls_nest_deeply_on_one_thread_each(cluster):
 
 
 def recurse():
-    return rpc.rpc_sync(1, recurse)
+    return rpc.rpc_sync(1, recurse, timeout=0)
 
 
 @pytest.mark.unsanitized
-def test_endless_nesting_gets_a_clear_error(cluster):
+@pytest.mark.timeout(600)
+def test_endless_nesting_gets_a_clear_error(cluster, long):
+    if not long:
+        pytest.skip("needs --long, and 4,096 threads")
     cluster()
     with pytest.raises(rpc.RpcError, match="nested too deeply"):
         recurse()
