@@ -164,8 +164,12 @@ class profile(Report):
         stacks = {} if recorder.samples is None else recorder.samples.counts.copy()
         version = len(recorder.buffer), len(operators), sum(stacks.values())
         if self._read is None or self._read[0] != version:
-            # Reading changes the self time of calls, and must not see a buffer grow.
-            buffer = with_torch_ops(recorder.buffer.copy(), operators, self._wants)
+            buffer = recorder.buffer
+            # Reading changes the self time of calls, and must not see a buffer grow. Without the
+            # GIL, a thread may still be appending when the profile has stopped.
+            if recorder.enabled or len(buffer.details) > 1 or "t" in sys.abiflags:
+                buffer = buffer.copy()
+            buffer = with_torch_ops(buffer, operators, self._wants)
             root = Timeline(buffer, recorder.node, recorder.worker, -self._start_ns)
             root.stacks = stacks
             self._read = version, expand(root, self._wants)
