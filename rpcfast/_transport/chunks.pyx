@@ -25,6 +25,35 @@ from rpcfast._wire.frames cimport (
 )
 from rpcfast._wire.session cimport NEXT, STALE, Session
 
+from hashlib import blake2b
+
+from rpcfast._transport import tuning
+
+
+@cython.final
+cdef class Cipher:
+    """AES-GCM under a key that both ends renew as the chunk's number, its nonce, goes up.
+
+    Once made it runs no Python code, in which Ctrl-C could fall and cost a chunk.
+    """
+
+    cdef bytes secret
+    cdef object algorithm
+    cdef object generation
+    cdef object current
+
+    def __init__(self, bytes secret not None):
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM  # most workers never need it
+
+        self.secret, self.algorithm = secret, AESGCM
+
+    def for_chunk(self, bytes nonce not None):
+        generation = int.from_bytes(nonce, "little") // tuning.CHUNKS_PER_KEY
+        if generation != self.generation:
+            key = blake2b(generation.to_bytes(8, "little"), key=self.secret, digest_size=32)
+            self.current, self.generation = self.algorithm(key.digest()), generation
+        return self.current
+
 
 @cython.final
 cdef class ChunkSender:
@@ -115,7 +144,8 @@ cdef int send_sealed(ChunkSender self, Transfer transfer, size_t size) except -1
     try:
         transfer.move(plain.data if source == NULL else NULL, size, False)
         sealed = window(self, data + sizeof(header), size + TAG_BYTES)
-        cipher.encrypt_into(nonce_of(&header), plain, data[:sizeof(header)], sealed)
+        nonce = nonce_of(&header)
+        cipher.for_chunk(nonce).encrypt_into(nonce, plain, data[:sizeof(header)], sealed)
         self.link.sent_bytes += zmq.msg_size(&frame)
         self.sealed_channel.send(&frame, session.number(), now())
     finally:
@@ -188,7 +218,8 @@ cdef bint unseal(Unsealer self, uint32_t epoch, const char* data, size_t size) e
     plain = allocate(plain_size) if target == NULL else window(transfer.pieces, target, plain_size)
     sealed = window(self, <char*>data + sizeof(header), size - sizeof(header))
     try:
-        self.cipher.decrypt_into(nonce_of(&header), sealed, data[:sizeof(header)], plain)
+        nonce = nonce_of(&header)
+        self.cipher.for_chunk(nonce).decrypt_into(nonce, sealed, data[:sizeof(header)], plain)
     except Exception as error:
         if type(error).__name__ != "InvalidTag":  # by name, as cryptography is imported on demand
             raise

@@ -16,7 +16,7 @@ from support import echo, eventually, hold_the_gil
 
 import rpcfast as rpc
 from rpcfast._transport import tuning
-from rpcfast._transport.security.sealing import Cipher
+from rpcfast._transport.chunks import Cipher
 from rpcfast._worker.lifecycle import current_worker
 from rpcfast.futures import wait_all
 
@@ -226,7 +226,7 @@ def test_the_key_is_renewed_as_a_transfer_goes_on(relayed, monkeypatch):
     group.sealed.cut()  # so that chunks under an earlier key are sent again
     check_calls([call], [BLOB])
     cipher = Cipher(bytes(32))
-    keys = [cipher._for(bytes([number, *[0] * 11])) for number in range(7)]
+    keys = [cipher.for_chunk(bytes([number, *[0] * 11])) for number in range(7)]
     assert len({key.encrypt(bytes(12), b"same", b"") for key in keys}) == 3
 
 

@@ -5,48 +5,17 @@ port for sealed chunks. Both notices go over the CURVE link. Until the new chann
 good if it cannot be reached, chunks go over that link too.
 """
 
-import hmac
 import logging
 import os
 import struct
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
-from rpcfast._transport import tuning
-from rpcfast._transport.chunks import Unsealer
+from rpcfast._transport.chunks import Cipher, Unsealer
 from rpcfast._transport.link import Link
 from rpcfast._transport.reconnector import Reconnector
 
-if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
 log = logging.getLogger("rpcfast")
 _OFFER = struct.Struct("<32sH")
-
-
-class Cipher:
-    """AES-GCM under a key that both ends renew as the chunk's number, its nonce, goes up."""
-
-    def __init__(self, secret: bytes) -> None:
-        self._secret = secret
-        self._generation, self._cipher = 0, self._derive(0)
-
-    def _derive(self, generation: int) -> "AESGCM":
-        from cryptography.hazmat.primitives.ciphers.aead import AESGCM  # most workers never need it
-
-        return AESGCM(hmac.digest(self._secret, generation.to_bytes(8, "little"), "sha256"))
-
-    def _for(self, nonce: bytes) -> "AESGCM":
-        generation = int.from_bytes(nonce, "little") // tuning.CHUNKS_PER_KEY
-        if generation != self._generation:
-            self._generation, self._cipher = generation, self._derive(generation)
-        return self._cipher
-
-    def encrypt_into(self, nonce: bytes, plain: Any, header: bytes, sealed: Any) -> None:
-        self._for(nonce).encrypt_into(nonce, plain, header, sealed)
-
-    def decrypt_into(self, nonce: bytes, sealed: Any, header: bytes, plain: Any) -> None:
-        self._for(nonce).decrypt_into(nonce, sealed, header, plain)
 
 
 def offer_key(link: Link, port: int) -> Unsealer:
