@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from groups import Member, everyone, form, local_url, names
-from support import (
+from support import FREE_THREADED, (
     echo,
     eventually,
     hold_the_gil,
@@ -384,6 +384,7 @@ def test_a_local_cluster_is_entered_once_at_a_time():
             assert rpc.rpc_sync(1, abs, (-1,)) == 1
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="it starves the worker by holding the GIL")
 def test_a_worker_that_was_starved_accuses_nobody_for_it(launch):
     """Its peer is silent for longer than the timeout, while it has no GIL to notice with."""
     members = form([Member(launch), Member(launch)], local_url(), heartbeat_timeout=3)

@@ -217,7 +217,8 @@ def test_ctrl_c_interrupts_any_wait(cluster, wait):
     assert rpc.rpc_sync(1, echo, (1,)) == 1
 
 
-def test_interrupts_at_random_moments_leave_the_runtime_whole(launch):
+@pytest.mark.parametrize("transport", ["auto", "tcp"])  # large values are sealed over TCP
+def test_interrupts_at_random_moments_leave_the_runtime_whole(launch, transport):
     script = """
         import random, signal
         import rpcfast as rpc
@@ -247,7 +248,7 @@ def test_interrupts_at_random_moments_leave_the_runtime_whole(launch):
                     pass
         print("whole")
     """
-    assert "whole" in launch.script(script).finish()
+    assert "whole" in launch.script(script, env={"RPCFAST_TRANSPORT": transport}).finish()
 
 
 class InterruptsItsLoader:
