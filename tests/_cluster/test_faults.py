@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 from groups import Member, everyone, form, local_url, names
-from support import FREE_THREADED, (
+from support import (
+    FREE_THREADED,
     echo,
     eventually,
     hold_the_gil,
