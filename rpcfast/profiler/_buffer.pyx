@@ -1,8 +1,8 @@
 """The store of finished events: 48 bytes each, in order of their end, so children come first.
 
 Names and threads are kept once, in lists that an event points into. The rare extras (shapes, an
-error, the facts of a call) are one tuple of plain values. Any thread may append, so a reader works
-on a copy.
+error, the facts of a call) are one tuple of plain values. Any thread may append, so the reader of
+a running profile works on a copy.
 """
 
 cimport cython

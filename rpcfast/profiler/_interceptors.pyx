@@ -221,7 +221,10 @@ def close_with_unfinished(Store sink not None, double arrived_after=0):
 
 
 cdef int note_if_observed(Span span, Store sink, list found) except -1:
-    """The span may be waiting for the runtime lock to be freed, so it gets no new reference."""
+    """The span may be waiting for the runtime lock to be freed, so it gets no new reference.
+
+    Its four items go in flat: making a tuple could start a collection, which changes the chain.
+    """
     if span.record is not None and sink in span.record.audience.sinks:
         found.append(span.record)
         found.append(span.info)
