@@ -8,7 +8,11 @@ import numpy
 from rpcfast._serialize.plain import plain_loader
 from rpcfast._transport.shared_memory.blocks import Block, view_of
 
-_HOOKS = "__reduce__", "__reduce_ex__", "__setstate__"  # a subclass with its own keeps them
+
+def pickles_itself(cls: type) -> bool:
+    """Whether a subclass of `ndarray` has hooks of its own, which it then keeps."""
+    hooks = "__reduce__", "__reduce_ex__", "__setstate__"
+    return any(getattr(cls, hook) is not getattr(numpy.ndarray, hook) for hook in hooks)
 
 
 def reduce_array(array: Any, _payload: object) -> Any:
@@ -16,7 +20,7 @@ def reduce_array(array: Any, _payload: object) -> Any:
     if isinstance(array, numpy.memmap):  # its file stays behind
         array = numpy.asarray(array)
     if type(array) is not numpy.ndarray:
-        if any(getattr(type(array), hook) is not getattr(numpy.ndarray, hook) for hook in _HOOKS):
+        if pickles_itself(type(array)):
             return NotImplemented
         # The base is reduced here, since a reducer in copyreg is for `ndarray` itself alone.
         base = _Base(numpy.asarray(array))

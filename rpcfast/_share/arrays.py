@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy
 
-from rpcfast._serialize.arrays import as_subclass
+from rpcfast._serialize.arrays import as_subclass, pickles_itself
 from rpcfast._share.files import FileMapping, SharedFile
-
-_HOOKS = "__reduce__", "__reduce_ex__", "__setstate__"  # a subclass with its own keeps them
 
 
 def store(array: Any, file: SharedFile, mode: str = "r") -> Any:
@@ -79,7 +77,7 @@ def _by_base(array: Any) -> Any:
     cls = type(array)
     if cls.__name__ == "MaskedArray" and cls is numpy.ma.MaskedArray:
         return _masked, (array.data, numpy.ma.getmask(array), array.fill_value)
-    if any(getattr(cls, hook) is not getattr(numpy.ndarray, hook) for hook in _HOOKS):
+    if pickles_itself(cls):
         return None
     return as_subclass, (numpy.asarray(array), cls, getattr(array, "__dict__", {}))
 

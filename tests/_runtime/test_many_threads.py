@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import FREE_THREADED, eventually
+from support import FREE_THREADED, event_names, eventually
 
 import rpcfast as rpc
 from rpcfast import observers
@@ -280,9 +280,7 @@ def test_a_global_that_changes_while_it_is_sent(workers, rounds):
 def test_stacks_are_sampled_while_handlers_run(workers, rounds):
     with profile(sample_stacks=True) as prof:
         together(lambda _: [rpc.rpc_sync(workers[0], sum, (range(20_000),)) for _ in range(rounds)])
-    assert sum(name.startswith("rpc_sync#") for name in (e.name for e in prof.events())) == (
-        THREADS * rounds
-    )
+    assert sum(name.startswith("rpc_sync#") for name in event_names(prof)) == THREADS * rounds
 
 
 def note_lock(place):

@@ -1,8 +1,6 @@
 """The mirror, `share`, clients and profiles, through kills, resets and stops."""
 
 import contextlib
-import os
-import signal
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +11,7 @@ from _share.test_share import claim_host, shared_files
 from _transport.test_reconnection import count, most_runs, reconnections
 from groups import Member, local_url
 from proxy import Proxy
-from support import PATIENCE, eventually, wait_for_file
+from support import PATIENCE, eventually, kill, wait_for_file
 
 import rpcfast as rpc
 from rpcfast.futures import wait_all
@@ -48,11 +46,6 @@ def notebook():
     module = types.ModuleType("__main__")
     exec(CELL, vars(module))
     return module
-
-
-def kill(worker):
-    os.kill(rpc.rpc_sync(worker, os.getpid), signal.SIGKILL)
-    eventually(lambda: worker not in rpc.get_worker_infos())
 
 
 def test_a_restart_runs_the_old_factory_and_leaves_newer_code_in_place(cluster, notebook):
