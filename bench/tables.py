@@ -134,7 +134,7 @@ TABLES = [
                 path_scenarios.after_a_pause,
                 {"rpcfast": peers.encrypted_tcp, "Socket": peers.bare_socket},
                 # libzmq's two I/O threads alone take about as long as the socket's whole call.
-                {path_scenarios.AFTER_A_PAUSE: 0},
+                {path_scenarios.AFTER_A_PAUSE: 0.65},
             ),
         ],
         needs_torch=False,

@@ -6,7 +6,7 @@ import signal
 import pytest
 from groups import Member, everyone, form, local_url
 from hosts import network
-from support import is_running
+from support import FREE_THREADED, is_running
 
 
 @pytest.fixture(params=["tcp", "file"])
@@ -91,7 +91,7 @@ def test_workers_that_came_and_went_leave_little_behind(launch):
             visitor("rpc.remote('server', list).to_here() ;; rpc.shutdown()")
         server.sees("server")
         # Pool threads come and go, and without the GIL each takes 64 KiB.
-        others = "[tracemalloc.Filter(False, '*threading.py')]"
+        others = "[tracemalloc.Filter(False, '*threading.py')]" if FREE_THREADED else "[]"
         kept = f"tracemalloc.take_snapshot().filter_traces({others})"
         return server(f"gc.collect() ;; sum(trace.size for trace in {kept}.traces)")
 

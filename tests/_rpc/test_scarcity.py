@@ -27,8 +27,8 @@ def worker(base_options):
 def work_after_a_nested_call():
     rpc.rpc_sync(0, asyncio.sleep, (0.05,))
     RUNNING.add(threading.get_ident())
-    time.sleep(0.005)
     count = len(RUNNING)
+    time.sleep(0.005)
     RUNNING.remove(threading.get_ident())
     return count
 

@@ -93,9 +93,7 @@ def recurse():
 
 @pytest.mark.unsanitized
 @pytest.mark.timeout(600)
-def test_endless_nesting_gets_a_clear_error(cluster, long):
-    if not long:
-        pytest.skip("needs --long, and 4,096 threads")
+def test_endless_nesting_gets_a_clear_error(cluster):
     cluster()
     with pytest.raises(rpc.RpcError, match="nested too deeply"):
         recurse()

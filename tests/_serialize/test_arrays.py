@@ -42,7 +42,7 @@ def views(draw):
     return np.broadcast_to(array, (2, *array.shape)) if draw(st.booleans()) else array
 
 
-@settings(max_examples=50)
+@settings(max_examples=150)
 @given(st.lists(views(), min_size=1, max_size=3))
 def test_random_arrays_round_trip(sent):
     for before, after in zip(sent, rpc.rpc_sync(1, echo, (sent,)), strict=True):

@@ -43,7 +43,7 @@ def views(draw):
     return tensor.expand(2, *tensor.shape) if draw(st.booleans()) else tensor
 
 
-@settings(max_examples=75)
+@settings(max_examples=150)
 @given(st.lists(views(), min_size=1, max_size=3))
 def test_random_tensors_round_trip(sent):
     for before, after in zip(sent, round_trip(sent), strict=True):
