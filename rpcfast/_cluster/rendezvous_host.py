@@ -235,6 +235,8 @@ class RendezvousHost:
             self._redirect = None
 
     def close(self) -> None:
+        if self._bootstrap:
+            self._bootstrap.outcome.cancel()  # which ends its timers
         self._stop_hosting()
         for held in self._mark, self._standing:
             if held:

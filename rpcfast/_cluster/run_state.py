@@ -1,8 +1,9 @@
 """What `rpcfast run` and its ranks tell each other, in a file that they all inherit.
 
 It has two bytes for each rank. The launcher sets the first when the rank has ended for good, so a
-rank that is missing from the group, and has not ended, is coming back. The rank sets the second
-while its group lacks a member, so the launcher can tell a failure from its consequences.
+rank that is missing from the group, and has not ended, is coming back. The rank says in the second
+that its group lacks a member, or that it was the first to leave, so the launcher can tell a failure
+from its consequences.
 """
 
 import os
@@ -10,6 +11,7 @@ import os
 from rpcfast._runtime.files import anonymous_file
 
 _VARIABLE = "RPCFAST_RUN_STATE"
+_WHOLE, _MISSES_A_MEMBER, _LEFT_FIRST = b"\0", b"\1", b"\2"
 
 
 class RunState:
@@ -27,7 +29,10 @@ class RunState:
         os.pwrite(self.descriptor, b"\1", 2 * rank)
 
     def missed_a_member(self, rank: int) -> bool:
-        return os.pread(self.descriptor, 1, 2 * rank + 1) == b"\1"
+        return os.pread(self.descriptor, 1, 2 * rank + 1) == _MISSES_A_MEMBER
+
+    def left_first(self, rank: int) -> bool:
+        return os.pread(self.descriptor, 1, 2 * rank + 1) == _LEFT_FIRST
 
     def close(self) -> None:
         os.close(self.descriptor)
@@ -56,4 +61,10 @@ def unfinished_ranks(world_size: int | None) -> set[int] | None:
 def note_members(rank: int, members: int, world_size: int | None) -> None:
     """A rank calls this when its group changes."""
     if world_size and rank < world_size and (found := _find(world_size)):
-        os.pwrite(found[0], bytes([members < world_size]), 2 * rank + 1)
+        os.pwrite(found[0], _MISSES_A_MEMBER if members < world_size else _WHOLE, 2 * rank + 1)
+
+
+def note_leaving(rank: int, members: int, world_size: int | None) -> None:
+    """A rank calls this before it leaves a group that still needs it."""
+    if members == world_size and rank < members and (found := _find(world_size)):
+        os.pwrite(found[0], _LEFT_FIRST, 2 * rank + 1)

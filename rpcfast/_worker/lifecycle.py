@@ -13,7 +13,7 @@ from typing import Any
 
 from rpcfast._cluster import launchers
 from rpcfast._cluster.rendezvous_location import query_of
-from rpcfast._cluster.run_state import note_members, unfinished_ranks
+from rpcfast._cluster.run_state import note_leaving, note_members, unfinished_ranks
 from rpcfast._code import peers
 from rpcfast._config.checks import check_count
 from rpcfast._config.options import BackendType, Options
@@ -244,6 +244,9 @@ def _close(worker: Worker, gracefully: bool) -> None:
         if _worker is not worker:
             return
         try:
+            if not gracefully:
+                members = len(worker.group.membership.live)
+                note_leaving(worker.agent.own.rank, members, worker.world_size)
             worker.close()
         finally:
             peers.enable(False)

@@ -27,6 +27,7 @@ from rpcfast._transport.descriptor_limit import reserve_descriptors
 
 _STOP_SECONDS = 3  # between asking the workers to stop and killing them
 _CAUSE_SECONDS = 2  # a worker that failed because it lost another may end before that one
+_EXIT_SECONDS = 30  # and one that has left the group may take its time to exit
 _START_SECONDS = 10  # we cannot see a rank join, so one that fails sooner has failed at its start
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
 
@@ -144,11 +145,14 @@ class _Ranks:
         self._state.mark_ended(child.rank)
         if failed and self._state.missed_a_member(child.rank):
             self._bystanders.append(child)
-            self._supervisor.after(_CAUSE_SECONDS, self._fail, child)
         elif failed:
             self._fail(child)
         if self._bystanders and not self._unfinished:
             self._fail(self._bystanders[0])
+        elif self._bystanders:
+            is_exiting = any(self._state.left_first(each.rank) for each in self._running)
+            patience = _EXIT_SECONDS if is_exiting else _CAUSE_SECONDS
+            self._supervisor.after(patience, self._fail, self._bystanders[0])
         self._end_if_done()
 
     def _plan_restart(self, child: Child, had_started: bool) -> bool:

@@ -26,10 +26,9 @@ def seeded(seed):
 
 def trial(seed):
     """Mostly quick, so that it travels in batches, with a slow one now and then."""
-    random.seed(seed)
     if seed % 199 == 0:
         time.sleep(0.015)
-    return random.randbytes(seed % 50), os.getpid()
+    return random.Random(seed).randbytes(seed % 50), os.getpid()
 
 
 def sleep_and_clean_up(folder, step=600):

@@ -27,8 +27,10 @@ def started_in(folder):
 
 
 def hold_the_gil(folder):
-    (folder / "began").write_text(str(os.getpid()))
-    ctypes.PyDLL(None).sleep(600)
+    try:
+        (folder / "began").write_text(str(os.getpid()))
+    finally:  # a quick interrupt may come before the GIL is held
+        ctypes.PyDLL(None).sleep(600)
 
 
 class TestOnEachKindOfWorker:

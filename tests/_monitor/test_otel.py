@@ -43,7 +43,8 @@ def start_tracing():
 @pytest.fixture(scope="module", autouse=True)
 def _tracing(workers):
     with pytest.MonkeyPatch.context() as patch:  # later groups of this process are not traced
-        patch.setattr(lifecycle, "start_hooks", list(lifecycle.start_hooks))
+        for hooks in "start_hooks", "_private_start_hooks":
+            patch.setattr(lifecycle, hooks, list(getattr(lifecycle, hooks)))
         for rank in range(3):
             rpc.rpc_sync(rank, start_tracing)
         yield

@@ -61,7 +61,9 @@ def test_run_labels_output_and_passes_arguments(launch, rpcfast):
 
 def test_run_reports_the_worker_that_failed_first(launch, rpcfast):
     script = launch.write("""
-        import sys, time, rpcfast as rpc
+        import atexit, os, sys, time, rpcfast as rpc
+        if os.environ["RANK"] == "1":
+            atexit.register(time.sleep, 4)  # so the failure that it causes is seen long before
         rpc.init_rpc()
         rpc.barrier()
         rank = rpc.get_worker_info().id
