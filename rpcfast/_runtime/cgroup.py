@@ -1,4 +1,4 @@
-"""The limits that Linux's control groups, of either version, put on this process."""
+"""The cores and memory that this process can get: Linux's control groups, and the host's load."""
 
 import functools
 import math
@@ -7,6 +7,7 @@ from pathlib import Path
 
 _ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_LOAD = Path("/proc/loadavg")
 _MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.high", "memory.current", "inactive_file"),  # past it, the kernel stalls the process
@@ -64,6 +65,12 @@ def usable_cores() -> int:
 def has_cpu_quota() -> bool:
     """Whether this process is stopped for a while if it keeps all its cores busy."""
     return cpu_quota() < _affinity()
+
+
+def threads_per_core() -> float:
+    """How many of the host's threads want a core now, for each that it has. 0 if it is unknown."""
+    words = _words(_LOAD)
+    return int(words[3].partition("/")[0]) / (os.cpu_count() or 1) if words else 0
 
 
 def _affinity() -> int:

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import zmq
 
+from rpcfast._runtime.cgroup import threads_per_core
 from rpcfast._runtime.collector import NoCollection
 from rpcfast._runtime.future import Future, try_set_exception, try_set_result
 from rpcfast._runtime.threads import OwnThread
@@ -30,15 +31,18 @@ _POLLIN = int(zmq.POLLIN)
 
 
 class ControlThread:
-    """`clock` counts seconds, but hardly runs while this thread is starved of a core or of the GIL.
+    """`clock` counts seconds, but hardly runs while this thread is starved of a core or of the GIL,
+    and runs slowly while the host is overloaded.
 
-    It is for judging other workers: time that this one has lost says nothing about them.
+    It is for judging other workers: time that this one has lost says nothing about them. The
+    kernel favours a thread that mostly sleeps, so this one can be on time while libzmq's is not.
     """
 
     def __init__(self) -> None:
         self.mailbox = Mailbox()
         self.clock = 0.0
-        self._woke_at = time.monotonic()
+        self._woke_at = self._paced_at = time.monotonic()
+        self._pace = 1.0
         self._timers: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
         self._order = itertools.count()
         self._poller = select.poll()
@@ -130,7 +134,10 @@ class ControlThread:
 
     def _advance_clock(self, planned_sleep: float) -> None:
         now = time.monotonic()
-        self.clock += min(now - self._woke_at, planned_sleep + tuning.LATENESS_SECONDS)
+        if now - self._paced_at >= tuning.TICK_SECONDS:
+            self._paced_at = now
+            self._pace = tuning.OVERLOAD_THREADS / max(threads_per_core(), tuning.OVERLOAD_THREADS)
+        self.clock += self._pace * min(now - self._woke_at, planned_sleep + tuning.LATENESS_SECONDS)
         self._woke_at = now
 
     def _read_sockets(self) -> bool:

@@ -89,7 +89,9 @@ class Transport:
         self._may_open_port = options.encrypt and not (options.port_range or advertised_port)
 
         keepalive = [(zmq.TCP_KEEPALIVE, 1), (zmq.TCP_KEEPALIVE_IDLE, tuning.KEEPALIVE_SECONDS)]
-        self._incoming = context.socket(zmq.ROUTER, [(zmq.MAXMSGSIZE, FRAME_LIMIT), *keepalive])
+        handshake = zmq.HANDSHAKE_IVL, self._milliseconds(tuning.HANDSHAKE_TIMEOUTS)
+        both: SocketOptions = [*keepalive, handshake]
+        self._incoming = context.socket(zmq.ROUTER, [(zmq.MAXMSGSIZE, FRAME_LIMIT), *both])
         self._incoming.bind(_OWN_ENDPOINT)
         outgoing = context.socket(
             zmq.ROUTER,
@@ -99,8 +101,7 @@ class Transport:
                 (zmq.LINGER, tuning.LINGER_MILLISECONDS),
                 (zmq.RCVHWM, 16),
                 (zmq.MAXMSGSIZE, 4096),
-                *keepalive,
-                (zmq.HANDSHAKE_IVL, self._milliseconds(1)),
+                *both,
                 (zmq.HEARTBEAT_TIMEOUT, self._milliseconds(HEARTBEAT_PATIENCE)),
             ],
         )
