@@ -56,6 +56,7 @@ cdef enum:
     CROWDED_TIME = 1200
     CROWDED_TIME_ON_ONE_CORE = 600
     LONGEST_CALM_TIME = 1000000
+    SHARED_POLLS = 16  # in a row on a shared core, which cost about as much as a move to another
     POLL_CREDIT = 8  # misses in a row after which polling stops
     POLL_RETRY = 8  # it is then tried once in this many times
 

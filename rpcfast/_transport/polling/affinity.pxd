@@ -2,7 +2,9 @@
 
 cdef extern from * nogil:
     """
+    #include <fcntl.h>
     #include <sched.h>
+    #include <stdio.h>
     #include <sys/resource.h>
     #include <unistd.h>
     #ifdef __linux__
@@ -27,6 +29,17 @@ cdef extern from * nogil:
         if (CPU_COUNT(&others) && sched_setaffinity(0, sizeof others, &others) == 0)
             sched_setaffinity(0, sizeof allowed, &allowed);
     }
+    static inline int has_core_for_each(void) {
+        cpu_set_t allowed;
+        char load[64] = "";
+        int runnable, file = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
+        if (file < 0) return 0;
+        ssize_t size = read(file, load, sizeof load - 1);
+        close(file);
+        return size > 0 && sscanf(load, "%*s %*s %*s %d", &runnable) == 1
+            && sched_getaffinity(0, sizeof allowed, &allowed) == 0
+            && runnable <= CPU_COUNT(&allowed);
+    }
     #define present_core() sched_getcpu()
     typedef struct { cpu_set_t allowed, narrowed, of_main; } Cores;
     static inline void keep_off_core(int thread, int core, Cores* cores) {
@@ -50,6 +63,7 @@ cdef extern from * nogil:
     #define schedule_as_batch(thread, batch) (-1)
     #define take_displacements() 0
     #define change_core()
+    #define has_core_for_each() 0
     #endif
     """
     # Between SCHED_BATCH and SCHED_OTHER, which needs no privilege. Fails under any other policy.
@@ -58,6 +72,8 @@ cdef extern from * nogil:
     long take_displacements()
     # Move this thread to another of the cores that it may use, and leave it free to use them all.
     void change_core()
+    # Whether this thread may use as many cores as the host has threads that want one now.
+    bint has_core_for_each()
     int present_core()
 
     ctypedef struct Cores:  # zeroed at first

@@ -42,7 +42,9 @@ cdef class Placement:
     cdef double pin_pause
     cdef unsigned int polls
     cdef double moved_at
+    cdef unsigned int shared_polls  # in a row
 
+    cdef void note_ring_poll(self, double time, bint shares_core) noexcept nogil
     cdef void note_poll(self, double time, bint may_move) noexcept nogil
     cdef void check_burst(self, double time) noexcept nogil
     cdef void end_burst(self) noexcept nogil

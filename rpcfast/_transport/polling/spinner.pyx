@@ -13,6 +13,7 @@ from rpcfast._runtime.clock cimport now
 from rpcfast._runtime.future cimport PENDING
 from rpcfast._transport.polling.affinity cimport (
     change_core,
+    has_core_for_each,
     keep_off_core,
     present_core,
     schedule_as_batch,
@@ -33,6 +34,7 @@ from rpcfast._transport.tuning cimport (
     POLLS_PER_COUNT,
     QUICK_POLL_TIME,
     SETTLE_TIME,
+    SHARED_POLLS,
     SLOW_POLL_PENALTY,
     STALLED_BURST_TIME,
     SWITCH_TIME,
@@ -72,6 +74,8 @@ cdef class Spinner:
         cdef int outcome = TIMED_OUT
         if not by_ring:
             self.placement.note_poll(after, token & 1 == POOL_THREAD)
+        elif token & 1 == POOL_THREAD:
+            self.placement.note_ring_poll(after, self.shares_core and not is_calm)
         while outcome == TIMED_OUT and after < until:
             if is_calm or (by_ring and not self.shares_core):
                 if rings_soon(self.doorbell, after + HOT_POLL_TIME / 1e6):
@@ -116,11 +120,11 @@ cdef void calm_down(Spinner spinner, double time) noexcept nogil:
 
 @cython.final
 cdef class Placement:
-    """Where libzmq's I/O thread runs during a burst of calls through ZeroMQ. Rings need none of it.
+    """On which cores libzmq's I/O thread and a polling pool thread run, during a burst of calls.
 
-    Every message wakes the I/O thread twice. To run at once on a busy core, it has the kernel
-    interrupt that core, which in a virtual machine can cost a third of a round trip. A polling
-    thread yields anyway. So during a *burst*, a long run of polls in quick succession, the I/O
+    A message through ZeroMQ wakes the I/O thread twice. To run at once on a busy core, it has the
+    kernel interrupt that core, which in a virtual machine can cost a third of a round trip. A
+    poller yields anyway. So during a *burst*, a long run of polls in quick succession, the I/O
     thread is scheduled as SCHED_BATCH, which interrupts nobody, and is kept off the polling
     thread's core. It would then wait behind real work, so the burst ends as soon as any thread sees
     that the polling has paused. If the other cores have real work, keeping it there stalls the
@@ -134,11 +138,21 @@ cdef class Placement:
     108 without SCHED_BATCH, 76 without keeping the I/O thread off the core, and 80 without the
     move.
 
+    Rings need only the move. The kernel wakes a reader on its writer's core, and takes tens of
+    milliseconds to part them. Meanwhile a small call takes 7 us in place of 2.7.
+
     Threads set the I/O thread up one at a time. `io_thread` is its id, or 0 to leave it alone.
     """
 
     def __cinit__(self):
         self.core = NO_BURST
+
+    cdef void note_ring_poll(self, double time, bint shares_core) noexcept nogil:
+        self.shared_polls = self.shared_polls + 1 if shares_core else 0
+        if self.shared_polls >= SHARED_POLLS and time - self.moved_at > SETTLE_TIME / 1e6:
+            self.shared_polls, self.moved_at = 0, time
+            if has_core_for_each():
+                change_core()
 
     cdef void note_poll(self, double time, bint may_move) noexcept nogil:
         cdef int core
