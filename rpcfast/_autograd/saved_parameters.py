@@ -148,6 +148,8 @@ def protect(nodes: Iterable[Any]) -> bool:
 
     Returns whether a node will find its values by itself, as a checkpoint does.
     """
+    if not internals.SHOWS_SAVED_TENSORS:
+        return True
     recomputes = False
     with grad_lock:
         by_storage: dict[int, list[History]] = {}
@@ -187,8 +189,11 @@ def _unpack(packed: tuple[Any, ...]) -> Any:
 
 def check_unchanged(context: Context, other_leaves: Collection[int]) -> None:
     if any(key in context.gradients or key in other_leaves for key in list(context.stepped)):
+        cause, cure = "its graph has a checkpoint or saved-tensor hooks", "do without checkpoints"
+        if not internals.SHOWS_SAVED_TENSORS:
+            cause, cure = f"it runs on torch {torch.__version__}", "upgrade to torch 2.13"
         raise RpcError(
-            "Another trainer's step changed parameters since this context began, and its graph has "
-            "a checkpoint or saved-tensor hooks, which would see the new values. Let trainers that "
-            "share these parameters take turns, or do without checkpoints."
+            f"Another trainer's step changed parameters since this context began, and {cause}, so "
+            f"backward would see the new values. Let trainers that share these parameters take "
+            f"turns, or {cure}."
         )

@@ -93,7 +93,8 @@ cdef class CallInfo:
             return function
         while type(function) is partial:
             function = function.func
-        if function is None or not (own := name_of(function)).endswith(name):
+        own = None if function is None else name_of(function)
+        if own is None or not own.endswith(name):
             return name
         module = getattr(function, "__module__", None)
         if type(module) is not str or module in ("__main__", "__mp_main__", "builtins"):

@@ -83,6 +83,7 @@ GET_SEQUENCE_NUMBER, SET_SEQUENCE_NUMBER = "_sequence_nr", "_set_sequence_nr"
 POST_ACCUMULATE_HOOK_TABLE = "_post_accumulate_grad_hooks"
 version_of = attrgetter("_version")
 increment_versions = _find("_C._increment_version")
+SHOWS_SAVED_TENSORS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # 2.8 does not
 
 
 def may_be_saved(parameter: Any) -> bool:

@@ -15,10 +15,12 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from rpcfast import autograd  # noqa: E402
 from rpcfast._autograd import saved_parameters  # noqa: E402
+from rpcfast._torch import internals  # noqa: E402
 from rpcfast.nn import RemoteModule  # noqa: E402
 from rpcfast.optim import DistributedOptimizer  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("workers")
+keeps_old_values = pytest.mark.skipif(not internals.SHOWS_SAVED_TENSORS, reason="torch is too old")
 
 
 def parameter(value=3.0):
@@ -132,6 +134,7 @@ class Shared:
         return rpc.rpc_sync(self.owner, gradient_of, (self.rref, context_id))
 
 
+@keeps_old_values
 @pytest.mark.parametrize("owner", [0, 1])
 @pytest.mark.parametrize("way", ["itself", "view", "detached", "function"])
 def test_each_forward_gets_its_own_gradient_among_other_trainers_steps(owner, way):
@@ -146,6 +149,19 @@ def test_each_forward_gets_its_own_gradient_among_other_trainers_steps(owner, wa
         assert shared.gradient(context_id, loss) == 6 + 40 - 200
 
 
+def test_a_torch_that_hides_saved_tensors_refuses_after_another_trainers_step(monkeypatch):
+    monkeypatch.setattr(internals, "SHOWS_SAVED_TENSORS", False)
+    shared = Shared(0)
+    with autograd.context() as context_id:
+        loss = shared.loss("detached")
+        on_another_thread(shared.step)
+        with pytest.raises(RuntimeError, match=r"inplace|upgrade"):
+            shared.gradient(context_id, loss)
+    with autograd.context() as context_id:
+        assert shared.gradient(context_id, shared.loss()) == 4
+
+
+@keeps_old_values
 @pytest.mark.parametrize("way", ["checkpoint", "reentrant"])
 def test_a_checkpoint_is_refused_after_another_trainers_step(way):
     shared = Shared(1)
@@ -160,6 +176,7 @@ def open_contexts():
     return rpc.debug_info()["num_autograd_contexts"]
 
 
+@keeps_old_values
 @pytest.mark.parametrize("begins_alone", [True, False])
 def test_a_step_in_the_middle_of_a_pass_does_not_change_it(begins_alone):
     shared, is_running, is_ready = Shared(0), threading.Event(), threading.Event()
@@ -194,6 +211,7 @@ def test_a_step_in_the_middle_of_a_pass_does_not_change_it(begins_alone):
     assert shared.rref.local_value().item() == 2
 
 
+@keeps_old_values
 def test_a_forward_in_the_middle_of_a_step_gets_its_own_gradient(monkeypatch):
     from rpcfast._autograd import optimizer_shard
 
@@ -230,6 +248,7 @@ def test_only_what_a_graph_may_need_is_copied_and_only_for_its_context():
     eventually(lambda: rpc.rpc_sync(1, copies_of, (shared.rref,)) == 0)
 
 
+@keeps_old_values
 def test_a_long_context_keeps_a_bounded_number_of_copies(monkeypatch):
     monkeypatch.setattr(saved_parameters, "KEPT_VERSIONS", 4)
     shared = Shared(0)

@@ -9,6 +9,7 @@ import rpcfast as rpc
 torch = pytest.importorskip("torch")
 
 from rpcfast import autograd  # noqa: E402
+from rpcfast._torch import internals  # noqa: E402
 from rpcfast.nn import RemoteModule  # noqa: E402
 from rpcfast.optim import DistributedOptimizer  # noqa: E402
 
@@ -97,6 +98,7 @@ def test_state_has_the_local_layout_and_moves_to_other_owners(workers):
         DistributedOptimizer(optim.Adam, moved).load_state_dict(saved)
 
 
+@pytest.mark.skipif(not internals.SHOWS_SAVED_TENSORS, reason="torch is too old")
 def test_concurrent_trainers_lose_no_step_and_do_not_fail_each_other(workers):
     layer = RemoteModule("worker1", torch.nn.Linear, (8, 1), {"bias": False})
     (weight,) = layer.remote_parameters()

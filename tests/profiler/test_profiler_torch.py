@@ -189,6 +189,7 @@ def test_flops_agree_with_torchs_counter(kind):
     assert counted_in(prof) == counter.get_total_flops() > 0
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="2.8 has no fused kernel for shared keys")
 def test_flops_of_attention_and_its_backward():
     query, key = ones(2, 4, 8, 16).requires_grad_(), ones(2, 2, 32, 16)
     with profile(with_flops=True) as prof:
