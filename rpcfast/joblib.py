@@ -203,7 +203,7 @@ class _Arrays:
         self._mode, self._is_local = _MODES.get(mode or "r", "r"), worker is None
         self._shared: dict[int, tuple[object, Any]] = {}  # by id, for as long as the array lives
 
-    def reduce(self, array: Any) -> Any:
+    def reduce(self, array: Any, is_global: bool) -> Any:
         import numpy
 
         from rpcfast._share import arrays
@@ -212,7 +212,7 @@ class _Arrays:
             return None
         if (reduction := arrays.refer_to_memmap(array, self._is_local)) is not None:
             return reduction
-        if array.nbytes <= self._max_nbytes:
+        if is_global or array.nbytes <= self._max_nbytes:  # a global must show its changes
             return None
         key, shared = id(array), self._shared
         if (known := shared.get(key)) is None:

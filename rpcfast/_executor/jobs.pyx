@@ -10,7 +10,7 @@ is compiled so that Ctrl-C cannot fall in the middle of that.
 
 cimport cython
 from cpython.contextvars cimport PyContextVar_Set
-from cpython.exc cimport PyErr_CheckSignals
+from cpython.exc cimport PyErr_CheckSignals, PyErr_SetInterrupt
 from libc.math cimport INFINITY
 
 from rpcfast._runtime.clock cimport now
@@ -174,19 +174,33 @@ cdef class SubmitJob(Job):
 
     cdef int deliver(self, Py_ssize_t first, Py_ssize_t count, int kind, object content) except -1:
         cdef Py_ssize_t index, offset = 0
+        cdef bint was_interrupted = False
         for index in range(first, first + count):
             value, error = (None, content) if kind == ERROR else (content, None)
             if kind == RECORDS:
                 try:
-                    value = next_result(<bytes>content, &offset, self.queue.packer)
-                except Exception as problem:
+                    value = self.load(content, &offset, &was_interrupted)
+                except BaseException as problem:
                     value, error = None, problem
             elif self.is_cancelled and type(error) is CancelledError:
                 error = CallCancelled("The task was cancelled.")
             future = self.futures.get(index)
             if future is not None and self.finish(future, value, error, self.is_cancelled):
                 self.queue.post(future._invoke_callbacks)
+        if was_interrupted:
+            PyErr_SetInterrupt()
         return 0
+
+    cdef object load(self, bytes records, Py_ssize_t* offset, bint* was_interrupted):
+        """Ctrl-C is put off, since these results are nowhere else."""
+        cdef Py_ssize_t start = offset[0]
+        try:
+            return next_result(records, offset, self.queue.packer)
+        except KeyboardInterrupt:
+            offset[0] = start
+        value = next_result(records, offset, self.queue.packer)
+        was_interrupted[0] = True
+        return value
 
     cdef bint finish(self, object future, object value, object error, bint cancels) except -1:
         """Returns whether it has callbacks. With `cancels`, an error cancels it if it can."""
@@ -448,10 +462,11 @@ cdef class MapResults:
     def __next__(self):
         try:
             self.is_begun = True
-            if self.left or self.take_run():
+            while self.left or self.take_run():
                 if self.source is not None:
                     self.read_rows(1)
-                return self.take_result()
+                if self.left:  # another thread may have closed the map meanwhile
+                    return self.take_result()
         except BaseException:
             self.close()
             raise

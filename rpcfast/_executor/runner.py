@@ -180,6 +180,8 @@ def serve_process(name: str, rank: int, options: Options) -> None:
 def _after_fork() -> None:
     global _private, _lock
     _private, _lock = None, threading.Lock()
+    if isinstance(getattr(signal.getsignal(signal.SIGINT), "__self__", None), TaskThread):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 os.register_at_fork(after_in_child=_after_fork)

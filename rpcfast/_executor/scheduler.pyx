@@ -230,8 +230,12 @@ cdef class Scheduler(Queue):
         cdef Job job = lane.batch.job
         cdef Call call
         # The rows are packed without the lock, while a recall may take some from the batch's list.
-        folder = job.folder if lane.is_local else None
-        args = self.token, folder, job.label, job.function, lane.batch.rows[:]
+        rows = []  # allocating can switch threads, so it comes before the copy
+        if type(lane.batch.rows) is list:
+            (<list>rows).extend(lane.batch.rows)
+        else:
+            rows = lane.batch.rows
+        args = self.token, job.folder if lane.is_local else None, job.label, job.function, rows
         context = PyContext_Copy(job.context)  # so that profiles and traces follow the task
         PyContext_Enter(context)
         try:

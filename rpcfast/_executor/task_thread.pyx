@@ -200,7 +200,7 @@ cdef class Work(Continuation):
     cdef str label
     cdef object function
     cdef object rows
-    cdef list earlier  # the results before the last, where there is no journal
+    cdef list earlier  # the results of a chunk, which has no journal
     cdef Py_ssize_t count  # of tasks that have started
     cdef bint is_stopped
     cdef bint is_ending
@@ -311,7 +311,7 @@ cdef class Work(Continuation):
         session.generation = generation
 
     cdef object run_batch(self, bint only_first):
-        """The last task's result, or this object if the journal has that too.
+        """The last task's result, or this object if that has been kept with the others.
 
         A task starts only when the result before it would survive this process.
         """
@@ -348,29 +348,27 @@ cdef class Work(Continuation):
                 value = function(*args) if kwargs is None else function(*args, **kwargs)
                 args = kwargs = None
             take_lock()
-            if self.count == last or not self.record(value):
+            if journal is None and last > 1:  # each by itself, so that a bad one fails no other
+                value = packer.capture(value)
+                self.earlier = self.earlier or []
+                self.earlier.append(value)
+            elif self.count == last or not self.record(value):
                 return value
             value = None
+        return self
 
     cdef bint record(self, object value) except -1:
         """Keep a result that is not the last. If that cannot be done, the reply takes it."""
-        cdef Journal journal = self.session.journal
-        if journal is None or not (value is None or type(value) is int or type(value) is float):
+        if not (value is None or type(value) is int or type(value) is float):
             try:
                 value = self.callee.packer.capture(value)
             except Exception:  # packing the reply will raise it again
                 return False
-            if journal is not None and type(value) is not bytes:
+            if type(value) is not bytes:
                 if value.size > SMALL_BYTES or (value := value.to_bytes()) is None:
                     return False
-        if self.is_stopped:  # an abandoned thread has no right to the journal
-            return False
-        if journal is not None:
-            return journal.append(value)
-        if self.earlier is None:
-            self.earlier = []
-        self.earlier.append(value)
-        return True
+        # An abandoned thread has no right to the journal.
+        return not self.is_stopped and self.session.journal.append(value)
 
     cdef int enter_folder(self) except -1:
         cdef Session session = self.session

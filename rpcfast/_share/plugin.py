@@ -38,8 +38,8 @@ from rpcfast.errors import RpcError, WorkerLost
 
 # Set while a task is captured: a tensor in torch's own shared memory is then shared, not copied.
 is_task: ContextVar[bool] = ContextVar("rpcfast.is_task", default=False)
-# Gives the reduction of an array that is not shared yet, or None to copy it as usual.
-array_reducer: ContextVar[Callable[[Any], Any] | None] = ContextVar("rpcfast.arrays", default=None)
+# `(array, is_global)` gives the reduction of one that is not shared yet, or None to copy it.
+array_reducer: ContextVar[Callable[..., Any] | None] = ContextVar("rpcfast.arrays", default=None)
 _PIECE_BYTES = 16 << 20  # of a file on its way to another host; each is in memory twice
 
 
@@ -259,8 +259,8 @@ def _reduce_array(usual: Reducer, array: Any, payload: Payload) -> Any:
 
         if reduction := arrays.refer(array):
             return reduction
-    special = None if payload.is_global else array_reducer.get()  # a global must show its changes
-    return (special and special(array)) or usual(array, payload)
+    special = array_reducer.get()
+    return (special and special(array, payload.is_global)) or usual(array, payload)
 
 
 def _reduce_tensor(usual: Reducer, tensor: Any, payload: Payload) -> Any:

@@ -4,6 +4,7 @@ import decimal
 import os
 import random
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -60,6 +61,49 @@ def note(log, value):
     with open(log, "a") as file:
         file.write(f"{value}\n")
     return value
+
+
+def note_and_make(log, value, make):
+    note(log, value)
+    return make()
+
+
+class ExitsWhenLoaded:
+    def __reduce__(self):
+        return sys.exit, (2,)
+
+
+class InterruptsWhenLoaded:
+    """Once, in a process that has set `is_armed`."""
+
+    is_armed = False
+
+    def __init__(self):
+        self.has_state = True
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if self.is_armed and threading.current_thread() is threading.main_thread():
+            type(self).is_armed = False
+            signal.raise_signal(signal.SIGINT)
+
+
+def interrupt_or_wait(folder):
+    if folder is not None:
+        Path(folder, "began").touch()
+        while not Path(folder, "go").exists():
+            time.sleep(0.001)
+    return InterruptsWhenLoaded()
+
+
+def fork_and_interrupt():
+    if not (pid := os.fork()):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            os._exit(7)
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def note_and_crash(log, value, victim, times=1):

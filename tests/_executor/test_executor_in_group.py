@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 import time
+from functools import partial
 
 import pool_tasks as tasks
 import pytest
@@ -108,6 +110,17 @@ class TestOnOneGroup:
             results = list(pool.map(int, texts, chunksize=20, return_exceptions=True))
         assert ["x" if type(each) is ValueError else each for each in results] == texts
         assert "on worker 'worker1'" in str(results[10].__cause__)
+
+    @pytest.mark.parametrize("bad", [threading.Lock, tasks.ExitsWhenLoaded])
+    def test_a_bad_result_fails_no_other_task_of_its_chunk(self, tmp_path, monkeypatch, bad):
+        monkeypatch.setattr("rpcfast._executor.runner.place", lambda: "elsewhere")
+        run = partial(tasks.note_and_make, tmp_path / "log")
+        with rpc.Executor([1]) as pool:
+            results = pool.map(run, range(3), [int, int, bad], chunksize=3)
+            assert [next(results), next(results)] == [0, 0]
+            with pytest.raises((TypeError, SystemExit)):
+                next(results)
+        assert (tmp_path / "log").read_text().split() == ["0", "1", "2"]
 
     def test_own_processes_run_beside_the_group(self):
         with rpc.Executor(1) as pool:

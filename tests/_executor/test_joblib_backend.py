@@ -64,6 +64,13 @@ def test_writes_to_a_memmap_reach_its_file(tmp_path):
     assert Parallel()([delayed(max)(private)]) == [9]
 
 
+def test_writes_to_a_memmap_that_is_a_global_reach_its_file(tmp_path):
+    cell = {"__name__": "__main__", "out": np.memmap(tmp_path / "out", "i4", "w+", shape=3)}
+    exec("def note(index): out[index] = index + 1", cell)
+    Parallel()(delayed(cell["note"])(index) for index in range(3))
+    assert cell["out"].tolist() == [1, 2, 3]
+
+
 def bump(array):
     if array.flags.writeable:
         array[0] += 1

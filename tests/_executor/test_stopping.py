@@ -1,6 +1,7 @@
 """Stopping tasks: in an Executor's own processes, on supervised workers, and on any other."""
 
 import ctypes
+import itertools
 import os
 import signal
 import threading
@@ -10,7 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 import pool_tasks as tasks
 import pytest
 from groups import Member, form, local_url
-from support import FREE_THREADED, PATIENCE, eventually, is_running
+from support import FREE_THREADED, PATIENCE, eventually, is_running, wait_for_file
 
 import rpcfast as rpc
 
@@ -128,3 +129,45 @@ def test_on_a_worker_that_nobody_supervises(launch, tmp_path):
     os.kill(first.pid, signal.SIGKILL)
     eventually((tmp_path / "cleaned up").exists)
     assert second("pool.submit(tasks.index_and_pid).result()") == (0, worker.pid)
+
+
+def test_a_map_that_is_closed_while_it_reads_its_input_ends():
+    def source():
+        yield from (1, 2, 3)
+        results.close()
+        yield 4
+
+    with rpc.Executor(1) as pool:
+        results = pool.map(abs, source(), buffersize=2)
+        assert list(itertools.islice(results, 10)) == [1]
+
+
+def test_ctrl_c_while_a_batchs_results_are_loaded_loses_none(tmp_path, monkeypatch):
+    def cancel_behind_results(folder):
+        """The manager thread is held in a callback, so they stay in the journal."""
+        folder.mkdir()
+        first = pool.submit(wait_for_file, folder / "start")
+        first.add_done_callback(lambda _: wait_for_file(folder / "go"))
+        rows = [None] * 200 + [str(folder), None]
+        futures.extend(pool.submit(tasks.interrupt_or_wait, row) for row in rows)
+        (folder / "start").touch()
+        eventually((folder / "began").exists)
+        try:
+            with monkeypatch.context() as patch:
+                patch.setattr(tasks.InterruptsWhenLoaded, "is_armed", True)
+                futures[-2].cancel()
+        finally:
+            (folder / "go").touch()
+
+    futures = []
+    with rpc.Executor(1) as pool:
+        pool.submit(tasks.interrupt_or_wait, None).result()
+        with pytest.raises(KeyboardInterrupt):
+            for attempt in itertools.count():  # the waiting task may have been its batch's first
+                cancel_behind_results(tmp_path / str(attempt))
+        assert all(each.result(PATIENCE).has_state for each in futures)
+
+
+def test_a_process_that_a_task_forks_takes_ctrl_c():
+    with rpc.Executor(1) as pool:
+        assert pool.submit(tasks.fork_and_interrupt).result(PATIENCE) == 7
