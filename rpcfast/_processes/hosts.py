@@ -49,7 +49,7 @@ def _host_name(given: object) -> str:
     if not isinstance(given, str):
         raise TypeError(f"A host is given by its name, not by {given!r}")
     name = given.strip()
-    name = name[1:-1] if name.startswith("[") and name.endswith("]") else name
+    name = name[1:-1] if re.fullmatch(r"\[.*:.*\]", name) else name
     found = _NAME.fullmatch(name) if len(name) < 512 else None
     if not found or (":" in name and not _is_address(found["host"])):
         raise ValueError(f"{given[:80]!r} is not a host's name or address, with an optional user@")
@@ -91,7 +91,7 @@ def parse_hostfile(text: str, source: str) -> dict[str, int]:
     """A line with no count stands for one worker, and the lines of one host add up."""
     counts: dict[str, int] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-        if entry := line.partition("#")[0].strip():
+        if entry := line.partition("#")[0].removeprefix("\ufeff").strip():  # files may be joined
             try:
                 name, count = _parse_entry(entry)
                 counts[name] = _within_limit(name, counts.get(name, 0) + count)

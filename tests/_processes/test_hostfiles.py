@@ -93,5 +93,5 @@ def test_any_text_gives_safe_names_or_names_a_line(text):
         assert re.match(r"Line \d+ of hosts, ", str(error)) and str(error).isprintable()
     else:
         assert all(re.fullmatch(r"(?a)[\w:.][\w:.@+-]*", name) for name in counts)
-        again = "".join(f"[{name}] slots={count}\n" for name, count in counts.items())
+        again = "".join(f"{name} slots={count}\n" for name, count in counts.items())
         assert parse_hostfile(again, "hosts") == counts
