@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
-_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
+_LOAD_GLOBAL, _IMPORT_NAME = dis.opmap["LOAD_GLOBAL"], dis.opmap["IMPORT_NAME"]
 _WRITES_GLOBAL = {dis.opmap.get(name) for name in ("STORE_GLOBAL", "DELETE_GLOBAL")}
 _LOADS_GLOBAL = {dis.opmap.get(name) for name in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")}
 _SEE_ALL_GLOBALS = {"globals", "eval", "exec"}
@@ -57,6 +57,22 @@ def nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from nested(constant)
+
+
+def imports_of(code: CodeType, package: str = "") -> set[str]:
+    """The names that its import statements may load as modules, with their packages."""
+    found: set[str] = set()
+    for each in nested(code):
+        if _IMPORT_NAME not in each.co_code[::2]:
+            continue
+        steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opcode == _IMPORT_NAME:
+                base = package.rsplit(".", level.argval - 1)[:1] if level.argval else []
+                parts = [part for text in (*base, step.argval) for part in text.split(".") if part]
+                found.update(".".join(parts[: n + 1]) for n in range(len(parts)))
+                found.update(".".join([*parts, name]) for name in members.argval or ())
+    return found
 
 
 def _constant(value: Any) -> Any:

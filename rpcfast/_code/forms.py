@@ -240,7 +240,23 @@ class Pickling:
                 return _resolve_definition, (main.token, offer.path, offer.digest)
         if kind is not FunctionType:
             return functions.reduce_wrapper(value)
-        return functions.reduce_function(value, self._globals_for(value), self.snapshot)
+        variables = self._globals_for(value)
+        return functions.reduce_function(value, variables, self.snapshot, self._as_global)
+
+    def _as_global(self, function: FunctionType, default: Any) -> Any:
+        """So that `mode is AUTO` holds in `def f(mode=AUTO)`. Only what can change has links."""
+        if default is None or isinstance(default, int | float) or callable(default):
+            return default
+        if not (type(default) in (str, bytes) or is_constant(default)):
+            return default
+        used = bytecode.globals_of(function.__code__).used or ()
+        name = next((n for n in used if dict.get(function.__globals__, n) is default), None)
+        if name is None or functions.module_globals(function) is not None:
+            return default
+        if not (namespace := namespaces.globals_of(function.__globals__)).is_own:
+            return default
+        namespace.watch(self.snapshot, name)
+        return Reduced((_resolve, (namespace.token, name)))
 
     def _note_module(self, module: str) -> None:
         if sources.is_users(module):
@@ -268,6 +284,8 @@ class Pickling:
             number = _assigners.setdefault(function, new_id())
             self.assigners.add((namespace.token, function.__qualname__, number, assigned))
         self.traits |= bytecode.traits_of(function.__code__)
+        imported = filter(sources.look_up, bytecode.imports_of(function.__code__))
+        self.modules.update(sources.LAZILY + name for name in imported)
         return Reduced((load_globals, (namespace.home,)))
 
     def watch(self, objects: Objects) -> None:
@@ -283,6 +301,7 @@ class Pickling:
                 snapshot.cell(each)
             elif has_only_a_dict(kind) or kind is SimpleNamespace or functions.is_transparent(each):
                 snapshot.contents(snapshot.attribute(each, "__dict__"))
+                snapshot.attribute(each, "__class__")
             elif _is_small_array(each):
                 snapshot.buffer(each)
             else:

@@ -124,16 +124,30 @@ def is_dispatcher(function: FunctionType) -> bool:
     return function.__code__ is _DISPATCHER
 
 
-def reduce_function(function: FunctionType, variables: Any, snapshot: Snapshot | None) -> Any:
-    """`variables` must load as the function's globals."""
+def reduce_function(
+    function: FunctionType,
+    variables: Any,
+    snapshot: Snapshot | None,
+    stand_in: Callable[[FunctionType, Any], Any] | None = None,
+) -> Any:
+    """`variables` must load as the function's globals, and `stand_in` as the default it gets."""
     if is_dispatcher(function):
         return _reduce_dispatcher(functools.singledispatch, function)
+    if function.__code__.co_name == "__annotate__":
+        # Wrappers copy it from a method, and its closure holds the whole namespace of the class.
+        return functools.partial, (_given_annotations, _evaluate(function))
+    defaults, keywords = function.__defaults__, function.__kwdefaults__
+    if stand_in is not None:
+        defaults = defaults and tuple(stand_in(function, each) for each in defaults)
+        linked = {name: stand_in(function, each) for name, each in (keywords or {}).items()}
+        if keywords and any(linked[name] is not each for name, each in keywords.items()):
+            keywords = linked
     state = (
         # As bytes, since a pickle differs with which of its equal strings are one object.
         marshal.dumps((function.__name__, function.__qualname__, function.__module__), 2),
         function.__doc__,
-        function.__defaults__,
-        function.__kwdefaults__,
+        defaults,
+        keywords,
         _annotations(function),
         function.__dict__,
         _submodules(function, snapshot),
@@ -143,14 +157,23 @@ def reduce_function(function: FunctionType, variables: Any, snapshot: Snapshot |
 
 
 def _annotations(function: FunctionType) -> dict[str, Any]:
-    if sys.version_info >= (3, 14):
-        import annotationlib
+    try:
+        return function.__annotations__
+    except NameError:
+        return _evaluate(function.__annotate__)  # type: ignore[attr-defined]
 
-        try:
-            return function.__annotations__
-        except NameError:  # they are evaluated on first use, and may name what does not exist
-            return annotationlib.get_annotations(function, format=annotationlib.Format.STRING)
-    return function.__annotations__
+
+def _evaluate(annotate: FunctionType) -> Any:
+    """From Python 3.14 on annotations wait for their first use, and may name what is not there."""
+    library = importlib.import_module("annotationlib")
+    try:
+        return library.call_annotate_function(annotate, library.Format.VALUE)
+    except NameError:
+        return library.call_annotate_function(annotate, library.Format.STRING)
+
+
+def _given_annotations(annotations: dict[str, Any], _format: int) -> dict[str, Any]:
+    return dict(annotations)
 
 
 def _submodules(function: FunctionType, snapshot: Snapshot | None) -> tuple[str, ...]:

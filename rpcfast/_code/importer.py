@@ -22,7 +22,7 @@ from importlib.util import decode_source
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from rpcfast._code import names, references, sources
+from rpcfast._code import names, references, reloading, sources
 from rpcfast._code.sources import Catalog, Source
 from rpcfast._code.versions import origin_of, own_origin
 from rpcfast._serialize.exceptions import name_host_in_import_errors
@@ -46,8 +46,10 @@ _parent: int | None = None  # its origin
 _shares_disk = False  # with the parent
 _followed: Supplier | None = None
 _users: dict[int, Supplier] = {}  # by origin: the callers whose versions are loaded
-# Those of the services that run here, the one that was last built at the end
-_lasting: "weakref.WeakKeyDictionary[Catalog, None]" = weakref.WeakKeyDictionary()
+# Those of the services that run here, the one that was last built at the end. Each has the modules
+# that the next one displaced.
+_lasting: "weakref.WeakKeyDictionary[Catalog, dict[str, Any]]" = weakref.WeakKeyDictionary()
+_CELL_EVENTS = "pre_run_cell", "post_run_cell"
 _workers = 0
 current_supplier: list[Callable[[], Supplier | None]] = []  # that of the call that is served
 
@@ -126,7 +128,7 @@ class _Finder:
         sources.note_import(name, target is not None)
         served = current_supplier[0]() if current_supplier else None
         followed = _followed
-        if followed and followed.catalog and not (served and _is_other(served, followed.catalog)):
+        if followed and followed.catalog and not (served and _is_other(served, followed, name)):
             served = followed
         if served is None or served.catalog is None or name not in served.catalog.modules:
             kept = [each for each in list(_lasting) if name in each.modules]
@@ -163,14 +165,14 @@ class _Finder:
         return spec
 
 
-def _is_other(served: Supplier, followed: Catalog) -> bool:
-    """Whether a caller has modules of its own, apart from those that this worker follows."""
-    if served.catalog is None:
+def _is_other(served: Supplier, followed: Supplier, name: str) -> bool:
+    """Whether this module is a caller's own, and not one of those that this worker follows."""
+    if served.catalog is None or followed.catalog is None:
         return False
     origin = origin_of(served.catalog.id)
-    return (
-        served.catalog.id >= followed.id if origin == origin_of(followed.id) else origin in _users
-    )
+    if origin == origin_of(followed.catalog.id):
+        return served.catalog.id >= followed.catalog.id
+    return origin in _users or (_lists(served, {name}) and not _lists(followed, {name}))
 
 
 def _may_be_users(name: str, supplier: Supplier) -> bool:
@@ -195,8 +197,8 @@ def start() -> None:
         _workers += 1
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)  # type: ignore[arg-type]
-            if (shell := _shell()) is not None:
-                shell.events.register("pre_run_cell", sources.note_cell)
+            for event in _CELL_EVENTS if (shell := sources.shell()) else ():
+                shell.events.register(event, sources.note_cell)
 
 
 def stop() -> bool:
@@ -208,13 +210,9 @@ def stop() -> bool:
             return False
         with contextlib.suppress(ValueError):  # the program has removed them
             sys.meta_path.remove(_Finder)  # type: ignore[arg-type]
-            if (shell := _shell()) is not None:
-                shell.events.unregister("pre_run_cell", sources.note_cell)
+            for event in _CELL_EVENTS if (shell := sources.shell()) else ():
+                shell.events.unregister(event, sources.note_cell)
         return True
-
-
-def _shell() -> Any:
-    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
 
 
 def require(supplier: Supplier, modules: tuple[str, ...]) -> None:
@@ -232,8 +230,13 @@ def require(supplier: Supplier, modules: tuple[str, ...]) -> None:
     if present and origin_of(present.id) == origin_of(catalog.id) and present.id > catalog.id:
         return
     sources.refresh()
-    for name in sorted(sources.imported_by(needed) & _differing(catalog.modules)):
-        if catalog.modules[name].digest == sources.UNKNOWN:
+    reached = sources.imported_by(tuple(name.removeprefix(sources.LAZILY) for name in modules))
+    theirs = dict(catalog.modules)
+    if catalog.texts is None and (_lasting or _users.keys() - {origin_of(catalog.id)}):
+        # Another may have loaded what this caller imports only when its function runs.
+        theirs |= _versions_at(supplier, list(filter(sources.is_users, reached - theirs.keys())))
+    for name in sorted(reached & _differing(theirs)):
+        if theirs[name].digest == sources.UNKNOWN:
             raise _edited_error(name, supplier)
         cure = "Reload it or restart there"
         if _may_change(name):
@@ -242,6 +245,11 @@ def require(supplier: Supplier, modules: tuple[str, ...]) -> None:
             f"This worker runs another version of the module {name!r} than {supplier.name} does. "
             f"{cure}, or send the module with cloudpickle.register_pickle_by_value."
         )
+
+
+def _versions_at(supplier: Supplier, modules: list[str]) -> dict[str, Source]:
+    found = zip(modules, supplier.fetch(modules) if modules else (), strict=True)
+    return {name: each[0] for name, each in found if each is not None}
 
 
 def _edited_error(name: str, supplier: Supplier) -> RpcError:
@@ -267,15 +275,12 @@ def _change_over(supplier: Supplier, catalog: Catalog) -> None:
     wanted = dict(catalog.modules)
     if earlier is None:  # what the last caller's code imported lazily may have been edited too
         unlisted = [name for name in sources.loaded_names() if name not in wanted]
-        unlisted = list(filter(_may_change, unlisted))
-        found = zip(unlisted, supplier.fetch(unlisted) if unlisted else (), strict=True)
-        wanted |= {name: each[0] for name, each in found if each is not None}
+        wanted |= _versions_at(supplier, list(filter(_may_change, unlisted)))
     stale = {name for name in _differing(wanted) if wanted[name].digest != sources.UNKNOWN}
     stale = set(filter(_may_change, stale))
     in_use = _modules_in_use(besides=origin)
     if catalog.texts is not None:  # a service is started or updated, and must get its code
-        for other in [k for k, each in _users.items() if k != origin and _lists(each, stale)]:
-            del _users[other]
+        _drop_users(stale, besides=origin)
     elif stale & in_use and earlier is None:
         return
     references.advance_clock()
@@ -283,9 +288,19 @@ def _change_over(supplier: Supplier, catalog: Catalog) -> None:
     if earlier is not None:
         _reload(earlier, catalog, stale if catalog.texts is not None else stale - in_use)
     elif stale:
-        kept = set() if catalog.texts is not None else in_use
-        _unload(list(filter(_may_change, {*sources.loaded_names(), *stale} - kept)))
+        kept = in_use if catalog.texts is None else in_use - sources.importers_of(stale)
+        going = list(filter(_may_change, {*sources.loaded_names(), *stale} - kept))
+        if catalog.texts is not None:
+            for displaced in list(_lasting.values())[-1:]:
+                displaced |= {name: sys.modules[name] for name in going if name not in displaced}
+        _unload(going)
     importlib.invalidate_caches()
+
+
+def _drop_users(modules: set[str], besides: int | None = None) -> None:
+    """They have other versions of these modules, which their next calls find out."""
+    for other in [k for k, each in _users.items() if k != besides and _lists(each, modules)]:
+        del _users[other]
 
 
 def _was_supplied(name: str) -> bool:
@@ -318,23 +333,11 @@ def _reload(earlier: Catalog, catalog: Catalog, stale: set[str]) -> None:
     again = {k for k, v in modules.items() if v.reloads > earlier.modules.get(k, v).reloads}
     for name in sorted(stale | again, key=lambda name: (modules[name].reloads, name)):
         if name in sys.modules and _may_change(name):
-            old = sources.old_functions(name)
+            reload = reloading.reload_in_place if modules[name].is_patched else importlib.reload
             try:
-                importlib.reload(sys.modules[name])
+                reload(sys.modules[name])
             except Exception as error:  # it may have failed at the caller too
                 log.warning("Reloading the module %r raised %r", name, error)
-            if modules[name].is_patched:
-                _patch(old, sys.modules[name])
-
-
-def _patch(old: list[Any], module: ModuleType) -> None:
-    """Give the new code to the functions that objects and other modules still refer to."""
-    new = {each.__code__.co_qualname: each for each in sources.functions_in(module)}
-    for function in old:
-        successor = new.get(function.__code__.co_qualname)
-        if successor and successor.__code__.co_freevars == function.__code__.co_freevars:
-            for field in "__code__", "__defaults__", "__kwdefaults__":
-                setattr(function, field, getattr(successor, field))
 
 
 def _unload(modules: list[str]) -> None:
@@ -384,7 +387,34 @@ def keep(catalog: Catalog, caller: Supplier | None) -> None:
     with _lock:
         _change_over(lasting_supplier(catalog, caller), catalog)
         _lasting.pop(catalog, None)
-        _lasting[catalog] = None
+        _lasting[catalog] = {}
+
+
+def withdraw(catalog: Catalog) -> None:
+    """Its update has failed, or its service has ended: put back the modules that it displaced."""
+    with _lock:
+        if _lasting.pop(catalog, None) is None:
+            return
+        # Its instances may still be finishing their calls, so it stays, behind the others.
+        others = list(_lasting.items())
+        _lasting.clear()
+        _lasting.update([(catalog, {}), *others])
+        if not others or not others[-1][1]:
+            return
+        last, displaced = others[-1]
+        sources.refresh()
+        going = sources.importers_of(set(displaced))
+        _drop_users(going)
+        _unload(list(filter(_may_change, going)))
+        sys.modules.update(displaced)
+        for name, module in displaced.items():
+            package, _, attribute = name.rpartition(".")
+            if package in sys.modules:
+                setattr(sys.modules[package], attribute, module)
+        displaced.clear()
+        references.advance_clock()
+        _follow(lasting_supplier(last))
+        sources.refresh()
 
 
 def supply(modules: list[str]) -> list[Found]:

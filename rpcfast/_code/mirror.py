@@ -282,7 +282,8 @@ class _Installation:
 
     def _clear_cache(self, copy: Copy) -> None:
         """If what it was computed from has changed. Nobody can see the caller's `cache_clear`."""
-        if type(copy.original) is not functions.CACHED:
+        held = (copy.objects or {}).values() if copy.version.content.reach else ()
+        if not (caches := [it for it in (copy.original, *held) if type(it) is functions.CACHED]):
             return
         reached, numbers = [copy], {copy.version.id}
         for each in reached:
@@ -292,8 +293,8 @@ class _Installation:
                     if found is not None and found.version.id not in numbers:
                         numbers.add(found.version.id)
                         reached.append(found)
-        if copy.cached_with not in (None, numbers):
-            copy.original.cache_clear()
+        for cache in caches if copy.cached_with not in (None, numbers) else ():
+            cache.cache_clear()
         copy.cached_with = numbers
 
     def _is_now_own(self, copy: Copy) -> bool:

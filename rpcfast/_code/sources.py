@@ -29,6 +29,7 @@ from rpcfast._code.snapshots import Snapshot
 from rpcfast._code.versions import new_id
 
 UNKNOWN = ""  # the digest of a module whose file was edited before its source was read
+LAZILY = "?"  # before the name of a module that a call may import, and need not
 
 
 class Source(NamedTuple):
@@ -36,7 +37,7 @@ class Source(NamedTuple):
     file: str | None
     is_package: bool
     reloads: int = 0  # counts up among all modules, and so gives their order
-    is_patched: bool = False  # its old functions took the new code, as under IPython's autoreload
+    is_patched: bool = False  # it took the new code in place, as under IPython's autoreload
 
 
 class Catalog:
@@ -71,6 +72,7 @@ _reloads = itertools.count(1)
 _by_value: set[str] = set()
 _own = Catalog(0, [], {})
 _may_be_patched: list[bool] = []
+_first_times: dict[str, float] = {}  # of the files that autoreload knew when we first saw it
 # Packing reads these without the lock.
 published: list[Catalog] = [_own]  # what a request that names the user's code brings
 for_children: list[Catalog | None] = [None]  # what every request brings
@@ -97,8 +99,28 @@ def note_import(name: str, is_reload: bool) -> None:
 
 
 def note_cell(*_: object) -> None:
-    """IPython's autoreload may change functions in place before a cell, and import nothing."""
+    """IPython's autoreload may change a module in place before a cell, and import nothing."""
     _may_be_patched[:] = [True]
+    if not _first_times and (reloader := _autoreloader()) is not None:
+        _first_times.update(reloader.modules_mtimes)
+
+
+def shell() -> Any:
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+
+
+def _autoreloader() -> Any:
+    magics = shell() and shell().magics_manager.registry.get("AutoreloadMagics")
+    return getattr(magics, "_reloader", None)
+
+
+def _was_autoreloaded(name: str, file: str | None) -> bool:
+    """An edited constant is assigned in place, which leaves no trace but the reloader's record."""
+    if file is None or (reloader := _autoreloader()) is None or file in reloader.failed:
+        return False
+    with contextlib.suppress(OSError):  # the file has gone
+        return reloader.modules_mtimes.get(name) == os.stat(file).st_mtime != _first_times.get(name)
+    return False
 
 
 @functools.cache
@@ -144,7 +166,15 @@ def read(spec: ModuleSpec) -> tuple[Source, bytes] | None:
 
 
 def functions_in(module: Any) -> Iterator[FunctionType]:
-    """Those that it defines at its top level and in its classes."""
+    return (each for each in _definitions_in(module) if type(each) is FunctionType)
+
+
+def classes_in(module: Any) -> Iterator[type]:
+    return (each for each in _definitions_in(module) if type(each) is not FunctionType)
+
+
+def _definitions_in(module: Any) -> Iterator[Any]:
+    """The functions and classes that it defines at its top level and in its classes."""
     fields, seen = names.fields_of(module), set()
     pending = list(fields.values())
     for value in pending:
@@ -154,6 +184,7 @@ def functions_in(module: Any) -> Iterator[FunctionType]:
         if issubclass(type(value), type):
             if vars(value).get("__module__") == fields.get("__name__"):
                 pending += vars(value).values()
+                yield value
         elif type(value) in (staticmethod, classmethod, property):
             pending += [getattr(value, name, None) for name in ("__func__", "fget", "fset")]
         elif callable(value):
@@ -205,7 +236,9 @@ def _record(name: str, module: Any, spec: ModuleSpec, is_reload: bool) -> None:
         return
     source, text = found
     if is_reload:
-        source = source._replace(reloads=next(_reloads), is_patched=_is_patched(earlier))
+        was_not_run = earlier is not None and earlier.spec is spec
+        is_patched = was_not_run or _is_patched(earlier)
+        source = source._replace(reloads=next(_reloads), is_patched=is_patched)
     elif _was_edited(module, spec, text):
         source = source._replace(digest=UNKNOWN)
     functions = {each: each.__code__ for each in functions_in(module)}
@@ -218,11 +251,6 @@ def _record(name: str, module: Any, spec: ModuleSpec, is_reload: bool) -> None:
 def _is_patched(loaded: _Loaded | None) -> bool:
     functions = ((reference(), code) for reference, code in loaded.functions) if loaded else ()
     return any(each is not None and each.__code__ is not code for each, code in functions)
-
-
-def _has_new_functions(module: Any, loaded: _Loaded) -> bool:
-    known = {id(reference()) for reference, _ in loaded.functions}
-    return any(id(each) not in known for each in functions_in(module))
 
 
 def refresh() -> tuple[Snapshot, bool]:
@@ -266,7 +294,7 @@ def refresh() -> tuple[Snapshot, bool]:
 
 def _was_patched(name: str, module: Any) -> bool:
     loaded = _loaded[name]
-    if module is None or not (_is_patched(loaded) or _has_new_functions(module, loaded)):
+    if module is None or not (_is_patched(loaded) or _was_autoreloaded(name, loaded.source.file)):
         return False
     return (found := read(loaded.spec)) is not None and found[0].digest != loaded.source.digest
 
@@ -302,10 +330,39 @@ def catalog_for_child() -> Catalog:
 
 
 def lasting_catalog() -> Catalog:
+    """It has the modules that would be imported only later too, when this process may have gone."""
     with _lock:
         catalog = followed[0] or _own
         modules = {name: each.source for name, each in _loaded.items() if name in sys.modules}
-        return Catalog(catalog.id, [], modules, {name: _loaded[name].text for name in modules})
+        texts = {name: _loaded[name].text for name in modules}
+    main = functions_in(sys.modules.get("__main__"))
+    named = {name for each in main for name in bytecode.imports_of(each.__code__)}
+    named.update(*(_imports(name, modules[name], texts[name]) for name in modules))
+    seen = {*modules, *names.MAIN_MODULES}
+    while unseen := named - seen:
+        seen |= unseen
+        for name in unseen:
+            if (found := look_up(name)) is not None:
+                modules[name], texts[name] = found
+                named |= _imports(name, *found)
+    return Catalog(catalog.id, [], modules, texts)
+
+
+def _imports(name: str, source: Source, text: bytes) -> set[str]:
+    try:
+        code = compile(text, name, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):  # importing it will say so
+        return set()
+    return bytecode.imports_of(code, name if source.is_package else name.rpartition(".")[0])
+
+
+def importers_of(modules: set[str]) -> set[str]:
+    """These, and the loaded modules that import one of them, directly or not."""
+    imports = {k: _imports(k, v.source, v.text) for k, v in _loaded.copy().items()}
+    found = set(modules)
+    while more := {name for name, named in imports.items() if name not in found and named & found}:
+        found |= more
+    return found
 
 
 def running(name: str) -> Source | None:

@@ -8,6 +8,7 @@ import ast
 import functools
 import importlib
 import os
+import symtable
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import decode_source
@@ -16,7 +17,8 @@ from types import ModuleType
 from typing import NamedTuple
 
 _MAIN_TESTS = {"__name__ == '__main__'", "'__main__' == __name__"}
-_DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda
+_FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
+_DEFINITIONS = *_FUNCTIONS, ast.ClassDef, ast.Lambda
 
 
 class Script(NamedTuple):
@@ -79,6 +81,24 @@ def import_script(script: Script) -> None:
             if module.__package__:
                 importlib.import_module(module.__package__)
         sys.modules["__main__"] = sys.modules["__mp_main__"] = module
-        exec(compile(script.source, script.file, "exec", dont_inherit=True), vars(module))
+        tree = ast.parse(script.source, script.file)
+        exec(compile(tree, script.file, "exec", dont_inherit=True), vars(module))
     finally:
         _importing = False
+    # Their values here are stale. A call that names one brings it, and any other gets a NameError.
+    for name in _assigned_under_guard(tree):
+        vars(module).pop(name, None)
+
+
+def _assigned_under_guard(tree: ast.Module) -> set[str]:
+    """The globals that the guarded code assigns, itself or in the functions that it calls."""
+    guarded = [each for guard in filter(_is_guard, tree.body) for each in guard.body]  # type: ignore[attr-defined]
+    table = symtable.symtable(ast.unparse(ast.Module(guarded, [])), "<guard>", "exec")
+    found = {each.get_name() for each in table.get_symbols() if each.is_assigned()}
+    functions = {each.name: each for each in tree.body if isinstance(each, _FUNCTIONS)}
+    for node in (node for each in guarded for node in ast.walk(each)):
+        if isinstance(node, ast.Global):
+            found.update(node.names)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in functions:
+            guarded.append(functions.pop(node.func.id))  # type: ignore[attr-defined]
+    return found

@@ -21,7 +21,7 @@ cdef class Captured:
     cdef readonly dict attachments
     cdef bint has_arrived  # so that what differs by peer has been worked out
     cdef tuple uses
-    cdef object catalog
+    cdef readonly object catalog
     cdef object kept
     cdef object flatten
 

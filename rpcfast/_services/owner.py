@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from rpcfast._code import importer
 from rpcfast._processes.restarts import restart_delay
 from rpcfast._rpc.agent import RREF, current_agent
 from rpcfast._rref.rref import RRef, create
@@ -121,7 +122,7 @@ class Owner:
         # Other threads read both tables, and must not miss what stays in them.
         known = self.recipes.get(name, {})
         if dropped := [known.pop(number) for number in known.keys() - wanted]:
-            self._agent.loop.spawn(dropped.clear)  # they may be all that keeps objects alive
+            self._agent.loop.spawn(_drop, (dropped,))
         if not known:
             self.recipes.pop(name, None)
         hosted = self._hosted.get(name, {})
@@ -255,6 +256,13 @@ def new_id() -> int:
 
 def _value_of(future: Future[Recipe]) -> Recipe:
     return future.value() if future.done() and future.exception() is None else None
+
+
+def _drop(recipes: list[Future[Recipe]]) -> None:
+    """On a pool thread, since they may be all that keeps objects alive."""
+    while recipes:
+        if isinstance(recipe := _value_of(recipes.pop()), Captured) and recipe.catalog:
+            importer.withdraw(recipe.catalog)
 
 
 def current_owner() -> Owner:

@@ -361,6 +361,35 @@ _CASES = {
         class Second(Plugin): pass
         show(run(plugins))
     """,
+    "a_default_that_is_a_global": """
+        AUTO, SHAPE = "auto mode", (3, 4)
+        def is_default(mode=AUTO, *, shape=SHAPE): return mode is AUTO, shape is SHAPE, mode
+        ---
+        show(run(is_default))
+        AUTO = "other mode"
+        show(run(is_default))
+    """,
+    "a_cache_under_a_decorator": """
+        rate = 1
+        class Prices:
+            @staticmethod
+            @functools.cache
+            def now() -> int: return rate
+        ---
+        for rate in 2, 3:
+            Prices.now.cache_clear()
+            show(run(lambda: Prices.now()), typing.get_type_hints(Prices.now))
+    """,
+    "an_object_that_changes_its_class": """
+        class Old: version = 1
+        class New: version = 2
+        thing = Old()
+        def version(): return thing.version
+        ---
+        show(run(version))
+        thing.__class__ = New
+        show(run(version))
+    """,
     "objects_of_libraries": """
         from os import environ
         class Mode(enum.Flag, boundary=enum.KEEP):

@@ -107,6 +107,52 @@ def test_autoreload_reaches_functions_that_other_modules_hold(launch):
     assert process.finish().splitlines() == ["1", "22 22"]
 
 
+EDITED_IN_PLACE = """
+import os, time
+from IPython.core.interactiveshell import InteractiveShell
+
+MODULE = '''
+import enum
+LIMIT = {}
+class Mode(enum.Enum):
+    FAST = 1
+class Base:
+    def size(self): return LIMIT
+class Box(Base):
+    depth = {}
+    def size(self): return super().size() + self.depth
+    {}
+'''
+def edit(number, *values):
+    with open("helper.py", "w") as file: file.write(MODULE.format(*values))
+    os.utime("helper.py", (time.time() + 5 * number,) * 2)
+def cell(text): InteractiveShell.instance().run_cell(text).raise_error()
+
+edit(0, 1, 1, "")
+cell("%load_ext autoreload\\n%autoreload 2")
+cell('''
+import helper, rpcfast as rpc
+from helper import Box, Mode
+pool, box, mode = rpc.Executor(1), Box(), Mode.FAST
+def look():
+    is_current = isinstance(box, helper.Box) and mode is helper.Mode.FAST
+    return box.size(), Box.depth, hasattr(box, "new"), is_current
+''')
+EDITS = (1, 1, ""), (2, 1, ""), (2, 3, ""), (2, 3, "def new(self): pass")
+for number, values in enumerate(EDITS):
+    if number: edit(number, *values)
+    cell("print(pool.submit(look).result()[:3], pool.submit(look).result() == look())")
+"""
+
+
+def test_autoreload_reaches_constants_and_the_classes_of_old_objects(launch):
+    pytest.importorskip("IPython")
+    env = {"IPYTHONDIR": launch.folder}
+    output = launch.command(sys.executable, "-c", EDITED_IN_PLACE, env=env).finish()
+    seen = (2, 1, False), (3, 1, False), (5, 3, False), (5, 3, True)
+    assert output.splitlines() == [f"{each} True" for each in seen]
+
+
 def test_a_peer_with_another_version_refuses_and_one_that_lacks_it_imports_ours(launch):
     for rank, value in enumerate((1, 2)):
         (folder := launch.folder / str(rank)).mkdir()
@@ -208,3 +254,53 @@ def test_a_member_with_its_own_program_builds_a_service_from_the_deployers_modul
         source = f"class App:\n    def version(self): return {version}\n"
         (launch.folder / "app.py").write_text(source)
         assert launch.command(sys.executable, "-B", "-c", deploy % step).finish() == f"{version}\n"
+
+
+def test_two_drivers_lazy_imports_are_not_mixed_up(launch, standing):
+    ask = "def get():\n    import rate\n    return rate.VALUE\n"
+    (launch.folder / "rate.py").write_text("VALUE = 1\n")
+    first = standing(ask + "print(there(get))\ninput()\nprint(there(get))")
+    first.expect("1")
+    (launch.folder / "rate.py").write_text("VALUE = 22\n")
+    standing(ask + "print(there(get))\ninput()").expect("22")
+    (launch.folder / "rate.py").write_text("VALUE = 1\n")
+    first.tell()
+    assert "another version of the module 'rate'" in first.finish(1)
+
+
+APP = """
+from kinds import Kind
+class Request: pass
+class App:
+    def answer(self, kind, request):
+        import rate
+        return %d, rate.VALUE, kind is Kind.A, isinstance(request, Request)
+"""
+
+
+def write_app(folder, version):
+    (folder / "kinds.py").write_text("import enum\nclass Kind(enum.Enum):\n    A = 1\n")
+    (folder / "rate.py").write_text(f"VALUE = {version}\n")
+    (folder / "app.py").write_text(APP % version)
+
+
+def test_a_service_keeps_its_modules_through_an_update_that_fails(launch, standing):
+    ask = "import app\nprint(rpc.lookup('app').rpc_sync().answer(app.Kind.A, app.Request()))"
+    write_app(launch.folder, 1)
+    standing("import app\nrpc.start_service('app', app.App)").finish()
+    write_app(launch.folder, 22)
+    update = "import app\nrpc.lookup('app').update(app.App, %r)"
+    assert "TypeError" in standing(update % (["too many"],)).finish(1)
+    write_app(launch.folder, 1)
+    assert standing(ask).finish() == "(1, 1, True, True)\n"
+    write_app(launch.folder, 333)
+    standing(update % ([],)).finish()
+    assert standing(ask).finish() == "(333, 333, True, True)\n"
+
+
+def test_a_driver_with_an_edited_service_can_send_another_module(launch, standing):
+    write_app(launch.folder, 1)
+    standing("import app\nrpc.start_service('app', app.App)").finish()
+    write_app(launch.folder, 22)
+    (launch.folder / "job.py").write_text("def run(): return 5\n")
+    assert standing("import job\nprint(there(job.run))").finish() == "5\n"

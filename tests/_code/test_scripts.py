@@ -26,7 +26,7 @@ if __name__ == "__main__":
 
 
 GUARDED = """
-import copyreg, pickle, sqlite3, threading
+import copyreg, pickle, sqlite3, sys, threading
 import rpcfast as rpc
 from cases import cases_in, report
 
@@ -34,6 +34,7 @@ LOCK = threading.Lock()
 STATE = {"lock": LOCK, "rate": 1}
 CONNECTION = None
 HOOKS = []
+STORE, SCALE = sqlite3.connect(":memory:"), 1
 
 class Tally:
     guard = threading.RLock()
@@ -81,7 +82,21 @@ def case_a_class_keeps_what_the_import_registered():
 def case_a_class_that_no_call_has_used_comes_back_as_ours():
     assert type(there(pickle.loads, pickle.dumps(Unused()))) is Unused
 
+def case_a_connection_that_the_guard_replaces_is_not_the_imports():
+    assert "'STORE'" in str(rpc.rpc_async(1, lambda: STORE.total_changes).exception())
+
+def case_a_global_that_no_code_names_is_not_stale():
+    assert "'SCALE'" in str(rpc.rpc_async(1, scale_in_secret).exception())
+    assert there(lambda: SCALE) == 10
+
+def scale_in_secret(): return sys._getframe().f_globals["SCALE"]
+def set_up():
+    global SCALE
+    SCALE = 10
+
 if __name__ == "__main__":
+    STORE = sqlite3.connect(":memory:")
+    set_up()
     with rpc.LocalCluster(1):
         report(*cases_in(globals()))
 """
