@@ -63,6 +63,13 @@ def is_constant(value: Any) -> bool:
     return _is_constant_kind(str(kind.__module__), kind.__name__, hashes_by_value)
 
 
+def _is_constant_throughout(value: Any) -> bool:
+    if value is None or type(value) in (str, bytes, int, float, bool):
+        return True
+    items = value if isinstance(value, tuple | frozenset) else ()
+    return is_constant(value) and all(map(_is_constant_throughout, items))
+
+
 def _is_routine(value: Any) -> bool:
     return callable(value) and (names.is_wrapper(value) or not classes.can_be_made(type(value)))
 
@@ -247,7 +254,7 @@ class Pickling:
         """So that `mode is AUTO` holds in `def f(mode=AUTO)`. Only what can change has links."""
         if default is None or isinstance(default, int | float) or callable(default):
             return default
-        if not (type(default) in (str, bytes) or is_constant(default)):
+        if not _is_constant_throughout(default):  # or it could hold the function that waits for it
             return default
         used = bytecode.globals_of(function.__code__).used or ()
         name = next((n for n in used if dict.get(function.__globals__, n) is default), None)

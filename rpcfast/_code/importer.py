@@ -131,8 +131,8 @@ class _Finder:
         if followed and followed.catalog and not (served and _is_other(served, followed, name)):
             served = followed
         if served is None or served.catalog is None or name not in served.catalog.modules:
-            kept = [each for each in list(_lasting) if name in each.modules]
-            served = lasting_supplier(kept[-1]) if kept else served
+            kept = _kept_for(name, served)
+            served = lasting_supplier(kept) if kept else served
         if served is None or not _may_be_users(name, served):
             return None
         theirs = served.catalog.modules.get(name) if served.catalog else None
@@ -163,6 +163,14 @@ class _Finder:
                 (local and local.submodule_search_locations) or ()
             )
         return spec
+
+
+def _kept_for(name: str, caller: Supplier | None) -> Catalog | None:
+    """The service that supplies a module. None of its own does so for a caller."""
+    kept = next((each for each in reversed(list(_lasting)) if name in each.modules), None)
+    if kept and caller and caller.catalog and caller.catalog.texts is None:
+        return None if origin_of(kept.id) == origin_of(caller.catalog.id) else kept
+    return kept
 
 
 def _is_other(served: Supplier, followed: Supplier, name: str) -> bool:
@@ -235,11 +243,17 @@ def require(supplier: Supplier, modules: tuple[str, ...]) -> None:
     if catalog.texts is None and (_lasting or _users.keys() - {origin_of(catalog.id)}):
         # Another may have loaded what this caller imports only when its function runs.
         theirs |= _versions_at(supplier, list(filter(sources.is_users, reached - theirs.keys())))
-    for name in sorted(reached & _differing(theirs)):
+    differing = reached & _differing(theirs)
+    if catalog.texts is None and _lasting:  # nor may a service's version be what it would import
+        later = (reached | sources.named_by(reached)) - sys.modules.keys() - catalog.modules.keys()
+        kept = {name: each.modules[name] for name in later if (each := _kept_for(name, supplier))}
+        theirs |= (asked := _versions_at(supplier, list(kept)))
+        differing.update(name for name in asked if asked[name].digest != kept[name].digest)
+    for name in sorted(differing):
         if theirs[name].digest == sources.UNKNOWN:
             raise _edited_error(name, supplier)
         cure = "Reload it or restart there"
-        if _may_change(name):
+        if _may_change(name) or name not in sys.modules:
             cure = "Another caller or a service still uses that one. Stop or update it"
         raise RpcError(
             f"This worker runs another version of the module {name!r} than {supplier.name} does. "
@@ -292,7 +306,7 @@ def _change_over(supplier: Supplier, catalog: Catalog) -> None:
         going = list(filter(_may_change, {*sources.loaded_names(), *stale} - kept))
         if catalog.texts is not None:
             for displaced in list(_lasting.values())[-1:]:
-                displaced |= {name: sys.modules[name] for name in going if name not in displaced}
+                displaced |= {n: sources.set_aside(n) for n in going if n not in displaced}
         _unload(going)
     importlib.invalidate_caches()
 
@@ -406,8 +420,9 @@ def withdraw(catalog: Catalog) -> None:
         going = sources.importers_of(set(displaced))
         _drop_users(going)
         _unload(list(filter(_may_change, going)))
-        sys.modules.update(displaced)
-        for name, module in displaced.items():
+        for name, aside in displaced.items():
+            sources.put_back(name, *aside)
+        for name, (module, _) in displaced.items():
             package, _, attribute = name.rpartition(".")
             if package in sys.modules:
                 setattr(sys.modules[package], attribute, module)

@@ -4,6 +4,7 @@
 another process's globals alive.
 """
 
+import abc
 import builtins
 import os
 import sys
@@ -20,6 +21,7 @@ lock = threading.RLock()
 by_token: "weakref.WeakValueDictionary[int, Namespace]" = weakref.WeakValueDictionary()
 _by_owner: dict[int, "Namespace"] = {}  # by the id of a class or a module, while that lives
 _SELF = "__rpcfast__"  # where globals that belong to no loaded module keep their Namespace
+_BASES, _REGISTERED = "__bases__", "__registered__"  # they travel as a class's members do
 _HOME_FIELDS = "__name__", "__file__", "__package__"
 
 
@@ -99,11 +101,28 @@ class Members(Namespace):
         super().__init__(token)
         self._cls = _keep_with(cls, self)
         self._qualname = cls.__qualname__
+        self._abc_token: object = None
+        self._registry: set[Any] = set()
 
     def owner(self) -> Any:
         return self._cls()
 
+    @property
+    def registry(self) -> set[Any]:
+        """Weak references to its virtual subclasses: the same set for as long as it gains none."""
+        token, cls = abc.get_cache_token(), self.owner()
+        if token != self._abc_token and cls is not None:
+            if (present := abc._get_dump(cls)[0]) - self._registry:  # type: ignore[attr-defined]
+                self._registry = present
+            self._abc_token = token
+        return self._registry
+
     def watch(self, snapshot: Snapshot, name: str) -> Any:
+        if name == _BASES:
+            return snapshot.attribute(self.owner(), name)
+        if name == _REGISTERED:
+            found = [reference() for reference in snapshot.attribute(self, "registry")]
+            return tuple(each for each in found if each is not None)
         if (choice := classes.choices_of(self.owner()).get(name)) is not None:
             return vars(choice)
         return super().watch(snapshot, name)
@@ -112,12 +131,22 @@ class Members(Namespace):
         cls = self.owner()
         present = snapshot.keys(cls, classes.BOOKKEEPING)
         members = [name for name in present if classes.is_member(cls, name)]
+        if cls.__bases__ != (object,):  # Python lets no other take the place of that one
+            members.append(_BASES)
+        if "_abc_impl" in vars(cls) and snapshot.attribute(self, "registry"):
+            members.append(_REGISTERED)
         return list(dict.fromkeys([*members, *classes.choices_of(cls)]))
 
     def write(self, name: str, value: Any) -> None:
         cls = self.owner()
         if (choice := classes.choices_of(cls).get(name)) is not None:
             vars(choice).update(value if type(value) is dict else {})
+        elif name == _REGISTERED:
+            for subclass in value if type(value) is tuple else ():
+                abc.ABCMeta.register(cls, subclass)
+        elif name == _BASES:
+            if type(value) is tuple and value != cls.__bases__:
+                classes.set_member(cls, name, value)
         elif value is MISSING:
             classes.delete_member(cls, name)
         else:

@@ -6,6 +6,7 @@ Objects, other modules and the mirror's globals refer to those, and must not be 
 import abc
 import builtins
 import contextlib
+import gc
 import importlib
 import types
 from collections.abc import Iterator
@@ -19,12 +20,21 @@ def reload_in_place(module: ModuleType) -> None:
     old = sources.old_functions(module.__name__)
     with _keeping_classes(module):
         importlib.reload(module)
-    new = {each.__code__.co_qualname: each for each in sources.functions_in(module)}
+    new: dict[str, list[FunctionType]] = {}
+    for each in sources.functions_in(module):
+        new.setdefault(each.__code__.co_qualname, []).append(each)
     for function in old:
-        successor = new.get(function.__code__.co_qualname)
+        found = new.get(function.__code__.co_qualname, [])
+        if len(found) > 1:  # such as a property's getter and setter, or two generated `__init__`
+            found = [each for each in found if _marks(each) == _marks(function)]
+        successor = found[0] if len(found) == 1 else None
         if successor and successor.__code__.co_freevars == function.__code__.co_freevars:
             for field in "__code__", "__defaults__", "__kwdefaults__":
                 setattr(function, field, getattr(successor, field))
+
+
+def _marks(function: FunctionType) -> tuple[str, int]:
+    return function.__qualname__, function.__code__.co_argcount
 
 
 @contextlib.contextmanager
@@ -42,6 +52,9 @@ def _keeping_classes(module: ModuleType) -> Iterator[None]:
         if old is None or not is_enum or not classes.fits(old, classes.recipe_of(new)):
             return new
         _take_members(old, new)
+        for cell in gc.get_referrers(new):  # where `super()` looks, however a method is wrapped
+            if type(cell) is types.CellType:
+                cell.cell_contents = old
         return old
 
     builtins.__build_class__ = build_or_update  # type: ignore[assignment]
@@ -61,9 +74,14 @@ def _is_plain(cls: type, bases: tuple[Any, ...], keywords: dict[str, Any]) -> bo
 
 def _updater(old: Any) -> Any:
     def update(name: str, _bases: Any, namespace: dict[str, Any], **keywords: Any) -> Any:
-        _take_members(old, type(name, (), namespace))
+        named = {k: v for k, v in namespace.items() if hasattr(type(v), "__set_name__")}
+        _take_members(old, type(name, (), namespace | dict.fromkeys(named)))
+        for key, value in named.items():
+            classes.set_member(old, key, value)
         if (cell := namespace.get("__classcell__")) is not None:  # where `super()` looks
             cell.cell_contents = old
+        for key, value in named.items():  # they must learn of the class that stays
+            type(value).__set_name__(value, old, key)
         super(old, old).__init_subclass__(**keywords)
         return abc.update_abstractmethods(old)
 

@@ -356,6 +356,12 @@ def _imports(name: str, source: Source, text: bytes) -> set[str]:
     return bytecode.imports_of(code, name if source.is_package else name.rpartition(".")[0])
 
 
+def named_by(modules: set[str]) -> set[str]:
+    """What these loaded modules may import, whether or not they have."""
+    loaded = {k: v for k, v in _loaded.copy().items() if k in modules}
+    return {name for k, v in loaded.items() for name in _imports(k, v.source, v.text)}
+
+
 def importers_of(modules: set[str]) -> set[str]:
     """These, and the loaded modules that import one of them, directly or not."""
     imports = {k: _imports(k, v.source, v.text) for k, v in _loaded.copy().items()}
@@ -381,6 +387,18 @@ def loaded_names() -> list[str]:
 def old_functions(name: str) -> list[FunctionType]:
     known = _loaded.get(name)
     return list(filter(None, (reference() for reference, _ in known.functions))) if known else []
+
+
+def set_aside(name: str) -> tuple[Any, ...]:
+    """For `put_back`. Its file may be edited by then, so what it was loaded from goes with it."""
+    return sys.modules[name], _loaded.get(name)
+
+
+def put_back(name: str, module: Any, loaded: _Loaded | None) -> None:
+    with _lock:
+        sys.modules[name] = module
+        if loaded is not None:
+            _loaded[name] = loaded
 
 
 def forget(name: str) -> None:

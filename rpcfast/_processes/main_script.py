@@ -5,16 +5,19 @@ leave its functions with other globals than those of `__main__`. So this part is
 """
 
 import ast
+import dis
 import functools
 import importlib
+import itertools
 import os
-import symtable
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
+
+from rpcfast._code import bytecode
 
 _MAIN_TESTS = {"__name__ == '__main__'", "'__main__' == __name__"}
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
@@ -93,12 +96,23 @@ def import_script(script: Script) -> None:
 def _assigned_under_guard(tree: ast.Module) -> set[str]:
     """The globals that the guarded code assigns, itself or in the functions that it calls."""
     guarded = [each for guard in filter(_is_guard, tree.body) for each in guard.body]  # type: ignore[attr-defined]
-    table = symtable.symtable(ast.unparse(ast.Module(guarded, [])), "<guard>", "exec")
-    found = {each.get_name() for each in table.get_symbols() if each.is_assigned()}
+    found = _stored_by(guarded, "STORE_NAME")
     functions = {each.name: each for each in tree.body if isinstance(each, _FUNCTIONS)}
     for node in (node for each in guarded for node in ast.walk(each)):
-        if isinstance(node, ast.Global):
-            found.update(node.names)
-        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in functions:
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) in functions:
             guarded.append(functions.pop(node.func.id))  # type: ignore[attr-defined]
+    return found.union(*(_stored_by([each], "STORE_GLOBAL") for each in guarded))
+
+
+def _stored_by(statements: list[ast.stmt], operation: str) -> set[str]:
+    """An import does not count, nor does None, with which a script lets go of what it has used."""
+    code = compile(ast.Module(statements, []), "<guard>", "exec", dont_inherit=True)
+    found = set()
+    for each in bytecode.nested(code) if operation == "STORE_GLOBAL" else [code]:
+        steps = (step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG")
+        for before, step in itertools.pairwise(steps):
+            is_none = before.opname == "LOAD_CONST" and before.argval is None
+            is_exempt = (is_none and not step.is_jump_target) or before.opname.startswith("IMPORT_")
+            if step.opname == operation and not is_exempt:
+                found.add(step.argval)
     return found

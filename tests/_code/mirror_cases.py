@@ -390,6 +390,20 @@ _CASES = {
         thing.__class__ = New
         show(run(version))
     """,
+    "a_class_that_gains_relatives": """
+        class Shape(abc.ABC): pass
+        class Blob: pass
+        class Old: version = 1
+        class New: version = 2
+        class Child(Old): pass
+        def look(): return isinstance(Blob(), Shape), Child.version
+        ---
+        show(run(look))
+        Shape.register(Blob)
+        show(run(look))
+        Child.__bases__ = (New,)
+        show(run(look))
+    """,
     "objects_of_libraries": """
         from os import environ
         class Mode(enum.Flag, boundary=enum.KEEP):

@@ -298,6 +298,17 @@ def test_a_service_keeps_its_modules_through_an_update_that_fails(launch, standi
     assert standing(ask).finish() == "(333, 333, True, True)\n"
 
 
+def test_a_lazy_import_is_not_a_services_older_copy(write):
+    write("rate", "VALUE = 1\n")
+    source = "class App: pass\ndef rate():\n    import rate\n    return rate.VALUE\n"
+    write("lazy_app", source)
+    app = importlib.import_module("lazy_app")
+    service = rpc.start_service("lazy", app.App, on=1)
+    write("rate", "VALUE = 22\n")
+    assert there(app.rate) == 22
+    service.stop()
+
+
 def test_a_driver_with_an_edited_service_can_send_another_module(launch, standing):
     write_app(launch.folder, 1)
     standing("import app\nrpc.start_service('app', app.App)").finish()

@@ -91,8 +91,9 @@ def case_a_global_that_no_code_names_is_not_stale():
 
 def scale_in_secret(): return sys._getframe().f_globals["SCALE"]
 def set_up():
-    global SCALE
-    SCALE = 10
+    global LOCK, SCALE
+    with LOCK:
+        SCALE = 10
 
 if __name__ == "__main__":
     STORE = sqlite3.connect(":memory:")
