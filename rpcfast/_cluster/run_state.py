@@ -65,6 +65,6 @@ def note_members(rank: int, members: int, world_size: int | None) -> None:
 
 
 def note_leaving(rank: int, members: int, world_size: int | None) -> None:
-    """A rank calls this before it leaves a group that still needs it."""
+    """A rank calls this when it exits from a group that still needs it."""
     if members == world_size and rank < members and (found := _find(world_size)):
         os.pwrite(found[0], _LEFT_FIRST, 2 * rank + 1)

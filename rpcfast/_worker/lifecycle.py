@@ -244,9 +244,6 @@ def _close(worker: Worker, gracefully: bool) -> None:
         if _worker is not worker:
             return
         try:
-            if not gracefully:
-                members = len(worker.group.membership.live)
-                note_leaving(worker.agent.own.rank, members, worker.world_size)
             worker.close()
         finally:
             peers.enable(False)
@@ -257,6 +254,9 @@ def _close(worker: Worker, gracefully: bool) -> None:
 
 
 def _close_at_exit() -> None:
+    if (worker := _worker) is not None:
+        facts = worker.agent.own.rank, len(worker.group.membership.live), worker.world_size
+        worker.agent.control.post(note_leaving, *facts)  # so that it follows `_tell_launcher`
     shutdown(graceful=False)
     if not _private:  # or an Executor's threads are still needed
         handler_threads.end_all(patient=_ended_gracefully)
