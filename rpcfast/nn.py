@@ -9,12 +9,12 @@ from rpcfast._torch.torch_or_error import torch  # isort: skip
 from rpcfast._autograd.contexts import call_in_modes
 from rpcfast._config.worker_info import WorkerInfo
 from rpcfast._rpc.agent import current_agent
-from rpcfast._rpc.caller import rpc_async, rpc_sync
+from rpcfast._rpc.caller import rpc_sync
 from rpcfast._rref.rref import RRef
 from rpcfast._runtime.future import Future
 from rpcfast._torch.gradient_hook import gradient_hook, no_gradient
 from rpcfast._torch.internals import map_tensors
-from rpcfast._worker.api import get_worker_info
+from rpcfast._worker.api import broadcast, get_worker_info
 
 __all__ = ["RemoteModule"]
 
@@ -74,17 +74,21 @@ class RemoteModule(torch.nn.Module):
         """Call the module on its worker, in this thread's `no_grad`, inference and autocast."""
         if self.device == "cpu":
             return call_in_modes(self.module_rref.rpc_sync(), args, kwargs)
-        return call_in_modes(rpc_sync, self._for_device(args, kwargs), {})
+        return self.forward_async(*args, **kwargs).wait()
 
     def forward_async(self, *args: Any, **kwargs: Any) -> Future[Any]:
         """Like `forward`, but return a future."""
         if self.device == "cpu":
             return call_in_modes(self.module_rref.rpc_async(), args, kwargs)
-        return call_in_modes(rpc_async, self._for_device(args, kwargs), {})
+        return call_in_modes(self._apply_there, self._for_device(args, kwargs), {})
 
     def _for_device(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         is_mapped = bool(current_agent().device_maps.get(self.on))
-        return self.on, _forward_on_device, (self.module_rref, self.device, is_mapped, args, kwargs)
+        return _forward_on_device, self.device, is_mapped, args, kwargs
+
+    def _apply_there(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Unlike `local_value`, this takes the turn of a `one_at_a_time` module, on its thread."""
+        return broadcast([self.module_rref], function, args)[0]
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[Any]]:
         """RRefs of the module's parameters, for a DistributedOptimizer."""
@@ -92,7 +96,7 @@ class RemoteModule(torch.nn.Module):
 
     def remote_state_dict(self) -> dict[str, Any]:
         """A copy of the module's state on the CPU, whichever device it is on."""
-        return rpc_sync(self.on, _state_on_host, (self.module_rref,))
+        return self._apply_there(_state_on_host).wait()
 
     def load_remote_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Call the module's `load_state_dict`. No device map is needed."""
@@ -103,7 +107,7 @@ class RemoteModule(torch.nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        rpc_sync(self.on, _train, (self.module_rref, mode))
+        self._apply_there(_train, mode).wait()
         return self
 
     def extra_repr(self) -> str:
@@ -149,11 +153,9 @@ def _create(module_cls: Callable[..., Any], args: Any, kwargs: Any, device: str)
     return RRef(module)
 
 
-def _forward_on_device(
-    module_rref: RRef[Any], device: str, is_mapped: bool, args: Any, kwargs: Any
-) -> Any:
+def _forward_on_device(module: Any, device: str, is_mapped: bool, args: Any, kwargs: Any) -> Any:
     args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
-    result = module_rref.local_value()(*args, **kwargs)
+    result = module(*args, **kwargs)
     return result if is_mapped else map_tensors(torch.Tensor.cpu, result)
 
 
@@ -168,9 +170,9 @@ def _on_host(state: Any) -> Any:
     return moved
 
 
-def _state_on_host(module_rref: RRef[Any]) -> Any:
-    return _on_host(module_rref.local_value().state_dict())
+def _state_on_host(module: Any) -> Any:
+    return _on_host(module.state_dict())
 
 
-def _train(module_rref: RRef[Any], mode: bool) -> None:
-    module_rref.local_value().train(mode)
+def _train(module: Any, mode: bool) -> None:
+    module.train(mode)

@@ -110,6 +110,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         parts = self._on_shards_with_changes("state_dict")
         for (owned, positions), part in zip(self._layout, parts, strict=True):
             state |= {positions[index]: value for index, value in part["state"].items()}
+            if len(part["param_groups"]) != len(owned):
+                raise ValueError(
+                    "optimizer_class has split a group, so its state has no layout to be saved in. "
+                    "Give the parts as groups in params_rref."
+                )
             groups |= zip(owned, part["param_groups"], strict=True)
         listed, start = [], 0
         for number, size in enumerate(self._sizes()):

@@ -398,6 +398,7 @@ cdef class AutogradPlugin(Plugin):
         cdef Inbound interceptor = Inbound.__new__(Inbound)
         interceptor.contexts = self.contexts
         interceptor.context_id, interceptor.creator, interceptor.modes, releases = data
+        interceptor.graph = interceptor.context_id
         if interceptor.context_id is None:
             gradient_hook.set(Outside(data[1]))
         if releases is not None:

@@ -76,7 +76,14 @@ class Shard:
 
     def _apply(self, changes: Changes) -> None:
         for position, settings in changes.items():
-            for group in self._groups_for(position):
+            groups = self._groups_for(position)
+            for key in settings:
+                if len({repr(group.get(key)) for group in groups}) > 1:
+                    raise ValueError(
+                        f"optimizer_class split a group into parts that differ in {key!r}, so one "
+                        "new value would erase that. Give the parts as groups in params_rref."
+                    )
+            for group in groups:
                 group.update(_placed_like(group, copy.deepcopy(settings)))
 
     def step(self, context_id: int, changes: Changes) -> None:

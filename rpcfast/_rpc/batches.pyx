@@ -8,7 +8,7 @@ cimport cython
 
 from rpcfast._runtime.future cimport PENDING, Future, PyContext_CopyCurrent, Waiter, adopt
 from rpcfast._runtime.lock cimport call_unlocked, drop_lock
-from rpcfast._rpc.grad_modes cimport Modes
+from rpcfast._rpc.grad_modes cimport Modes, is_recording
 from rpcfast._rpc.plugins cimport Interceptor, served_call
 from rpcfast._rpc.targets cimport deferred_mark_of, is_coroutine
 
@@ -56,7 +56,11 @@ cdef Continuation batch_item(CalleeState callee, CallInfo info, object function,
         identity = callee.packer.capture(body)
     elif info.hold is not None and info.hold.uses[-1].value is info.function:
         identity = info.hold.uses[-1].id  # and only those that see the same globals
-    item.key = identity or id(body), owner_id, item.modes.value
+    # A batch runs in its first item's autograd context, and makes one graph.
+    graph = None
+    for each in info.interceptors if info.interceptors and is_recording() else ():
+        graph = (<Interceptor>each).graph if graph is None else graph
+    item.key = identity or id(body), owner_id, item.modes.value, graph
     return item
 
 

@@ -11,6 +11,7 @@ weights are cached, (device, is on, dtype) for each device).
 cimport cython
 
 import sys
+import threading
 
 
 cdef extern from *:
@@ -22,6 +23,7 @@ cdef object torch = None
 cdef object is_grad_enabled, set_grad_enabled, is_inference_mode_enabled
 cdef object is_autocast_enabled, open_autocast, close_autocast
 cdef tuple devices
+cdef object here = threading.local()
 cdef tuple DEFAULTS = (True, False, None)
 
 
@@ -49,6 +51,13 @@ cdef int reset_for_handler() except -1:
         # Until it is told, a new thread multiplies matrices on every core, whatever the user set.
         thread_knows_torch = True
         torch.init_num_threads()
+    # An earlier handler may have left any mode on, as a generator does that waits in a `with`.
+    if is_inference_mode_enabled():
+        here.block = None  # freeing one restores what it found, so that must come first
+        here.block = torch.inference_mode(False)
+        here.block.__enter__()
+    if is_autocast_enabled(devices[0]) or is_autocast_enabled(devices[1]):
+        set_autocast(None)
     if not is_grad_enabled():
         set_grad_enabled(True)
     return 0

@@ -73,6 +73,7 @@ cdef class Interceptor:
     cdef public bint watches
     cdef public object on_sent
     cdef public bint is_brief
+    cdef object graph  # the autograd context in which its call records, if any
     cpdef object ended(self, CallInfo info, object data)
     cpdef bint admit(self, CallInfo info, object request) except -1
     cpdef tuple held_by(self, CallInfo info)

@@ -18,6 +18,10 @@ Report = tuple[str, str]  # the error in one line, and its traceback
 # An error, its causes and the members of its groups are numbered from 0. Each link has the error's
 # bytes, its text, and the numbers of its cause, its context and its members.
 Link = tuple[bytes | None, str | None, int | None, int | None, list[int]]
+_FIELDS = (
+    *("errno", "strerror", "filename", "filename2", "msg", "lineno", "offset", "text"),
+    *("end_lineno", "end_offset", "encoding", "start", "end", "reason"),
+)
 _host = ""
 _OWN_FRAMES = re.compile(r"(^|/)rpcfast/_(rpc|rref|runtime)/\w+\.pyx?$")
 
@@ -140,6 +144,11 @@ def _native_base(cls: type) -> Any:
     return next(base for base in cls.__mro__ if base.__module__ == "builtins")
 
 
+def _native_field(error: BaseException, name: str) -> Any:
+    member = getattr(type(error), name, None)
+    return getattr(error, name, None) if isinstance(member, MemberDescriptorType) else None
+
+
 def reduce_error(error: BaseException) -> Any:
     """Pickle would call the class with `args`, which need not be what its `__init__` takes."""
     cls = type(error)
@@ -149,6 +158,10 @@ def reduce_error(error: BaseException) -> Any:
     base: Any = OSError if isinstance(error, OSError) else _native_base(cls)
     _, arguments, *rest = base.__reduce__(error)
     state = _with_slots(error, dict(rest[0] or {}) if rest else {})
+    if isinstance(error, BaseExceptionGroup):  # a subclass's `args` are those of its own `__new__`
+        arguments = error.message, error.exceptions
+    elif isinstance(error, OSError | SyntaxError | UnicodeError):  # these may have been set later
+        state |= {n: value for n in _FIELDS if (value := _native_field(error, n)) is not None}
     if isinstance(error, AttributeError | NameError):
         state.pop("obj", None)
         state["name"] = error.name

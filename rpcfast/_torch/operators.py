@@ -206,7 +206,7 @@ class Annotator(TorchFunctionMode):
         backward = sorted(each[1] for each in operators if each[0] == formulas.CONVOLUTION_BACKWARD)
         by_start = {backward[at - 1]: n for time, n in noted if (at := bisect(backward, time))}
         starts = [mark.start for mark in marks]
-        annotated, counted_until = [], 0
+        annotated, counted_until, counted_at = [], 0, 0
         for operator in sorted(operators, key=lambda each: (each[1], -each[2])):
             name, start, end, thread, shapes, dtypes, flops, module, _ = operator
             if name is None:
@@ -224,7 +224,12 @@ class Annotator(TorchFunctionMode):
                     flops = by_start.get(start, 0)
                 else:
                     flops = formulas.from_shapes(name, shapes)
-                counted_until = end if flops else counted_until
+                if flops:
+                    counted_until, counted_at = end, len(annotated)
+            elif with_flops:  # under vmap, the outer one shows the shapes of a single sample
+                outer, inner = annotated[counted_at], formulas.from_shapes(name, shapes)
+                if inner > outer[6]:
+                    annotated[counted_at] = *outer[:6], inner, *outer[7:]
             annotated.append((name, start, end, thread, shapes, dtypes, flops, module, 0))
         return annotated
 

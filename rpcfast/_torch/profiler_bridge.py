@@ -43,8 +43,8 @@ from rpcfast._torch.scopes import end_early
 
 # torch runs at most one operator in this time. It turns a listener's room into a period.
 _OPERATOR_NS = 1000
-# A shorter period would cost more than it saves: 50,000 operators take 30 MB.
-_SHORTEST_PERIOD_NS = 50_000_000
+# A shorter period would cost more than it saves: 20,000 operators take 12 MB.
+_SHORTEST_PERIOD_NS = 20_000_000
 _LONGEST_SLEEP_NS = 1_000_000_000
 # Reading this many operators takes long enough to deserve an event, lest a scope be blamed for it.
 _NOTABLE_READ = 1000

@@ -7,7 +7,7 @@ import pytest
 from support import set_event, wait_event
 
 import rpcfast as rpc
-from rpcfast.functions import async_execution, batched
+from rpcfast.functions import async_execution, batched, one_at_a_time
 from rpcfast.futures import Future, fork
 
 torch = pytest.importorskip("torch")
@@ -131,3 +131,44 @@ def test_a_callback_ignores_the_mode_of_who_completes_its_future(workers, mode):
     rpc.rpc_sync(1, wait_event, (mode,))
     rpc.rpc_sync(1, open_gate, (mode, mode))
     assert slope.wait() == 2
+
+
+class Tokens:
+    def __init__(self, block):
+        self.tokens = self.generate(block)
+
+    def generate(self, block):
+        with block():
+            yield 1
+
+    def take(self):
+        return next(self.tokens)
+
+
+def in_bfloat16():
+    return torch.autocast("cpu")
+
+
+@pytest.mark.parametrize("block", [torch.inference_mode, in_bfloat16])
+def test_a_mode_that_a_handler_leaves_on_reaches_no_other(workers, block):
+    def is_in_default_modes():
+        return not (torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu"))
+
+    tokens = rpc.remote(1, one_at_a_time(Tokens), (block,))
+    assert tokens.rpc_sync().take() == 1
+    (call,) = rpc.broadcast([tokens], lambda _: is_in_default_modes())
+    assert call.wait()
+
+
+@batched(2, 0.05)
+def doubled_elsewhere(items):
+    return [rpc.rpc_sync(2, torch.mul, (item, 2)) for item in items]
+
+
+def test_a_batch_loses_no_gradient_to_a_call_from_outside_the_context(workers):
+    outside = rpc.rpc_async(1, doubled_elsewhere, (torch.ones(()),))
+    with autograd.context() as context_id:
+        x = torch.ones((), requires_grad=True)
+        autograd.backward(context_id, [rpc.rpc_sync(1, doubled_elsewhere, (x,)) + x])
+        assert autograd.get_gradients(context_id)[x] == 3
+    assert outside.wait() == 2

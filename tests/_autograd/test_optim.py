@@ -239,3 +239,18 @@ def test_clipping_equals_the_local_one(workers, max_norm, norm_type):
             optimizer.clip_grad_norm_(context_id, -1)
     torch.testing.assert_close(norm, expected)
     assert_same(rrefs, parameters)
+
+
+def with_two_rates(parameters):
+    return optim.SGD([{"params": parameters[:1]}, {"params": parameters[1:], "lr": 0.01}], lr=1)
+
+
+def test_a_schedule_does_not_erase_the_rates_of_a_factorys_groups(workers):
+    layer = RemoteModule("worker1", torch.nn.Linear, (1, 1))
+    optimizer = DistributedOptimizer(with_two_rates, layer.remote_parameters())
+    with pytest.raises(ValueError, match="as groups in params_rref"):
+        optimizer.state_dict()
+    optimizer.param_groups[0]["lr"] = 0.5
+    with autograd.context() as context_id, pytest.raises(ValueError, match="differ in 'lr'"):
+        autograd.backward(context_id, [layer(torch.ones(1)).sum()])
+        optimizer.step(context_id)

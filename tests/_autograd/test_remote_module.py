@@ -1,4 +1,5 @@
 import pickle
+import threading
 
 import pytest
 
@@ -106,3 +107,25 @@ def test_handlers_use_the_number_of_threads_that_torch_was_given(launch):
                 print(rpc.rpc_sync(0, openmp_threads) == openmp_threads())
     """
     assert launch.script(program).finish() == "True\n"
+
+
+@rpc.functions.one_at_a_time
+class OnItsThread(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.threads = {threading.get_ident()}
+
+    def forward(self):
+        return len(self.threads | {threading.get_ident()})
+
+    def train(self, mode=True):
+        self.threads.add(threading.get_ident())
+
+    def get_extra_state(self):
+        return self.forward()
+
+
+def test_a_one_at_a_time_module_is_used_on_its_thread_alone(workers):
+    module = RemoteModule("worker1/cpu:0", OnItsThread)
+    module.eval()
+    assert (module(), module.remote_state_dict()["_extra_state"]) == (1, 1)

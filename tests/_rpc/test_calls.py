@@ -478,3 +478,19 @@ async def block_on_another_async_handler():
 def test_a_blocking_call_in_an_async_handler_is_blamed(workers):
     with pytest.raises(rpc.CallTimeout, match="Use `await`"):
         rpc.rpc_sync(1, block_on_another_async_handler)
+
+
+class Failures(ExceptionGroup):
+    def __new__(cls, errors, code):
+        return super().__new__(cls, f"exit code {code}", errors)
+
+
+def test_an_error_keeps_its_own_constructor_and_the_fields_that_were_set_later(workers):
+    def fail():
+        error = SyntaxError("bad")
+        error.filename, error.lineno = "settings.cfg", 4
+        raise Failures([error], 3)
+
+    group = rpc.rpc_async(1, fail).exception()
+    assert (type(group), group.message) == (Failures, "exit code 3")
+    assert str(group.exceptions[0]) == "bad (settings.cfg, line 4)"

@@ -200,6 +200,13 @@ def test_flops_of_attention_and_its_backward():
     assert counted_in(prof) == (2 + 5) * product
 
 
+def test_flops_under_vmap_are_those_of_all_samples():
+    left, right = ones(50, 3, 4), ones(50, 4, 6)
+    with profile(with_flops=True) as prof:
+        torch.vmap(torch.mm)(left, right)
+    assert counted_in(prof) == 50 * 2 * 3 * 4 * 6
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("beside_torchs_profiler", [False, True])
 def test_an_operator_counts_once_under_python_dispatch_and_autocast(beside_torchs_profiler):
