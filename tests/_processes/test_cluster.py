@@ -126,6 +126,7 @@ def ssh(launch, tmp_path):
         yield hosts, driver
 
 
+@pytest.mark.unsanitized
 def test_ssh_starts_workers_that_outlive_neither_a_cable_nor_their_driver(ssh):
     hosts, start_driver = ssh
     driver = start_driver("""
@@ -157,6 +158,7 @@ def test_ssh_starts_workers_that_outlive_neither_a_cable_nor_their_driver(ssh):
     eventually(lambda: not is_running(second))
 
 
+@pytest.mark.unsanitized
 def test_ssh_says_why_it_cannot_start_a_host(ssh):
     hosts, start_driver = ssh
     rules = "table inet f { chain c { type filter hook input priority 0; %s; }; }"
