@@ -3,6 +3,7 @@
 Only there can a signal end a task's sleep, and only there may a task set a signal handler.
 """
 
+import contextlib
 import os
 import queue
 import threading
@@ -14,12 +15,19 @@ from rpcfast._runtime.threads import OwnThread
 
 _T = TypeVar("_T")
 _EXIT_SECONDS = 2  # for a task that is still running when its worker has closed
+_SIGNAL_SECONDS = 0.5  # a signal that lands on another thread does not end a wait
 _work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
 
 
 def run(function: Callable[[], object]) -> None:
     """Have the main thread call a function, which must return when the worker closes."""
     _work.put(function)
+
+
+def _next_work() -> Callable[[], object] | None:
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return _work.get(timeout=_SIGNAL_SECONDS)
 
 
 def keep_free(serve: Callable[[], _T]) -> _T:
@@ -38,7 +46,7 @@ def keep_free(serve: Callable[[], _T]) -> _T:
 
     OwnThread("rpcfast-serving", call).start()
     try:
-        while function := _work.get():
+        while function := _next_work():
             function()
     finally:
         is_free.set()

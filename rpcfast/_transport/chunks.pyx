@@ -10,6 +10,7 @@ cimport cython
 from libc.string cimport memcpy, memset
 
 from rpcfast._runtime.clock cimport now
+from rpcfast._runtime.lock cimport drop_lock
 from rpcfast._transport.shared_memory.blocks cimport Block, allocate, window
 from rpcfast._transport.libzmq cimport zmq, zmq_msg
 from rpcfast._transport.sequencer cimport Draft
@@ -43,6 +44,7 @@ cdef class Cipher:
     cdef object current
 
     def __init__(self, bytes secret not None):
+        drop_lock()  # an import may wait for another thread's
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM  # most workers never need it
 
         self.secret, self.algorithm = secret, AESGCM

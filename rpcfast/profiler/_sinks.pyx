@@ -11,7 +11,7 @@ from libc.math cimport ceil
 from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 
-from rpcfast._runtime.lock cimport take_lock
+from rpcfast._runtime.lock cimport drop_lock, take_lock
 from rpcfast._observe.observer cimport (
     CALL,
     FLOPS,
@@ -241,7 +241,10 @@ cdef bint torch_is_ready() except -1:
 def listen_to_torch(*settings):
     global make_listener
     if make_listener is None:
+        drop_lock()  # an import may wait for another thread's
         from rpcfast._torch.profiler_bridge import Listener
+
+        take_lock()
         make_listener = Listener
     return make_listener(*settings)
 

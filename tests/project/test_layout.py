@@ -102,6 +102,12 @@ def test_only_the_transport_knows_zeromq():
     assert {path.relative_to(PACKAGE).parts[0] for path in users} == {"_transport"}
 
 
+def test_compiled_code_imports_only_outside_the_runtime_lock():
+    inner_import = re.compile(r"^(.*)\n +(?:from \S+ )?import ", re.MULTILINE)
+    for path in PACKAGE.rglob("*.pyx"):
+        assert all("drop_lock()" in line for line in inner_import.findall(path.read_text())), path
+
+
 def test_each_extension_has_a_stub():
     assert all(path.with_suffix(".pyi").exists() for path in SOURCES if path.suffix == ".pyx")
 
