@@ -104,7 +104,7 @@ def main():
         show("memory", report.markdown(["Peak memory", "rpcfast", "loky"], [line]))
         failures += ["joblib: more memory than with loky"] * (peaks[0] > 1.1 * peaks[1])
     if "groups" in wanted:
-        sizes = (2, 4) if quick else (4, 16, 80)
+        sizes = (2, 4) if quick else (4, 32, 200)
         figures = {size: isolated(large_groups.run_group, size) for size in sizes}
         show("groups", report.large_groups(figures))
     if "overhead" in wanted:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 # Forking spares each of some hundred processes the import of numpy or torch.
 FORK = multiprocessing.get_context("fork")
-LIMIT_SECONDS = 180  # for one measurement
+LIMIT_SECONDS = 400  # for one measurement
 
 
 @dataclass(frozen=True)
