@@ -50,7 +50,8 @@ def measure(clock):
             SMALL_CALL: clock.median(small_call, 7),
         }
         busy = rpc.rpc_async(worker, compute_until_stopped)
-        times[BUSY_WORKER] = clock.median(small_call, 7)
+        # Without a pause, most calls would pass before the computing thread has the GIL again.
+        times[BUSY_WORKER] = clock.median(small_call, 7, pause=1e-3)
         rpc.rpc_sync(worker, stop)
         busy.wait()
     return times

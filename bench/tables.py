@@ -245,7 +245,7 @@ TABLES = [
             {
                 "16 calling threads, each call": 1,
                 "Processor time for a call every 10 ms": 1,
-                "Call to a worker that computes in Python, mean": 1,
+                "Call to a worker that computes in Python": 1,
                 "1 ms of that worker's own work": 1,
             },
         ),

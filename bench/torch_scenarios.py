@@ -151,9 +151,8 @@ def hard_pair(library, clock):
         figures["Processor time for a call every 10 ms"] = (processor_time() - before) / calls
         busy = rpc.rpc_async("w1", stay_busy)
         rpc.rpc_sync("w1", wait_until_busy)
-        # Many calls can pass between two waits for the GIL, which a median would then hide.
-        waits = clock.times(call, 7)
-        figures["Call to a worker that computes in Python, mean"] = sum(waits) / len(waits)
+        # Without a pause, most calls would pass before the computing thread has the GIL again.
+        figures["Call to a worker that computes in Python"] = clock.median(call, 7, pause=1e-3)
         rpc.rpc_sync("w1", stop_being_busy)
         figures["1 ms of that worker's own work"] = busy.wait()
     return figures
